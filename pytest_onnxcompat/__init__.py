@@ -1,0 +1,47 @@
+"""Regression tests for PyTorch-to-ONNX conversions.
+
+Only the names in `__all__` are public. They are imported on first use, because pytest imports
+this package for every run, including those that have nothing to do with ONNX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .backends.base import Backend, BackendUnavailable
+    from .backends.ort import OrtBackend
+    from .backends.trt import TrtBackend
+    from .backends.tvm import TvmBackend
+    from .export.call import Inputs
+    from .halves import ExportedModel
+    from .result import Cell, Runtime
+
+_HOMES = {
+    "Backend": ".backends.base",
+    "BackendUnavailable": ".backends.base",
+    "Cell": ".result",
+    "ExportedModel": ".halves",
+    "Inputs": ".export.call",
+    "OrtBackend": ".backends.ort",
+    "Runtime": ".result",
+    "TrtBackend": ".backends.trt",
+    "TvmBackend": ".backends.tvm",
+}
+
+__all__ = [
+    "Backend",
+    "BackendUnavailable",
+    "Cell",
+    "ExportedModel",
+    "Inputs",
+    "OrtBackend",
+    "Runtime",
+    "TrtBackend",
+    "TvmBackend",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

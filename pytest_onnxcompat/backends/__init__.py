@@ -1,0 +1,1 @@
+"""The runtimes, and the worker processes that they run in."""

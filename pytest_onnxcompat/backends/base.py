@@ -1,0 +1,77 @@
+"""The interface that every runtime is wrapped in."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..environment import installed_version
+from ..result import Runtime, TensorInfo
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Feed = Mapping[str, "NDArray[Any]"]
+
+
+class BackendUnavailable(Exception):
+    """This machine lacks something that the runtime needs. The cell is skipped, not failed."""
+
+
+class BrokenInstallation(Exception):
+    """The runtime is there but unusable. The cell fails, and no gap covers that."""
+
+
+class Refusal(Exception):
+    """A runtime's failure, already put into words."""
+
+    def __init__(
+        self, message: str, operators: Sequence[str] = (), *, spoils_process: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.operator = ", ".join(sorted(set(operators))) or None
+        self.spoils_process = spoils_process
+
+
+class Backend(ABC):
+    """A runtime that ONNX graphs are checked on.
+
+    The object is pickled into a worker process, where everything but `is_installed` is called.
+    So it holds options only, and imports its runtime inside its methods.
+    """
+
+    #: The distributions that can provide the runtime, the preferred one first.
+    distributions: Sequence[str] = ()
+
+    @property
+    def install_hint(self) -> str:
+        return f"pip install {self.distributions[0]}" if self.distributions else "install it"
+
+    def is_installed(self) -> bool:
+        """Called in the pytest process, so it should not import the runtime."""
+        return not self.distributions or any(map(installed_version, self.distributions))
+
+    def start(self) -> Runtime:
+        """Prepare the process, once, and say which runtime it holds."""
+        for distribution in self.distributions:
+            if version := installed_version(distribution):
+                return Runtime(distribution, version)
+        return Runtime(type(self).__name__, "0")
+
+    @abstractmethod
+    def load(self, path: Path) -> Any:
+        """Parse or import the ONNX file. The result goes to `compile`."""
+
+    def compile(self, loaded: Any, feeds: Sequence[Feed]) -> Any:
+        """Build the engine that `run` gets. `feeds` are the inputs known so far."""
+        return loaded
+
+    @abstractmethod
+    def run(self, engine: Any, feed: Feed) -> Sequence[NDArray[Any]]:
+        """Run on inputs keyed by graph input name. Return the outputs in the graph's order."""
+
+    def _parsed_types(self, loaded: Any) -> Sequence[TensorInfo]:
+        """The graph's inputs and outputs as the runtime understood them, if it can tell."""
+        return ()

@@ -1,0 +1,135 @@
+"""onnxruntime."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..environment import installed_version
+from ..result import Runtime
+from ..text import quoted, unknown_name
+from .base import Backend, BrokenInstallation, Feed, Refusal
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_LEVELS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+_OPERATOR_IN_MESSAGE = re.compile(
+    r"implementation for (\w+)\(|while running (\w+) node|No Op registered for (\w+)"
+    r"|[Oo]p(?:erator)? \((\w+)\)|(\w+)\(-?\d+\) is not a registered function"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrtBackend(Backend):
+    """onnxruntime, on the CPU unless other providers are named."""
+
+    providers: Sequence[str | tuple[str, Mapping[str, Any]]] = ("CPUExecutionProvider",)
+    optimization: str = "all"
+    custom_op_libraries: Sequence[str | os.PathLike[str]] = ()
+
+    # The special builds come first: this plugin's own dependency installs the plain one too.
+    distributions = (
+        "onnxruntime-gpu",
+        "onnxruntime-directml",
+        "onnxruntime-openvino",
+        "onnxruntime",
+    )
+    install_hint = "pip install onnxruntime"
+
+    def __post_init__(self) -> None:
+        if self.optimization not in _LEVELS:
+            raise ValueError(unknown_name("optimization", self.optimization, _LEVELS))
+        if isinstance(self.providers, str) or not self.providers:
+            raise ValueError("providers must be a list, such as ['CUDAExecutionProvider']")
+
+    def is_installed(self) -> bool:
+        return find_spec("onnxruntime") is not None
+
+    def start(self) -> Runtime:
+        import onnxruntime
+
+        self._require_providers(onnxruntime.get_available_providers(), "this onnxruntime has")
+        self._session_options()  # a library that does not load is no fault of any model
+        version = onnxruntime.__version__
+        owners = [name for name in self.distributions if installed_version(name) == version]
+        return Runtime(owners[0] if owners else "onnxruntime", version)
+
+    def load(self, path: Path) -> Any:
+        import onnxruntime
+
+        try:
+            session = onnxruntime.InferenceSession(
+                str(path), self._session_options(), list(self.providers), enable_fallback=False
+            )
+        except Exception as error:
+            raise _refusal(error) from error
+        # A provider whose libraries do not load is dropped with a mere warning.
+        self._require_providers(session.get_providers(), "the session could start only")
+        return session
+
+    def run(self, engine: Any, feed: Feed) -> Sequence[NDArray[Any]]:
+        # OrtValues rather than plain arrays, because `run` cannot take or return bfloat16.
+        values = {name: _to_value(array) for name, array in feed.items()}
+        try:
+            outputs = engine.run_with_ort_values(None, values)
+        except Exception as error:
+            raise _refusal(error) from error
+        return [_to_array(output) for output in outputs]
+
+    def _session_options(self) -> Any:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        level = getattr(onnxruntime.GraphOptimizationLevel, _LEVELS[self.optimization])
+        options.graph_optimization_level = level
+        options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0").split(",")[0])
+        # Idle threads that spin would take the cores from the next export.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        for library in self.custom_op_libraries:
+            options.register_custom_ops_library(os.fspath(library))
+        return options
+
+    def _require_providers(self, present: Sequence[str], what: str) -> None:
+        wanted = [name if isinstance(name, str) else name[0] for name in self.providers]
+        if missing := [name for name in wanted if name not in present]:
+            raise BrokenInstallation(
+                f"provider {quoted(missing)} is missing: {what} {quoted(present)}"
+            )
+
+
+def _refusal(error: Exception) -> Refusal:
+    found = _OPERATOR_IN_MESSAGE.search(str(error))
+    operators = [name for name in found.groups() if name] if found else []
+    return Refusal(str(error), operators, spoils_process="CUDA" in str(error))
+
+
+def _to_value(array: NDArray[Any]) -> Any:
+    from onnxruntime import OrtValue
+
+    if array.dtype.name == "bfloat16":
+        return OrtValue.ortvalue_from_numpy_with_onnx_type(array.view("uint16"), 16)
+    return OrtValue.ortvalue_from_numpy(array)
+
+
+def _to_array(value: Any) -> NDArray[Any]:
+    import ml_dtypes
+    import numpy as np
+
+    if not value.is_tensor():
+        raise Refusal(f"an output is a {value.data_type()}, and only tensors can be compared")
+    if value.data_type() != "tensor(bfloat16)":
+        return np.array(value.numpy())
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(data, ml_dtypes.bfloat16).reshape(value.shape())

@@ -1,0 +1,1 @@
+"""The torch side: arguments, eager reference, exporters and probes."""

@@ -1,0 +1,99 @@
+"""Between torch tensors and the NumPy arrays that backends and the comparer work on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from ..compare import Array
+from ..result import mistake
+from .tree import Path, leaves, map_leaves, name_of, unique_names
+
+SCALARS = (bool, int, float)
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """A contiguous copy. Complex numbers become pairs, as the dynamo exporter has them."""
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    if tensor.dtype == torch.bfloat16:
+        return np.array(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16), order="C")
+    return np.array(tensor.numpy(), order="C")
+
+
+def to_tensor(array: Array, like: torch.Tensor) -> torch.Tensor:
+    """Takes only the device from `like`, and whether pairs are complex numbers."""
+    if array.dtype.name == "bfloat16":
+        tensor = torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(np.array(array, order="C"))
+    if like.is_complex() and tensor.is_floating_point() and tensor.shape[-1:] == (2,):
+        tensor = torch.view_as_complex(tensor)
+    return tensor.to(like.device)
+
+
+def check_tensor(tensor: torch.Tensor, what: str) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        raise mistake(
+            f"{what} is a sparse, nested, quantized or meta tensor. A graph takes and returns "
+            "plain dense tensors: convert it, for example with to_dense() or dequantize()"
+        )
+    if "float8" in str(tensor.dtype):
+        raise mistake(f"{what} has the dtype {tensor.dtype}: cast it to a wider float")
+
+
+def output_leaves(outputs: Any) -> dict[str, tuple[Path, Any]]:
+    """The leaves that hold numbers, under the model's own names."""
+    found = []
+    for path, leaf in leaves(outputs):
+        if isinstance(leaf, (torch.Tensor, np.ndarray, np.generic, *SCALARS)):
+            found.append((path, leaf))
+        elif leaf is not None and not isinstance(leaf, str):
+            raise mistake(_unsupported_output(name_of(path), leaf))
+    return dict(zip(unique_names(name_of(path) for path, _ in found), found, strict=True))
+
+
+def output_arrays(outputs: Any) -> dict[str, Array]:
+    arrays = {}
+    for name, (_, leaf) in output_leaves(outputs).items():
+        if isinstance(leaf, torch.Tensor):
+            check_tensor(leaf, f"output '{name}'")
+            arrays[name] = to_array(leaf)
+        else:
+            arrays[name] = np.array(leaf, np.float32 if type(leaf) is float else None)
+    return arrays
+
+
+def restructure(arrays: dict[str, Array], template: Any) -> Any:
+    """A backend's outputs in the structure of eager torch's. What it lacks becomes None."""
+    names = {path: name for name, (path, _) in output_leaves(template).items()}
+
+    def fill(path: Path, leaf: Any) -> Any:
+        if path not in names:
+            return leaf
+        array = arrays.get(names[path])
+        if array is None:
+            return None
+        if isinstance(leaf, torch.Tensor):
+            return to_tensor(array, leaf)
+        return array.item() if isinstance(leaf, SCALARS) and array.size == 1 else array
+
+    return map_leaves(fill, template)
+
+
+def _unsupported_output(name: str, leaf: Any) -> str:
+    kind = type(leaf).__name__
+    if "Cache" in kind:
+        return (
+            f"output '{name}' is a {kind}, which cannot be a graph's output. Pass "
+            "kwargs={'use_cache': False}, or wrap the model in a module that takes and returns "
+            "the cache's keys and values as tensors"
+        )
+    return (
+        f"output '{name}' is a {kind}, which cannot be a graph's output. Return tensors, "
+        "in tuples, lists, dicts or dataclasses if you like"
+    )

@@ -1,0 +1,114 @@
+"""Eager torch, as the reference that conversions are held to."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .call import Call, Tensors
+from .randomness import seeded
+from .state import ModelState, modules_behind
+from .tree import map_leaves
+
+
+class Eager:
+    """Calls a model in eval mode, each time from the state that it was handed over in."""
+
+    def __init__(self, model: Callable[..., Any], call: Call, seed: int) -> None:
+        self.model = model
+        self.call = call
+        self.seed = seed
+        self.modules = modules_behind(model)
+        self.state = ModelState(self.modules)
+        self.is_random = False  # whether a run drew from torch's generator
+
+    @contextlib.contextmanager
+    def prepared(self) -> Iterator[None]:
+        """Eval mode and fixed random numbers, with everything put back afterwards."""
+        try:
+            with seeded(self.seed):
+                for module in self.modules:
+                    # Modules from torch.export refuse, having had their mode fixed already.
+                    with contextlib.suppress(NotImplementedError):
+                        module.eval()
+                yield
+        finally:
+            self.state.restore()
+
+    def run(self, tensors: Tensors) -> Any:
+        __tracebackhide__ = True
+        with self.prepared():
+            return self._forward(tensors)
+
+    def attempt(self, tensors: Tensors) -> Any | None:
+        """Run on inputs that we made up. None if the model rejects them."""
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            return self.run(tensors)
+        return None
+
+    def run_in_float64(self, tensors: Tensors) -> Any:
+        default = torch.get_default_dtype()
+        with self.prepared():
+            for tensor in self.state.tensors:
+                tensor.data = _widened(tensor.data)
+            torch.set_default_dtype(torch.float64)
+            try:
+                return self._forward({name: _widened(value) for name, value in tensors.items()})
+            finally:
+                torch.set_default_dtype(default)
+
+    def _forward(self, tensors: Tensors) -> Any:
+        __tracebackhide__ = True
+        inputs = self.call.with_copies(tensors)
+        on_gpu = any(tensor.is_cuda for tensor in [*tensors.values(), *self.state.tensors])
+        generator = torch.get_rng_state()
+        with (
+            torch.no_grad(),
+            _without_fast_path(),
+            without_tf32() if on_gpu else contextlib.nullcontext(),
+        ):
+            outputs = self.model(*inputs.args, **inputs.kwargs)
+            self.is_random |= not torch.equal(generator, torch.get_rng_state())
+            # Copied, because an output may be a buffer that is about to be restored.
+            return map_leaves(
+                lambda _, leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, outputs
+            )
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32 would make the reference a thousand times coarser than what it judges."""
+    backends: Any = torch.backends
+    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    before = [switch.fp32_precision for switch in switches]
+    for switch in switches:
+        switch.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision
+
+
+@contextlib.contextmanager
+def _without_fast_path() -> Iterator[None]:
+    """Without gradients, nn.TransformerEncoder takes a short cut that zeroes padded positions.
+
+    No exporter sees that path, and the model does not take it when called in the ordinary way.
+    """
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)

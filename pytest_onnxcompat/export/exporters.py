@@ -1,0 +1,258 @@
+"""Calling `torch.onnx.export`."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import io
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from inspect import Parameter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..graph.nodes import WRAPPED, frames_in, users_line
+from ..result import EXPORTERS, Cause, Fault, Stage, StageError, mistake
+from ..text import describe_error, unknown_name
+from .axes import Axis
+from .eager import Eager
+from .tree import foreign_container, leaves, map_leaves
+
+_TORCH_OPERATOR = re.compile(
+    r"(?:Exporting the operator '|No ONNX function found for <OpOverload\(op=')([\w:.]+)"
+)
+_BAKING_WARNINGS = ("Python number", "Python list", "Python float", "NumPy array")
+_OWN_PARAMETERS = {
+    "dynamo": "exporter",
+    "opset_version": "opset",
+    "dynamic_shapes": "dynamic_shapes",
+    "dynamic_axes": "dynamic_shapes",
+    "args": "args",
+    "kwargs": "kwargs",
+    "model": "model",
+    "f": "onnx_model",
+}
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    exporter: str
+    opset: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.exporter not in EXPORTERS:
+            raise mistake(unknown_name("exporter", self.exporter, EXPORTERS))
+        if not isinstance(self.opset, int | None):
+            raise mistake(f"opset must be a whole number, not {self.opset!r}")
+        known = inspect.signature(torch.onnx.export).parameters
+        takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in known.values())
+        for option in self.options:
+            if option in _OWN_PARAMETERS:
+                raise mistake(
+                    f"instead of export_options[{option!r}], use {_OWN_PARAMETERS[option]}="
+                )
+            if option not in known and not takes_any:
+                raise mistake(unknown_name("export option", option, known))
+
+
+class _Wrapper(nn.Module):
+    """Takes and returns tensors only, for models that an exporter cannot call as they are."""
+
+    def __init__(self, eager: Eager) -> None:
+        super().__init__()
+        # Registered so that their weights are exported as weights.
+        modules = eager.modules
+        self.add_module(WRAPPED, modules[0] if len(modules) == 1 else nn.ModuleList(modules))
+        self.eager = eager
+        self.training = False
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        call = self.eager.call
+        inputs = call.with_tensors(dict(zip(call.tensors, tensors, strict=True)))
+        outputs = self.eager.model(*inputs.args, **inputs.kwargs)
+        numbers = [leaf for _, leaf in leaves(outputs) if not isinstance(leaf, str | None)]
+        return tuple(n if isinstance(n, torch.Tensor) else torch.tensor(n) for n in numbers)
+
+
+def export(
+    eager: Eager,
+    outputs: Any,
+    axes: Sequence[Axis],
+    settings: ExportSettings,
+    names: tuple[Sequence[str], Sequence[str]],
+    path: Path,
+) -> list[str]:
+    """Write the graph under these input and output names, and return notes on the export."""
+    is_dynamo = settings.exporter == "dynamo"
+    obstacle = _obstacle(eager, outputs, is_dynamo, bool(axes))
+    options = {
+        "verbose": False,
+        **settings.options,
+        "input_names": list(names[0]),
+        "output_names": list(names[1]),
+        "opset_version": settings.opset,
+        "dynamo": is_dynamo,
+    }
+    declared: dict[str, dict[int, Any]] = {}
+    for axis in axes:
+        declared.setdefault(axis.input, {})[axis.index] = axis.declared
+    if axes and not is_dynamo:
+        options["dynamic_axes"] = _dynamic_axes(
+            axes, dict(zip(eager.call.tensors, names[0], strict=True))
+        )
+    with eager.prepared(), quietly() as caught:
+        model, args, kwargs, shapes = (_wrapped if obstacle else _direct)(eager, declared)
+        if is_dynamo:
+            options.update(kwargs=kwargs, dynamic_shapes=shapes if axes else None)
+        else:
+            bound = inspect.signature(model.forward) if obstacle else eager.call.signature
+            args, kwargs = _positional(bound, args, kwargs), {}
+        if args and isinstance(args[-1], dict) and not kwargs:
+            args = (*args, {})  # torch takes a dict in last place for the keyword arguments
+        try:
+            program = torch.onnx.export(model, args, path, **options)
+        except Exception as error:
+            raise StageError(_export_fault(error, settings)) from None
+        if program is not None and _rename_namesakes(program.model.graph):
+            program.save(path, external_data=True)
+    notes = [f"exported through a wrapper that takes and returns only tensors: {obstacle}"]
+    return [*(notes if obstacle and isinstance(eager.model, nn.Module) else ()), *_baked(caught)]
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[list[warnings.WarningMessage]]:
+    """Keep torch's chatter out of the run, and its warnings away from `filterwarnings = error`."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(record=True, action="always") as caught,
+            contextlib.redirect_stdout(io.StringIO()),
+            contextlib.redirect_stderr(io.StringIO()),
+        ):
+            yield caught
+    finally:
+        logging.disable(disabled)
+
+
+def _obstacle(eager: Eager, outputs: Any, is_dynamo: bool, is_dynamic: bool) -> str | None:
+    """Why the exporter cannot be handed the model and its arguments as they are."""
+    call = eager.call
+    if not isinstance(eager.model, nn.Module):
+        return "the model is a function"
+    if foreign := foreign_container(call.arguments) or foreign_container(outputs):
+        return f"torch.onnx.export cannot take a {foreign.__name__} apart"
+    if any(not isinstance(leaf, torch.Tensor | None) for _, leaf in leaves(outputs)):
+        return "torch.onnx.export cannot return Python values"
+    if is_dynamo:
+        if not all(isinstance(c, bool | int | float | str | None) for c in call.constants.values()):
+            return "torch.onnx.export takes only tensors, numbers and strings"
+        return (
+            "its dynamic inputs are *args or **kwargs"
+            if is_dynamic and call.uses_variadics
+            else None
+        )
+    for name, parameter in call.signature.parameters.items():
+        if parameter.kind is Parameter.KEYWORD_ONLY:
+            return f"torchscript cannot pass the keyword-only argument '{name}'"
+        if name not in call.arguments and parameter.default not in (None, Parameter.empty):
+            return f"torchscript would make a graph input of the default of '{name}'"
+    if any(constant is not None for constant in call.constants.values()):
+        return "torchscript would make graph inputs of its Python arguments"
+    if call.uses_variadics and call.with_tensors(call.tensors).kwargs:
+        return "torchscript cannot pass **kwargs"
+    return None
+
+
+_Export = tuple[Any, tuple[Any, ...], dict[str, Any], Any]  # model, args, kwargs, dynamic_shapes
+
+
+def _direct(eager: Eager, declared: Mapping[str, Any]) -> _Export:
+    call = eager.call
+    inputs = call.with_copies(call.tensors)
+    shapes = map_leaves(lambda path, _: declared.get(call.names.get(path, "")), call.arguments)
+    return eager.model, tuple(inputs.args), dict(inputs.kwargs), shapes if declared else None
+
+
+def _wrapped(eager: Eager, declared: Mapping[str, Any]) -> _Export:
+    tensors = eager.call.tensors
+    args = tuple(tensor.clone() for tensor in tensors.values())
+    return _Wrapper(eager), args, {}, (tuple(map(declared.get, tensors)),)
+
+
+def _positional(
+    signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.args
+
+
+def _dynamic_axes(
+    axes: Sequence[Axis], graph_names: Mapping[str, str]
+) -> dict[str, dict[int, str]]:
+    dynamic: dict[str, dict[int, str]] = {}
+    for axis in axes:
+        label = getattr(axis.declared, "__name__", axis.symbol) or f"{axis.input}_{axis.index}"
+        dynamic.setdefault(graph_names[axis.input], {})[axis.index] = label
+    return dynamic
+
+
+def _rename_namesakes(graph: Any) -> bool:
+    """Dynamo lets an inner value keep a name, such as `mean`, that we asked for as an output's."""
+    interface = {value.name: value for value in (*graph.inputs, *graph.outputs)}
+    namesakes = [
+        value
+        for node in graph.all_nodes()
+        for value in node.outputs
+        if interface.get(value.name, value) is not value
+    ]
+    for number, value in enumerate(namesakes):
+        value.name = f"{value.name}__inner{number}"
+    return bool(namesakes)
+
+
+def _baked(caught: Sequence[warnings.WarningMessage]) -> list[str]:
+    places = [
+        users_line([(warning.filename, warning.lineno)])
+        for warning in caught
+        if warning.category.__name__ == "TracerWarning"
+        and any(words in str(warning.message) for words in _BAKING_WARNINGS)
+    ]
+    return [
+        f"the trace turned a tensor into a constant at {place}"
+        for place in dict.fromkeys(filter(None, places))
+    ]
+
+
+def _export_fault(error: BaseException, settings: ExportSettings) -> Fault:
+    """The root cause and the user's own line, out of several screens of advice and graph."""
+    chain = [error]
+    while chain[-1].__cause__ is not None:
+        chain.append(chain[-1].__cause__)
+    frames = [
+        (frame.filename, frame.lineno or 0)
+        for link in chain
+        for frame in traceback.extract_tb(link.__traceback__)
+    ]
+    text = "\n".join(map(str, chain))
+    # A failure after tracing has the user's line only in the text, as the node's recorded stack.
+    source = users_line(frames) or users_line(frames_in(text))
+    message = describe_error(chain[-1], lines=4) + (f"\nat {source}" if source else "")
+    operator = _TORCH_OPERATOR.search(text)
+    if "data-dependent" in text:
+        hint = "the model branches on a tensor's values: use torch.where or torch.cond there"
+    else:
+        other = next(name for name in EXPORTERS if name != settings.exporter)
+        hint = f"rewrite that line, or try another opset= or exporter={other!r}"
+    return Fault(
+        Stage.EXPORT, Cause.ERROR, message, operator=operator[1] if operator else None, hint=hint
+    )

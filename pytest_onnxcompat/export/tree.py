@@ -1,0 +1,105 @@
+"""Nested arguments and results as flat, named leaves, and back.
+
+torch's pytree does the taking apart. On top of it come plain dataclasses and mappings that nobody
+registered, and names for the leaves.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+Path = tuple[Any, ...]  # keys, field names and positions, from the root down
+
+
+@dataclasses.dataclass(frozen=True)
+class Branch:
+    children: dict[Any, Any]
+    rebuild: Callable[[list[Any]], Any]
+    is_known_to_torch: bool
+
+
+def split(value: Any) -> Branch | None:
+    """One level of a container, or None for a leaf."""
+    children, spec = pytree.tree_flatten(value, is_leaf=lambda child: child is not value)
+    if not spec.is_leaf():
+        keys = _keys(value, len(children))
+        return Branch(dict(zip(keys, children, strict=True)), spec.unflatten, True)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return Branch(fields, lambda new: _replaced(value, fields, new, object.__setattr__), False)
+    if isinstance(value, MutableMapping):
+        items = dict(value)
+        return Branch(
+            items, lambda new: _replaced(value, items, new, type(value).__setitem__), False
+        )
+    if isinstance(value, tuple | list):
+        return Branch(dict(enumerate(value)), tuple if isinstance(value, tuple) else list, False)
+    return None
+
+
+def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    branch = split(value)
+    if branch is None:
+        yield path, value
+    else:
+        for key, child in branch.children.items():
+            yield from leaves(child, (*path, key))
+
+
+def map_leaves(function: Callable[[Path, Any], Any], value: Any, path: Path = ()) -> Any:
+    branch = split(value)
+    if branch is None:
+        return function(path, value)
+    children = branch.children.items()
+    return branch.rebuild([map_leaves(function, child, (*path, key)) for key, child in children])
+
+
+def foreign_container(value: Any) -> type | None:
+    """The first type of container in a value that the exporters cannot take apart."""
+    branch = split(value)
+    if branch is None:
+        return None
+    if not branch.is_known_to_torch:
+        return type(value)
+    return next(filter(None, map(foreign_container, branch.children.values())), None)
+
+
+def unique_names(wanted: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+    used, names = set(taken), []
+    for name in wanted:
+        while name in used:
+            name += "_"
+        used.add(name)
+        names.append(name)
+    return names
+
+
+def name_of(path: Path) -> str:
+    """`logits`, `boxes_0`; and where nothing has a name, `output` or `output_0`."""
+    parts = path if path and isinstance(path[0], str) and path[0] else ("output", *path)
+    return "_".join(map(str, parts))
+
+
+def _keys(container: Any, count: int) -> list[Any]:
+    if isinstance(container, Mapping):
+        keys = list(container)
+    elif dataclasses.is_dataclass(container):
+        names = [field.name for field in dataclasses.fields(container)]
+        keys = [n for n in names if len(names) == count or getattr(container, n) is not None]
+    else:
+        keys = list(getattr(container, "__match_args__", ()))  # named tuples, and torch's own
+    return keys if len(keys) == count else list(range(count))
+
+
+def _replaced(
+    original: Any, keys: Iterable[Any], values: list[Any], put: Callable[[Any, Any, Any], None]
+) -> Any:
+    duplicate = copy.copy(original)
+    for key, value in zip(keys, values, strict=True):
+        put(duplicate, key, value)
+    return duplicate

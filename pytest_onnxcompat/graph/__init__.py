@@ -1,0 +1,1 @@
+"""ONNX graphs on their own, without torch."""

@@ -1,0 +1,144 @@
+"""Reading an ONNX file's interface, with plain words for the ways that a file can be damaged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+
+from ..result import Cause, Fault, Stage, StageError, TensorInfo
+
+_LFS_POINTER = b"version https://git-lfs"
+_READS_SHAPE_ONLY = ("Shape", "Size")
+
+
+@dataclass(frozen=True)
+class Graph:
+    path: Path
+    inputs: tuple[TensorInfo, ...]  # without the weights that old files list among them
+    outputs: tuple[TensorInfo, ...]
+    opset: int | None
+    ir_version: int
+    values_read: frozenset[str]  # the inputs whose values, not just shapes, reach an output
+
+    def input(self, name: str | None) -> TensorInfo | None:
+        return next((info for info in self.inputs if info.name == name), None)
+
+
+def invalid(message: str, hint: str | None = None, operator: str | None = None) -> Fault:
+    return Fault(Stage.VALIDATE, Cause.ERROR, message, operator=operator, hint=hint)
+
+
+def read_graph(path: Path) -> Graph:
+    model = read_model(path)
+    _check_external_data(model, path)
+    weights = {weight.name for weight in model.graph.initializer}
+    inputs = tuple(tensor_info(value) for value in model.graph.input if value.name not in weights)
+    return Graph(
+        path,
+        inputs,
+        tuple(map(tensor_info, model.graph.output)),
+        next(
+            (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None
+        ),
+        model.ir_version,
+        frozenset(_values_read(model.graph) & {info.name for info in inputs}),
+    )
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """The model without its external weights."""
+    _refuse_lfs_pointer(path)
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        model = onnx.ModelProto()
+    # A file that was cut off between two fields parses, but lacks the later ones.
+    if not model.graph.output or not (model.opset_import or 0 < model.ir_version < 3):
+        raise _damaged(
+            f"{path.name} ({path.stat().st_size} bytes) is truncated, or is not an ONNX model",
+            "export or download it again",
+        )
+    return model
+
+
+def tensor_info(value: onnx.ValueInfoProto) -> TensorInfo:
+    tensor = value.type.tensor_type
+    sizes = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    )
+    return TensorInfo(
+        value.name, dtype_name(tensor.elem_type), sizes if tensor.HasField("shape") else None
+    )
+
+
+def dtype_name(onnx_type: int) -> str | None:
+    return onnx.helper.tensor_dtype_to_np_dtype(onnx_type).name if onnx_type else None
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def node_inputs(node: onnx.NodeProto) -> list[str]:
+    """What a node reads, including what its branches and loop bodies take from outside."""
+    names = [name for name in node.input if name]
+    for graph in subgraphs(node):
+        own = {value.name for value in graph.input} | {w.name for w in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        used = [name for inner in graph.node for name in node_inputs(inner)]
+        names += [name for name in [*used, *(v.name for v in graph.output)] if name not in own]
+    return list(dict.fromkeys(names))
+
+
+def _values_read(graph: onnx.GraphProto) -> set[str]:
+    needed = {value.name for value in graph.output}
+    for node in reversed(graph.node):
+        if needed.intersection(node.output) and node.op_type not in _READS_SHAPE_ONLY:
+            needed.update(node_inputs(node))
+    return needed
+
+
+def _check_external_data(model: onnx.ModelProto, path: Path) -> None:
+    sizes: dict[str, int] = {}
+    for weight in model.graph.initializer:
+        if weight.data_location == onnx.TensorProto.EXTERNAL:
+            where = {entry.key: entry.value for entry in weight.external_data}
+            end = int(where.get("offset", 0)) + int(where.get("length", 0))
+            location = where.get("location", "")
+            sizes[location] = max(sizes.get(location, 0), end)
+    for location, needed in sizes.items():
+        file = path.parent / location
+        if not file.is_file():
+            raise _damaged(
+                f"{path.name} keeps its weights in the external data file '{location}', "
+                "which is missing",
+                "put that file beside the model, under that name",
+            )
+        _refuse_lfs_pointer(file)
+        if file.stat().st_size < needed:
+            raise _damaged(
+                f"the external data file '{location}' is truncated: "
+                f"it has {file.stat().st_size} of {needed} bytes",
+                "export or download it again",
+            )
+
+
+def _refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise _damaged(
+                f"{path.name} is a Git LFS pointer, not the file itself", "run `git lfs pull`"
+            )
+
+
+def _damaged(problem: str, remedy: str) -> StageError:
+    message = f"{problem}: {remedy}"
+    return StageError(Fault(Stage.VALIDATE, Cause.ERROR, message, is_about_model=False))

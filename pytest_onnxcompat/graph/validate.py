@@ -1,0 +1,79 @@
+"""Whether a graph is valid ONNX, and whether given arrays fit its inputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+
+from ..result import Fault, StageError
+from ..text import excerpt
+from .model import Graph, invalid, read_model
+from .nodes import Node, node_table
+
+_NODE_IN_MESSAGE = re.compile(r"node name: ([^)]+)\)|Name: (\S+) OpType")
+
+
+def check_graph(graph: Graph) -> None:
+    for what, version, newest in (
+        ("IR version", graph.ir_version, onnx.IR_VERSION),
+        ("opset", graph.opset or 0, onnx.defs.onnx_opset_version()),
+    ):
+        if version > newest:
+            message = (
+                f"the model has {what} {version}; onnx {onnx.__version__} knows up to {newest}"
+            )
+            raise StageError(invalid(message, f"upgrade onnx, or save with an older {what}"))
+    try:
+        onnx.checker.check_model(graph.path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise StageError(_explain(graph, str(error))) from None
+
+
+def misfit(graph: Graph, feed: Mapping[str, NDArray[Any]]) -> str | None:
+    """Why the graph cannot take these inputs, if it cannot."""
+    for info in graph.inputs:
+        array = feed[info.name]
+        shape = array.shape if info.shape is None else info.shape
+        fits = len(shape) == array.ndim and all(
+            size == actual
+            for size, actual in zip(shape, array.shape, strict=True)
+            if isinstance(size, int)
+        )
+        if not fits or info.dtype not in (None, array.dtype.name):
+            given = f"{array.dtype.name}[{','.join(map(str, array.shape))}]"
+            return f"the graph's input '{info.name}' is {info}, and cannot take {given}"
+    return None
+
+
+def named_node(graph: Graph, message: str) -> Node | None:
+    """The first node that a message of the checker's names."""
+    found = _NODE_IN_MESSAGE.search(message)
+    if not found:
+        return None
+    nodes = node_table(read_model(graph.path))
+    return next((node for node in nodes if node.name == (found[1] or found[2])), None)
+
+
+def _explain(graph: Graph, complaint: str) -> Fault:
+    # Every later line is about a node that merely lacks the first one's result.
+    message = f"the ONNX checker rejects the graph: {excerpt(complaint).splitlines()[0]}"
+    node = named_node(graph, complaint)
+    if node is None:
+        return invalid(message)
+    message += f"\n{node.op_type} '{node.name}' is given {', '.join(map(str, node.inputs))}"
+    kernel = node.attributes.get("kernel_shape")
+    shape = node.inputs[0].shape if node.inputs else None
+    if not kernel or shape is None or len(shape) == len(kernel) + 2:
+        return invalid(message, operator=node.op_type)
+    return invalid(
+        f"the input of {node.op_type} has rank {len(shape)}, but with a {len(kernel)}-D kernel "
+        f"ONNX needs rank {len(kernel) + 2}: batch, channels and {len(kernel)} spatial axes. "
+        f"The operator itself is supported\n{message}",
+        "torch lets the batch axis be left out and ONNX does not: add it with unsqueeze(0), "
+        "or use the dynamo exporter",
+        node.op_type,
+    )

@@ -1,0 +1,90 @@
+"""The pytest plugin. Every pytest run loads this, so the rest is imported once a test needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from . import hookspec, options
+from .fixtures import (  # noqa: F401 (pytest finds fixtures by their presence here)
+    _onnx_variant,
+    onnx_backend,
+    onnx_compat,
+    onnx_export,
+)
+from .keys import CELLS, CELLS_IF_CRASHED, FIXTURES, SETTINGS, VARIANT
+
+if TYPE_CHECKING:
+    from .collection import Collection
+    from .summary import Summary
+
+_COLLECTION: pytest.StashKey[Collection] = pytest.StashKey()
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspec)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    options.add_markers(config)
+    config.stash[SETTINGS] = options.read_settings(config)
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    if not hasattr(session.config, "workerinput"):
+        session.config.pluginmanager.register(_Listener(session.config), "onnxcompat-listener")
+
+
+# A wrapper, so that the backend is the last parameter and a test's backends run back to back.
+@pytest.hookimpl(wrapper=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, object, object]:
+    result = yield
+    if VARIANT in metafunc.fixturenames:
+        variants = _collection(metafunc.config).variants()
+        metafunc.parametrize(VARIANT, variants, ids=[v.id for v in variants], indirect=True)
+    return result
+
+
+# First, so that a marker's mistake is reported even where its test is deselected.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    ours = [item for item in items if not FIXTURES.isdisjoint(getattr(item, "fixturenames", ()))]
+    if ours or config.getoption("onnx_backends") or config.getoption("onnx_require"):
+        _collection(config).adopt(ours)
+
+
+def _collection(config: pytest.Config) -> Collection:
+    if _COLLECTION not in config.stash:
+        from .collection import Collection
+
+        config.stash[_COLLECTION] = Collection(config)
+    return config.stash[_COLLECTION]
+
+
+class _Listener:
+    """Brings in the summary when a first cell arrives, or at once if the options call for it."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._summary: Summary | None = None
+        settings = config.stash[SETTINGS]
+        if settings.reports or settings.required:
+            self._start()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._summary or hasattr(report, CELLS) or hasattr(report, CELLS_IF_CRASHED):
+            self._start().add(report)
+
+    def _start(self) -> Summary:
+        if self._summary is None:
+            from .summary import Summary
+
+            self._summary = Summary(self._config)
+            self._config.pluginmanager.register(self._summary, "onnxcompat-summary")
+        return self._summary

@@ -1,0 +1,134 @@
+"""At collection: which backends there are, and a plan for each of our items."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pytest
+
+from ..backends.base import Backend
+from ..backends.registry import builtin_backends
+from ..plan import Plan, Variant
+from ..text import describe_error, unknown_name
+from . import markers
+from .keys import SETTINGS, VARIANT
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+
+
+class Collection:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._settings = config.stash[SETTINGS]
+        self._backends = builtin_backends()
+        self._providers = dict.fromkeys(self._backends, "pytest-onnxcompat")
+        self._asked: set[str] = set()
+        self._problems: list[str] = []
+
+    def variants(self) -> list[Variant]:
+        settings = self._settings
+        exporters: Sequence[str | None] = settings.exporters or [None]
+        opsets: Sequence[int | None] = settings.opsets or [None]
+        combinations = itertools.product(exporters, opsets, self._selected())
+        return [Variant(backend, exporter, opset) for exporter, opset, backend in combinations]
+
+    def adopt(self, items: Sequence[pytest.Item]) -> None:
+        for name in self._selected():
+            if name not in self._backends:
+                problem = unknown_name("backend", name, [*self._backends, "all"])
+                self._problems.append(f"--onnx-backends or --onnx-require: {problem}")
+        plans = {item: plan for item in items if (plan := self._plan(item))}
+        pluginmanager = self._config.pluginmanager
+        if self._problems:
+            error = pytest.UsageError("\n".join(dict.fromkeys(self._problems)))
+            if not hasattr(self._config, "workerinput"):
+                raise error
+            pluginmanager.register(_Refusal(str(error), items))
+        elif plans:
+            from .items import ItemHooks
+
+            pluginmanager.register(ItemHooks(self._config, plans, self._backends))
+
+    def _selected(self) -> list[str]:
+        self._ask_plugins()
+        names: list[str] = []
+        for name in self._settings.backends:
+            if name == "all":
+                names += [n for n, backend in self._backends.items() if backend.is_installed()] or [
+                    "ort"
+                ]
+            else:
+                names.append(name)
+        return list(dict.fromkeys(names))
+
+    def _plan(self, item: pytest.Item) -> Plan | None:
+        fixtures = getattr(item, "fixturenames", ())
+        variant = getattr(getattr(item, "callspec", None), "params", {}).get(VARIANT)
+        if variant is None:  # it only exports, so it has no backend and no cell
+            return Plan(item.nodeid, self.variants()[0], has_cells=False)
+        test, backend = variant.test_of(item.nodeid), variant.backend
+        try:
+            gaps = markers.gaps_of(item, backend, self._backends)
+            return Plan(
+                test,
+                variant,
+                [] if self._config.getoption("runxfail", False) else gaps,
+                markers.tolerances_of(item, backend, self._backends),
+                markers.skip_reason_of(item, backend, self._backends),
+                makes_checks="onnx_compat" in fixtures,
+                has_own_assertions="onnx_backend" in fixtures,
+            )
+        except markers.BadMarker as error:
+            self._problems.append(f"{test}: {error}")
+            return None
+
+    def _ask_plugins(self) -> None:
+        """Each one once, as it appears: a conftest may be loaded in the middle of collection."""
+        for hook in self._config.hook.pytest_onnx_backends.get_hookimpls():
+            if hook.plugin_name not in self._asked:
+                self._asked.add(hook.plugin_name)
+                try:
+                    self._register(
+                        hook.function(*[self._config for _ in hook.argnames]), hook.plugin_name
+                    )
+                except (TypeError, ValueError) as error:
+                    self._problems.append(f"pytest_onnx_backends in {hook.plugin_name}: {error}")
+
+    def _register(self, offered: Any, provider: str) -> None:
+        if not isinstance(offered, Mapping | None):
+            raise TypeError(f"must return a dict of backends by name, not {offered!r}")
+        for name, backend in (offered or {}).items():
+            if not isinstance(name, str) or not _NAME.fullmatch(name) or name == "all":
+                raise ValueError(f"{name!r} cannot name a backend: use letters, digits, - _ and .")
+            if name in self._backends:
+                raise ValueError(
+                    f"the backend '{name}' is already registered by {self._providers[name]}"
+                )
+            if not isinstance(backend, Backend):
+                raise TypeError(f"'{name}' must be an instance of Backend, not {backend!r}")
+            try:
+                pickle.dumps(backend)
+            except Exception as error:
+                raise TypeError(
+                    f"'{name}' cannot be sent to its worker process ({describe_error(error)}): "
+                    "define its class at the top level of a module, and keep only options in it"
+                ) from None
+            self._backends[name], self._providers[name] = backend, provider
+
+
+class _Refusal:
+    """A usage error on an xdist worker, where raising it would only show as a crashed worker."""
+
+    def __init__(self, message: str, items: Sequence[pytest.Item]) -> None:
+        self._message = message
+        self._items = set(items)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if item in self._items:
+            item.session.shouldfail = self._message
+            pytest.fail(self._message, pytrace=False)

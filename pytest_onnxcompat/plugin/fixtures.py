@@ -1,0 +1,141 @@
+"""The fixtures: what a test sees of the plugin."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .keys import TRIAL
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from ..export.call import Inputs
+    from ..halves import ExportedModel
+    from ..result import Cell
+    from ..trial import Trial
+
+
+class Compat:
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+
+    def check(
+        self,
+        model: Callable[..., Any],
+        args: Any = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        dynamic_shapes: Any = None,
+        probes: Sequence[Any] = (),
+        auto_probes: bool = True,
+        exporter: str | None = None,
+        opset: int | None = None,
+        export_options: Mapping[str, Any] | None = None,
+        onnx_model: str | os.PathLike[str] | ModelProto | None = None,
+        postprocess: Callable[[Any, Inputs], Any] | None = None,
+        name: str | None = None,
+    ) -> Cell:
+        """Export the model, run it on this item's backend, and compare with eager torch.
+
+        Raises if the cell is a `fail`, and returns it otherwise.
+        """
+        __tracebackhide__ = True
+        return self._trial.check(
+            name,
+            model=model,
+            args=args,
+            kwargs=kwargs,
+            dynamic_shapes=dynamic_shapes,
+            probes=probes,
+            auto_probes=auto_probes,
+            exporter=exporter,
+            opset=opset,
+            export_options=export_options,
+            onnx_model=onnx_model,
+            postprocess=postprocess,
+        )
+
+
+class Exporter:
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+
+    def __call__(
+        self,
+        model: Callable[..., Any],
+        args: Any = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        dynamic_shapes: Any = None,
+        exporter: str | None = None,
+        opset: int | None = None,
+        export_options: Mapping[str, Any] | None = None,
+        onnx_model: str | os.PathLike[str] | ModelProto | None = None,
+    ) -> ExportedModel:
+        """Export and validate the model. The arguments are those of `check`."""
+        __tracebackhide__ = True
+        return self._trial.export(
+            model=model,
+            args=args,
+            kwargs=kwargs,
+            dynamic_shapes=dynamic_shapes,
+            exporter=exporter,
+            opset=opset,
+            export_options=export_options,
+            onnx_model=onnx_model,
+        )
+
+
+class SelectedBackend:
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self.name = trial.plan.variant.backend
+
+    def __repr__(self) -> str:
+        return f"<backend {self.name}>"
+
+    def load(self, exported: ExportedModel) -> Callable[..., Any]:
+        """A function with the model's arguments and outputs that runs on this backend."""
+        __tracebackhide__ = True
+        return self._trial.load(exported)
+
+
+@pytest.fixture
+def _onnx_variant(request: pytest.FixtureRequest) -> None:
+    if not hasattr(request, "param"):
+        pytest.fail(_TOO_LATE, pytrace=False)
+
+
+@pytest.fixture
+def onnx_compat(request: pytest.FixtureRequest, _onnx_variant: None) -> Compat:
+    """`onnx_compat.check(model, args)` checks a conversion on each selected backend."""
+    return Compat(_trial(request))
+
+
+@pytest.fixture
+def onnx_export(request: pytest.FixtureRequest) -> Exporter:
+    """`onnx_export(model, args)` returns the exported and validated model."""
+    return Exporter(_trial(request))
+
+
+@pytest.fixture
+def onnx_backend(request: pytest.FixtureRequest, _onnx_variant: None) -> SelectedBackend:
+    """`onnx_backend.load(exported)` returns a function that runs on each selected backend."""
+    return SelectedBackend(_trial(request))
+
+
+_TOO_LATE = (
+    "the onnx fixtures must be arguments of a test function or of its fixtures: they have to be "
+    "known at collection, so getfixturevalue() and unittest classes cannot use them"
+)
+
+
+def _trial(request: pytest.FixtureRequest) -> Trial:
+    if TRIAL not in request.node.stash:
+        pytest.fail(_TOO_LATE, pytrace=False)
+    trial: Trial = request.node.stash[TRIAL]
+    return trial

@@ -1,0 +1,16 @@
+"""The hook that we offer to conftests and other plugins."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from ..backends.base import Backend
+
+
+@pytest.hookspec
+def pytest_onnx_backends(config: pytest.Config) -> Mapping[str, Backend] | None:
+    """Return backends by name: new runtimes, or configured variants of the built-in ones."""

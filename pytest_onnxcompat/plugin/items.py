@@ -1,0 +1,199 @@
+"""The hooks around each of our items: seeding, skipping, and from cells to pytest's outcomes."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+from ..backends.base import Backend
+from ..plan import Plan
+from ..report.account import account
+from ..report.json_report import to_json
+from ..result import CannotGoOn, CheckFailed, StageError, Status, worst
+from ..text import one_line
+from ..workshop import Workshop
+from .keys import CELLS, CELLS_IF_CRASHED, SETTINGS, TRIAL
+
+if TYPE_CHECKING:
+    from ..trial import Trial
+
+_CLEANUP = pytest.StashKey[contextlib.ExitStack]()
+_OUR_OUTCOME = pytest.StashKey[BaseException]()
+_Wrapper = Generator[None, Any, Any]
+
+
+class ItemHooks:
+    def __init__(
+        self,
+        config: pytest.Config,
+        plans: Mapping[pytest.Item, Plan],
+        backends: Mapping[str, Backend],
+    ) -> None:
+        self._plans = plans
+        self._seed = config.stash[SETTINGS].seed
+        self._workshop = Workshop(config.stash[SETTINGS], backends)
+        self._installed = {name for name, backend in backends.items() if backend.is_installed()}
+        self._fixtures = {name for item in plans for name in getattr(item, "fixturenames", ())}
+        self._items_left: Counter[str] = Counter()
+        self._to_launch: set[str] = set()
+        config.add_cleanup(self._workshop.close)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        plans = [self._plans[item] for item in session.items if item in self._plans]
+        self._items_left.update(plan.test for plan in plans)
+        used = {plan.variant.backend for plan in plans if plan.has_cells and not plan.skip_reason}
+        self._to_launch = used & self._installed
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> _Wrapper:
+        __tracebackhide__ = True
+        if item not in self._plans:
+            return (yield)
+        plan = self._plans[item]
+        while self._to_launch:  # they start while torch is imported and the first model exported
+            self._workshop.workers[self._to_launch.pop()].launch()
+        with warnings.catch_warnings(action="ignore"):  # some come from merely importing torch
+            from ..trial import Trial
+        item.stash[TRIAL] = Trial(plan, self._workshop)
+        cleanup = item.stash[_CLEANUP] = contextlib.ExitStack()
+        cleanup.callback(self._release, item)
+        cleanup.enter_context(self._seeded(plan.test))
+        with _concluding(item, is_last_phase=False):
+            return (yield)
+
+    # After pytest's own skip marks, but before any fixture is set up.
+    @pytest.hookimpl(specname="pytest_runtest_setup")
+    def pytest_runtest_setup_skip(self, item: pytest.Item) -> None:
+        plan = self._plans.get(item)
+        if plan is None or not plan.has_cells:
+            return
+        name = plan.variant.backend
+        if name not in self._installed:
+            hint = self._workshop.workers[name].backend.install_hint
+            item.stash[TRIAL].add_skip(f"{name} is not installed; {hint}", lacks_backend=True)
+        elif plan.skip_reason:
+            item.stash[TRIAL].add_skip(plan.skip_reason)
+        _raise_outcome(item)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> _Wrapper:
+        __tracebackhide__ = True
+        # By name, whichever test comes first: its weights must not depend on the order.
+        if fixturedef.scope == "function" or fixturedef.argname not in self._fixtures:
+            return (yield)
+        with self._seeded(fixturedef.argname):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> _Wrapper:
+        __tracebackhide__ = True
+        if item not in self._plans:
+            return (yield)
+        with _concluding(item, is_last_phase=True):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> _Wrapper:
+        __tracebackhide__ = True
+        with item.stash.get(_CLEANUP, contextlib.ExitStack()):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> _Wrapper:
+        report: pytest.TestReport = yield
+        trial = item.stash.get(TRIAL, None)
+        if trial is None or not trial.plan.has_cells:
+            return report
+        error = call.excinfo.value if call.excinfo else None
+        if error is not None and error is item.stash.get(_OUR_OUTCOME, None):
+            if isinstance(report.longrepr, tuple):  # a skip: located at the test, not in this file
+                line = item.location[1] or 0
+                report.longrepr = (str(item.path), line + 1, report.longrepr[2])
+        elif isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
+            trial.add_skip(error.msg or "skipped")
+        elif error is not None and not isinstance(error, CheckFailed):
+            trial.add_error(error)
+        if call.when == "setup" and report.passed and hasattr(item.config, "workerinput"):
+            setattr(report, CELLS_IF_CRASHED, to_json([trial.crash_cell()], None))
+        if trial.cells:
+            setattr(report, CELLS, to_json(trial.cells, None))
+        if call.when == "teardown":
+            del item.stash[TRIAL]
+        return report
+
+    def _seeded(self, name: str) -> contextlib.AbstractContextManager[None]:
+        with warnings.catch_warnings(action="ignore"):
+            from ..export.randomness import derive_seed, seeded
+        return seeded(derive_seed(self._seed, name))
+
+    def _release(self, item: pytest.Item) -> None:
+        item.stash[TRIAL].close()
+        test = self._plans[item].test
+        self._items_left[test] -= 1
+        if self._items_left[test] <= 0:
+            self._workshop.exports.release(test)
+
+
+@contextlib.contextmanager
+def _concluding(item: pytest.Item, *, is_last_phase: bool) -> Iterator[None]:
+    """Give the item the outcome of its worst cell. The test's own exceptions pass through."""
+    __tracebackhide__ = True
+    trial: Trial = item.stash[TRIAL]
+    caught: BaseException | None = None
+    try:
+        yield
+    except CheckFailed as error:
+        caught = error
+    except (StageError, CannotGoOn) as error:
+        caught = error
+        if trial.plan.has_cells:
+            trial.conclude(error if isinstance(error, StageError) else None)
+    except (pytest.skip.Exception, pytest.xfail.Exception):
+        if not any(cell.status.is_red for cell in trial.cells):
+            raise
+    else:
+        if not is_last_phase:
+            return
+        if trial.plan.has_cells:
+            trial.conclude()
+    if isinstance(caught, StageError) and not trial.plan.has_cells:
+        fault = caught.faults[0]
+        advice = f"\ntry: {fault.hint}" if fault.hint else ""
+        _raise(
+            item, pytest.fail.Exception(f"at stage {fault.stage}: {caught}{advice}", False), caught
+        )
+    _raise_outcome(item, caught)
+
+
+def _raise_outcome(item: pytest.Item, caught: BaseException | None = None) -> None:
+    __tracebackhide__ = True
+    cells = item.stash[TRIAL].cells
+    if not cells:
+        return
+    status = worst(cells).status
+    decisive = [cell for cell in cells if cell.status is status]
+    if status.is_red:
+        accounts = [account(cell) for cell in cells if cell.status.is_red]
+        _raise(item, pytest.fail.Exception("\n\n".join(accounts), pytrace=False), caught)
+    elif status is Status.GAP:
+        _raise(
+            item, pytest.xfail.Exception(_joined(r for c in decisive for r in c.reasons)), caught
+        )
+    elif status in (Status.BUILT, Status.SKIP):
+        _raise(item, pytest.skip.Exception(_joined(cell.message for cell in decisive)), caught)
+
+
+def _raise(item: pytest.Item, outcome: BaseException, caught: BaseException | None) -> NoReturn:
+    __tracebackhide__ = True
+    item.stash[_OUR_OUTCOME] = outcome
+    # With the original frames, --pdb stops in the test.
+    raise outcome.with_traceback(caught.__traceback__ if caught else None) from None
+
+
+def _joined(texts: Iterable[str]) -> str:
+    return one_line("; ".join(dict.fromkeys(texts)))

@@ -1,0 +1,21 @@
+"""The names under which the plugin's parts find each other's state."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from ..settings import Settings
+    from ..trial import Trial
+
+SETTINGS: pytest.StashKey[Settings] = pytest.StashKey()
+TRIAL: pytest.StashKey[Trial] = pytest.StashKey()
+
+VARIANT = "_onnx_variant"  # the fixture that is parametrized with backend, exporter and opset
+FIXTURES = frozenset({VARIANT, "onnx_export"})
+
+# Attributes of test reports. Each is one JSON string, since xdist can send few other types.
+CELLS = "onnx_cells"
+CELLS_IF_CRASHED = "onnx_cells_if_crashed"

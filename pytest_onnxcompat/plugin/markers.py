@@ -1,0 +1,136 @@
+"""From markers to records, with every argument checked."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import pytest
+from packaging.requirements import InvalidRequirement, Requirement
+
+from ..gaps import Gap
+from ..result import EXPORTERS, Cause, Stage
+from ..text import name_matches, unknown_name
+from ..tolerance import Tolerance
+
+T = TypeVar("T")
+
+
+class BadMarker(Exception):
+    pass
+
+
+def gaps_of(item: pytest.Item, backend: str, known: Collection[str]) -> list[Gap]:
+    return list(_read(item, "onnx_gap", _gap, backend, known))
+
+
+def tolerances_of(item: pytest.Item, backend: str, known: Collection[str]) -> list[Tolerance]:
+    return list(_read(item, "onnx_tolerance", _tolerance, backend, known))
+
+
+def skip_reason_of(item: pytest.Item, backend: str, known: Collection[str]) -> str | None:
+    return next(iter([*_read(item, "onnx_skip", _skip_reason, backend, known)]), None)
+
+
+def _read(
+    item: pytest.Item,
+    marker: str,
+    parse: Callable[[Mapping[str, Any]], T],
+    backend: str,
+    known: Collection[str],
+) -> Iterator[T]:
+    """The markers for one backend, closest first. Those for the others are checked too."""
+    for node in reversed(item.listchain()):
+        # Within one node pytest lists the nearest decorator first, but a parameter's marks last.
+        of_parameter = getattr(getattr(node, "callspec", None), "marks", [])
+        marks = [mark for mark in node.own_markers if mark.name == marker]
+        for mark in sorted(marks, key=lambda mark: not any(mark is m for m in of_parameter)):
+            try:
+                _check_backends(mark.args, known)
+                record = parse(mark.kwargs)
+            except BadMarker as error:
+                raise BadMarker(f"{marker}: {error}") from None
+            if not mark.args or any(name_matches(backend, pattern) for pattern in mark.args):
+                yield record
+
+
+def _check_backends(patterns: Collection[Any], known: Collection[str]) -> None:
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise BadMarker(f"name each backend as a string of its own, not {pattern!r}")
+        if not any(name_matches(name, pattern) for name in known):
+            raise BadMarker(unknown_name("backend", pattern, known))
+
+
+def _gap(keywords: Mapping[str, Any]) -> Gap:
+    _check_keywords(keywords, [field.name for field in fields(Gap)])
+    given = {key: value for key, value in keywords.items() if value is not None}
+    given["reason"] = _reason(given)
+    if type(given.get("probe")) is int:
+        given["probe"] = f"probes[{given['probe']}]"
+    if given.get("stage") == Stage.REFERENCE:
+        raise BadMarker("a failure at stage 'reference' is the test's own, and no gap covers it")
+    for key, choices in (("stage", list(Stage)[1:]), ("cause", Cause), ("exporter", EXPORTERS)):
+        if key in given:
+            by_name = {str(choice): choice for choice in choices}
+            if not isinstance(given[key], str) or given[key] not in by_name:
+                raise BadMarker(unknown_name(key, given[key], by_name))
+            given[key] = by_name[given[key]]
+    kinds = {"strict": bool, "opset": int, "name": str, "probe": str, "output": str, "match": str}
+    for key, kind in kinds.items():
+        if key in given and type(given[key]) is not kind:
+            raise BadMarker(f"{key} must be of type {kind.__name__}, not {given[key]!r}")
+    try:
+        re.compile(given.get("match", ""))
+    except re.error as error:
+        raise BadMarker(f"match={given['match']!r} is not a regular expression: {error}") from None
+    return Gap(**{**given, "affects": _requirements(given.get("affects", ()))})
+
+
+def _requirements(affects: Any) -> tuple[Requirement, ...]:
+    try:
+        return tuple(map(Requirement, [affects] if isinstance(affects, str) else affects))
+    except (InvalidRequirement, TypeError):
+        raise BadMarker(
+            f"affects must be a requirement such as 'apache-tvm<0.28', or a list of them, "
+            f"not {affects!r}"
+        ) from None
+
+
+def _tolerance(keywords: Mapping[str, Any]) -> Tolerance:
+    _check_keywords(keywords, [field.name for field in fields(Tolerance)])
+    tolerance = Tolerance(**keywords)
+    for key in ("rtol", "atol", "min_cosine"):
+        value = keywords.get(key)
+        if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+            raise BadMarker(f"{key} must be a finite number that is not negative, not {value!r}")
+    if (tolerance.rtol is None) != (tolerance.atol is None):
+        raise BadMarker("rtol and atol come together: give both, if only as 0")
+    if tolerance.rtol is None and tolerance.min_cosine is None:
+        raise BadMarker("give rtol and atol, or min_cosine")
+    if tolerance.min_cosine is not None and not 0 < tolerance.min_cosine <= 1:
+        raise BadMarker(f"min_cosine must be above 0 and at most 1, not {tolerance.min_cosine}")
+    if not isinstance(tolerance.output, str | None):
+        raise BadMarker(f"output must be a name such as 'output_0', not {tolerance.output!r}")
+    return tolerance
+
+
+def _skip_reason(keywords: Mapping[str, Any]) -> str:
+    _check_keywords(keywords, ["reason"])
+    return _reason(keywords)
+
+
+def _reason(keywords: Mapping[str, Any]) -> str:
+    reason = keywords.get("reason")
+    if not isinstance(reason, str) or not reason.strip():
+        raise BadMarker("reason= is required")
+    return reason
+
+
+def _check_keywords(keywords: Collection[str], known: Collection[str]) -> None:
+    for keyword in keywords:
+        if keyword not in known:
+            raise BadMarker(unknown_name("keyword", keyword, known))

@@ -1,0 +1,110 @@
+"""Command-line options, their ini keys, and the markers' help."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+import pytest
+
+from ..settings import Settings
+
+_DEFAULTS = Settings()
+# Name, type of the ini key, placeholder, help.
+_OPTIONS: list[tuple[str, Literal["args", "int", "float", "linelist", "string"], str, str]] = [
+    (
+        "backends",
+        "args",
+        "NAMES",
+        "backends to check on: ort (default), trt, tvm, or all installed",
+    ),
+    ("require", "args", "NAMES", "select these backends, and fail unless each ran and compared"),
+    ("exporters", "args", "NAMES", "a row for each of these: dynamo (default), torchscript"),
+    ("opsets", "args", "NUMBERS", "a row for each of these opsets"),
+    ("seed", "int", "N", "varies weights and probes (default: 0)"),
+    ("timeout", "float", "SECONDS", f"limit for each backend stage (default: {_DEFAULTS.timeout})"),
+    ("report", "linelist", "PATH", "write a .json, .md or .html report; may be repeated"),
+]
+_MARKERS = [
+    "onnx_gap(*backends, reason, stage=None, cause=None, match=None, affects=None, strict=True, "
+    "name=None, exporter=None, opset=None, probe=None, output=None): expect this failure.",
+    "onnx_tolerance(*backends, rtol=None, atol=None, min_cosine=None, output=None): "
+    "compare with this tolerance instead of the default one.",
+    "onnx_skip(*backends, reason): do not run on these backends.",
+]
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("onnxcompat", "ONNX compatibility")
+    for name, kind, placeholder, text in _OPTIONS:
+        extra: dict[str, Any] = {
+            "int": {"type": int},
+            "float": {"type": float},
+            "linelist": {"action": "append"},
+        }.get(kind, {})  # type: ignore[assignment]
+        group.addoption(f"--onnx-{name}", metavar=placeholder, help=text, **extra)
+        parser.addini(f"onnx_{name}", text, type=kind, default=None)
+
+
+def add_markers(config: pytest.Config) -> None:
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    required = _words(config, "require")
+    timeout = _value(config, "timeout")
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise pytest.UsageError(f"--onnx-timeout must be a positive number, not {timeout:g}")
+    opsets = _words(config, "opsets")
+    if wrong := [opset for opset in opsets if not opset.isdecimal() or not int(opset)]:
+        raise pytest.UsageError(f"--onnx-opsets takes numbers such as 18,20, not {wrong[0]!r}")
+    return Settings(
+        backends=tuple(
+            dict.fromkeys((_words(config, "backends") or _DEFAULTS.backends) + required)
+        ),
+        required=required,
+        exporters=_exporters(config),
+        opsets=tuple(dict.fromkeys(map(int, opsets))),
+        seed=_value(config, "seed") or 0,
+        timeout=timeout or _DEFAULTS.timeout,
+        reports=tuple(_path(config, "report", text) for text in _value(config, "report") or ()),
+    )
+
+
+def _exporters(config: pytest.Config) -> tuple[str, ...]:
+    if not (exporters := _words(config, "exporters")):
+        return ()
+    from ..result import EXPORTERS
+    from ..text import unknown_name
+
+    if wrong := [name for name in exporters if name not in EXPORTERS]:
+        raise pytest.UsageError(
+            f"--onnx-exporters: {unknown_name('exporter', wrong[0], EXPORTERS)}"
+        )
+    return exporters
+
+
+def _value(config: pytest.Config, name: str) -> Any:
+    given = config.getoption(f"onnx_{name}")
+    try:
+        return config.getini(f"onnx_{name}") if given is None else given
+    except (TypeError, ValueError) as error:
+        raise pytest.UsageError(f"onnx_{name}: {error}") from None
+
+
+def _words(config: pytest.Config, name: str) -> tuple[str, ...]:
+    value = _value(config, name)
+    text = value if isinstance(value, str) else " ".join(map(str, value or ()))
+    words = tuple(dict.fromkeys(text.replace(",", " ").split()))
+    if not words and name == "backends" and config.getoption("onnx_backends") is not None:
+        raise pytest.UsageError("--onnx-backends names no backend")
+    return words
+
+
+def _path(config: pytest.Config, name: str, text: str) -> Path:
+    """Relative to where pytest was started, or to the ini file that it comes from."""
+    is_from_ini = config.getoption(f"onnx_{name}") is None
+    base = config.inipath.parent if is_from_ini and config.inipath else config.invocation_params.dir
+    return base / Path(text).expanduser()

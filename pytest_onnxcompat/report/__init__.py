@@ -1,0 +1,1 @@
+"""Everything that is written for people or tools to read. Imports neither torch nor NumPy."""

@@ -1,0 +1,113 @@
+"""A red cell as a short account: what went wrong, what to try, and the marker to paste."""
+
+from __future__ import annotations
+
+import json
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from ..result import EXAMPLE, Cause, Cell, Fault, Stage, Status
+from ..text import printable, quoted
+
+_FULL_FAULTS = 8
+_GENERAL_HINTS = {
+    Stage.VALIDATE: "try the other exporter, or another opset=",
+    Stage.LOAD: "try another opset= or exporter=, or write the operator in other terms",
+    Stage.COMPILE: "try fixed shapes, or another opset= or exporter=",
+    Stage.RUN: "check that the model's code keeps every dynamic axis symbolic",
+    Stage.COMPARE: "if other backends fail alike, suspect the export. Use onnx_tolerance only "
+    "for a difference whose cause you know",
+}
+
+
+def short_name(model: str) -> str:
+    return model.partition("::")[2] or model
+
+
+def runtime_label(cell: Cell) -> str:
+    words = (cell.backend, cell.runtime_edition, release(cell.runtime_version))
+    return " ".join(filter(None, words))
+
+
+def release(version: str | None) -> str:
+    """The three numbers that people know a version by."""
+    found = re.match(r"\d+(\.\d+){0,2}", version or "")
+    return found[0] if found else version or ""
+
+
+def account(cell: Cell) -> str:
+    heading = f"{short_name(cell.model)} on {runtime_label(cell)}"
+    if cell.status is Status.FIXED:
+        return printable(f"{heading}: fixed\n{textwrap.indent(cell.message, '  ')}")
+    lines = [f"{heading}: {cell.cause} at stage {cell.stage}"]
+    lines += [textwrap.indent(text, "  ") for text in _problems(cell.faults)]
+    lines += [_labelled(label, text) for label, text in advice(cell)]
+    return printable("\n".join(lines))
+
+
+def advice(cell: Cell) -> Iterator[tuple[str, str]]:
+    """What to read after the failure itself, each with a label."""
+    for note in cell.notes:
+        yield "note", note
+    first = cell.faults[0]
+    if not first.is_excusable:
+        return
+    hints = dict.fromkeys(fault.hint for fault in cell.faults if fault.hint)
+    for hint in hints or filter(None, [_general_hint(cell.faults)]):
+        yield "try", hint
+    if any(fault.probe not in (None, EXAMPLE) for fault in cell.faults):
+        yield "replay", f"the probes are the same on every run with --onnx-seed={cell.seed}"
+    for marker in dict.fromkeys(_marker(cell, fault) for fault in cell.faults):
+        yield "if known", marker
+
+
+def _general_hint(faults: Sequence[Fault]) -> str | None:
+    if faults[0].cause is Cause.CRASH:
+        return "a crash is a bug of the runtime's: report it there, or try another version"
+    if all(fault.probe not in (None, EXAMPLE) for fault in faults):
+        return (
+            "the example is fine, so look for a size, a value or a branch that the export baked in"
+        )
+    return _GENERAL_HINTS.get(faults[0].stage)
+
+
+def _problems(faults: Sequence[Fault]) -> Iterator[str]:
+    """Each output once, on the first probe that shows its fault."""
+    alike: dict[object, list[Fault]] = {}
+    for fault in faults:
+        alike.setdefault((fault.stage, fault.cause, fault.output or _gist(fault)), []).append(fault)
+    for index, (first, *others) in enumerate(alike.values()):
+        headline, *details = first.message.splitlines() or [""]
+        if also := [fault.probe for fault in others if fault.probe]:
+            details.append(f"and on {quoted(also)}")
+        yield "\n  ".join([headline, *(details if index < _FULL_FAULTS else ())])
+
+
+def _gist(fault: Fault) -> str:
+    return re.sub(r"\d+", "", fault.message.partition("\n")[0]) if fault.probe else fault.message
+
+
+def _marker(cell: Cell, fault: Fault) -> str:
+    is_of_backend = fault.stage.order >= Stage.LOAD.order
+    alike = [other for other in cell.faults if other.stage is fault.stage]
+    probes, outputs = ({getattr(f, field) for f in alike} for field in ("probe", "output"))
+    keywords = {
+        "stage": fault.stage.value,
+        "cause": fault.cause.value if fault.cause.is_fatal else None,
+        "match": re.escape(fault.operator.partition(",")[0]) if fault.operator else None,
+        "probe": fault.probe if len(probes) == 1 and fault.probe != EXAMPLE else None,
+        "output": fault.output if len(outputs) == 1 else None,
+        "exporter": None if is_of_backend else cell.exporter,
+        "name": cell.name,
+        "reason": "...",
+    }
+    arguments = [json.dumps(cell.backend)] if is_of_backend else []
+    arguments += [
+        f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keywords.items() if value
+    ]
+    return f"@pytest.mark.onnx_gap({', '.join(arguments)})"
+
+
+def _labelled(label: str, text: str) -> str:
+    return f"  {f'{label}:':<11}" + text.replace("\n", "\n" + " " * 13)

@@ -1,0 +1,22 @@
+"""Report files, in the format that their suffix names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ..result import Cell
+from .files import BadFile, check_writable, write_atomically
+from .json_report import to_json
+
+_RENDERERS: dict[str, Callable[[Sequence[Cell]], str]] = {".json": to_json}
+
+
+def check_report_path(path: Path) -> None:
+    if path.suffix.lower() not in _RENDERERS:
+        raise BadFile(f"a report's name must end in {' or '.join(_RENDERERS)}, unlike {path}")
+    check_writable(path)
+
+
+def write_report(path: Path, cells: Sequence[Cell]) -> None:
+    write_atomically(path, _RENDERERS[path.suffix.lower()](cells))

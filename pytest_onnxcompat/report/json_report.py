@@ -1,0 +1,53 @@
+"""The JSON report, which every other report is made from. schema.json describes it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ..result import Cell
+from .files import BadFile, read_json
+from .matrix import in_order
+from .records import from_plain, to_plain
+
+FORMAT = 1
+
+
+def to_json(cells: Iterable[Cell], indent: int | None = 1) -> str:
+    environments: list[Any] = []
+    entries = [to_plain(cell) for cell in in_order(cells)]
+    for entry in entries:
+        if entry["environment"] not in environments:
+            environments.append(entry["environment"])
+        entry["environment"] = environments.index(entry["environment"])
+    document = {"format": FORMAT, "environments": environments, "cells": entries}
+    return json.dumps(document, indent=indent, allow_nan=False) + "\n"
+
+
+def from_json(text: str) -> list[Cell]:
+    return _cells(json.loads(text))
+
+
+def read_report(path: Path) -> list[Cell]:
+    try:
+        return _cells(read_json(path, "report", FORMAT))
+    except ValueError as error:
+        raise BadFile(f"{path} is not a valid report: {error}") from None
+
+
+def _cells(document: dict[str, Any]) -> list[Cell]:
+    entries, environments = document.get("cells"), document.get("environments")
+    if not isinstance(entries, list) or not isinstance(environments, list):
+        raise ValueError("it needs the lists 'environments' and 'cells'")
+    cells = []
+    for number, entry in enumerate(entries):
+        index = entry.get("environment") if isinstance(entry, dict) else None
+        if type(index) is not int or not 0 <= index < len(environments):
+            raise ValueError(f"cell {number} names no environment")
+        try:
+            cells.append(from_plain(Cell, {**entry, "environment": environments[index]}))
+        except ValueError as error:
+            raise ValueError(f"cell {number}: {error}") from None
+    return cells

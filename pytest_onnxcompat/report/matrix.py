@@ -1,0 +1,169 @@
+"""Cells arranged in rows and columns, for every format to draw."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from ..result import Cell, Status, worst
+from .account import release, short_name
+
+
+@dataclass(frozen=True)
+class Column:
+    backend: str
+    runtime: str | None
+    version: str | None
+    edition: str | None
+    lacks_gpu: bool
+    lacks_backend: bool
+    remark: str = ""  # tells apart columns that would else look the same
+
+    @property
+    def details(self) -> str:
+        if self.lacks_backend:
+            return "not available"
+        version = " ".join(filter(None, [self.edition, release(self.version)]))
+        return ", ".join(filter(None, [version, self.remark, "no GPU" if self.lacks_gpu else ""]))
+
+    @property
+    def heading(self) -> str:
+        is_plain = self.details in ("", release(self.version))
+        return (
+            f"{self.backend} {self.details}".strip()
+            if is_plain
+            else f"{self.backend} ({self.details})"
+        )
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    label: str
+    cells: tuple[Cell | None, ...]  # one for each column
+
+    @property
+    def status(self) -> Status:
+        return worst(cell for cell in self.cells if cell).status
+
+    @property
+    def needs_attention(self) -> bool:
+        return any(cell and (cell.status.is_red or cell.warnings) for cell in self.cells)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    columns: tuple[Column, ...]
+    rows: tuple[Row, ...]
+
+    def totals(self, column: int) -> dict[Status, int]:
+        counts = Counter(cell.status for row in self.rows if (cell := row.cells[column]))
+        return {status: counts[status] for status in reversed(Status) if counts[status]}
+
+
+def natural_order(text: str) -> tuple[list[tuple[int, int, str]], str]:
+    """Sorts `[16]` before `[128]`."""
+    parts = re.split(r"([0-9]{1,18})", text)
+    return [(0, int(p), "") if i % 2 else (1, 0, p) for i, p in enumerate(parts)], text
+
+
+def in_order(cells: Iterable[Cell]) -> list[Cell]:
+    return sorted(cells, key=lambda cell: (natural_order(cell.model), column_order(cell)))
+
+
+def column_order(cell: Cell) -> tuple[object, ...]:
+    packages = sorted(cell.environment.packages.items())
+    version = natural_order(cell.runtime_version or "")
+    return cell.backend, cell.runtime or "", version, packages
+
+
+def build_matrix(cells: Sequence[Cell]) -> Matrix:
+    by_column: dict[tuple[object, ...], dict[str, Cell]] = {}
+    for cell in sorted(cells, key=lambda cell: (cell.runtime is None, column_order(cell))):
+        homes = [column_key(cell)]
+        if cell.runtime is None:  # it was skipped, or died, before its backend was asked
+            homes = [key for key in by_column if key[0] == cell.backend] or homes
+        home = next((key for key in homes if cell.model not in by_column.get(key, ())), None)
+        if home is None and cell.status.is_red:
+            home = column_key(cell)
+        if home is not None:
+            by_column.setdefault(home, {})[cell.model] = cell
+    members = sorted(
+        by_column.values(), key=lambda column: column_order(next(iter(column.values())))
+    )
+    models = sorted({cell.model for cell in cells}, key=natural_order)
+    uses = Counter(map(short_name, models))
+    rows = (
+        Row(
+            model,
+            short_name(model) if uses[short_name(model)] == 1 else model,
+            tuple(column.get(model) for column in members),
+        )
+        for model in models
+    )
+    return Matrix(_columns([list(column.values()) for column in members]), tuple(rows))
+
+
+def column_key(cell: Cell) -> tuple[object, ...]:
+    """Another version of the runtime, or of what exports for it, is another column."""
+    return cell.backend, cell.runtime, cell.runtime_version, *_exporting_versions(cell).items()
+
+
+def cell_text(cell: Cell | None, *, with_operator: bool = True) -> str:
+    if cell is None:
+        return "-"
+    if cell.status in (Status.FAIL, Status.GAP):
+        text = f"FAIL {cell.stage}" if cell.status is Status.FAIL else f"gap: {cell.stage}"
+        if cell.cause and cell.cause.is_fatal:
+            return f"{text} ({cell.cause})"
+        if with_operator and cell.operator:
+            first, _, others = cell.operator.partition(",")
+            return f"{text} ({first}{', ...' if others else ''})"
+        return text
+    if cell.status is Status.PASS:
+        error = largest_error(cell)
+        return f"pass {error:.0e}" if error else "pass exact" if error == 0 else "pass"
+    return {Status.BUILT: "built, not run", Status.FIXED: "FIXED"}.get(
+        cell.status, cell.status.value
+    )
+
+
+def largest_error(cell: Cell) -> float | None:
+    errors = [output.max_scaled_error for output in cell.outputs]
+    return max((error for error in errors if error is not None), default=None)
+
+
+def _exporting_versions(cell: Cell) -> dict[str, str]:
+    packages = cell.environment.packages
+    # The CPU and the CUDA build of one torch release export alike.
+    return {
+        n: packages[n].partition("+")[0] for n in ("torch", "onnxscript", "onnx") if n in packages
+    }
+
+
+def _columns(members: Sequence[Sequence[Cell]]) -> tuple[Column, ...]:
+    columns = [
+        Column(
+            cells[0].backend,
+            cells[0].runtime,
+            cells[0].runtime_version,
+            cells[0].runtime_edition,
+            lacks_gpu=bool(cells[0].runtime) and all(c.cannot_run for c in cells if c.runtime),
+            lacks_backend=not cells[0].runtime and any(cell.lacks_backend for cell in cells),
+        )
+        for cells in members
+    ]
+    facts = [
+        {"": f"{column.runtime} {column.version}", **_exporting_versions(cells[0])}
+        for column, cells in zip(columns, members, strict=True)
+    ]
+    distinct = []
+    for column, own in zip(columns, facts, strict=True):
+        twins = [f for c, f in zip(columns, facts, strict=True) if c.heading == column.heading]
+        differing = [name for name in own if any(twin.get(name) != own[name] for twin in twins)]
+        distinct.append(
+            replace(column, remark=", ".join(f"{n} {own[n]}".strip() for n in differing))
+        )
+    return tuple(distinct)

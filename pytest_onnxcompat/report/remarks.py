@@ -1,0 +1,75 @@
+"""What is said below a matrix: reasons, notes, and what was not checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..result import Cell, Status
+from ..text import plural
+from .matrix import Matrix, Row
+
+
+@dataclass(frozen=True)
+class Remark:
+    text: str
+    places: str  # the rows and backends that it is about
+
+    def __str__(self) -> str:
+        return f"{self.places}: {self.text}"
+
+
+def remarks(matrix: Matrix, rows: Sequence[Row]) -> dict[str, list[Remark]]:
+    """By heading. A text that several backends of a row share is given once."""
+    sections: dict[str, Callable[[Cell], Iterable[str]]] = {
+        "gaps": lambda cell: cell.reasons if cell.status is Status.GAP else (),
+        "skipped": lambda cell: [cell.message] if _was_skipped(cell) else (),
+        "notes": lambda cell: () if cell.status is Status.FAIL else cell.notes,
+        "against the baseline": lambda cell: cell.warnings,
+    }
+    found = {
+        heading: [remark for row in rows for remark in _of_row(matrix, row, texts_of)]
+        for heading, texts_of in sections.items()
+    }
+    return {heading: section for heading, section in found.items() if section}
+
+
+def unchecked(matrix: Matrix) -> Iterator[str]:
+    """A line for each column whose results mean less than a reader might think."""
+    for index, column in enumerate(matrix.columns):
+        cells = [cell for row in matrix.rows if (cell := row.cells[index])]
+        if column.lacks_backend:
+            why = next(cell.cannot_run for cell in cells if cell.lacks_backend)
+            yield f"{column.backend}: nothing was checked: {why}"
+        elif built := [cell for cell in cells if cell.status is Status.BUILT]:
+            count = plural(len(built), "model")
+            yield f"{column.backend}: {count} built, not run or compared ({built[0].cannot_run})"
+
+
+def unmet_requirements(cells: Iterable[Cell], required: Sequence[str]) -> Iterator[str]:
+    cells = list(cells)
+    for backend in required:
+        own = [cell for cell in cells if cell.backend == backend]
+        if any(c.outputs or (c.status is Status.RAN and "run" in c.seconds) for c in own):
+            continue
+        causes = [cell.cannot_run for cell in own if cell.cannot_run]
+        causes += [f.message for cell in own for f in cell.faults if not f.is_about_model]
+        fallback = "every cell ended before that" if own else "no test ran on it"
+        yield f"{backend} is required, but ran and compared nothing: {next(iter(causes), fallback)}"
+
+
+def _was_skipped(cell: Cell) -> bool:
+    return cell.status is Status.SKIP and not cell.lacks_backend
+
+
+def _of_row(
+    matrix: Matrix, row: Row, texts_of: Callable[[Cell], Iterable[str]]
+) -> Iterator[Remark]:
+    places: dict[str, list[str]] = {}
+    backends = [column.backend for column in matrix.columns]
+    for column, cell in zip(matrix.columns, row.cells, strict=True):
+        for text in texts_of(cell) if cell else ():
+            is_unique = backends.count(column.backend) == 1
+            places.setdefault(text, []).append(column.backend if is_unique else column.heading)
+    for text, names in places.items():
+        yield Remark(text, f"{row.label} on {', '.join(names)}")
