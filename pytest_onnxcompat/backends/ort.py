@@ -30,6 +30,11 @@ _OPERATOR_IN_MESSAGE = re.compile(
     r"|[Oo]p(?:erator)? \((\w+)\)|(\w+)\(-?\d+\) is not a registered function"
 )
 
+# The file, line and C++ signature that precede the words of a message.
+_CPP_ORIGIN = re.compile(
+    r"\S+\.(?:h|cc):\d+ [^()\n]*::[^()\n]*\((?:[^()]|\([^()]*\))*\)(?: const)? "
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class OrtBackend(Backend):
@@ -112,7 +117,8 @@ class OrtBackend(Backend):
 def _refusal(error: Exception) -> Refusal:
     found = _OPERATOR_IN_MESSAGE.search(str(error))
     operators = [name for name in found.groups() if name] if found else []
-    return Refusal(str(error), operators, spoils_process="CUDA" in str(error))
+    message = _CPP_ORIGIN.sub("", str(error))
+    return Refusal(message, operators, spoils_process="CUDA" in message)
 
 
 def _to_value(array: NDArray[Any]) -> Any:

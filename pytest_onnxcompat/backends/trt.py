@@ -81,7 +81,7 @@ class TrtBackend(Backend):
         parser = trt.OnnxParser(network, library.logger)
         if not parser.parse_from_file(str(path)) or not network.num_outputs:
             errors = [parser.get_error(index) for index in range(parser.num_errors)]
-            operators = [error.node_operator() for error in errors if error.node() >= 0]
+            operators = [_operator(error) for error in errors]
             lines = dict.fromkeys(map(_describe_parser_error, errors)) or ["no outputs were parsed"]
             raise library.failure("\n".join(lines), [name for name in operators if name])
         inputs, outputs = ([value.name for value in side] for side in (graph.input, graph.output))
@@ -105,6 +105,7 @@ class TrtBackend(Backend):
     def run(self, engine: _Model, feed: Feed) -> Sequence[NDArray[Any]]:
         import numpy as np
         from polygraphy.backend.trt import TrtRunner
+        from polygraphy.cuda import DeviceArray
 
         model = self.compile(engine, [feed])  # a test with its own assertions brings new shapes
         library = self._library()
@@ -119,6 +120,10 @@ class TrtBackend(Backend):
             with TrtRunner(model.engine) as runner:
                 # Copied at once: the runner owns these buffers, and reuses or frees them.
                 outputs = {name: _copy(value) for name, value in runner.infer(inputs).items()}
+                # It frees the inputs' device memory when it ends, but not the outputs'.
+                for buffer in runner.output_allocator.buffers.values():
+                    if isinstance(buffer, DeviceArray):
+                        buffer.free()
         except Exception as error:
             # After a failure on the device, CUDA may refuse everything that follows.
             message = str(library.failure(f"{type(error).__name__}: {error}"))
@@ -195,9 +200,19 @@ def _profile_spanning(model: _Model, feeds: Sequence[Feed]) -> _Profile:
 
 def _describe_parser_error(error: Any) -> str:
     reason = re.sub(r"\s+", " ", error.desc()).strip()
-    if error.node() < 0 or not error.node_operator():
-        return f"{error.code().name}: {reason}"
-    return f"{error.node_operator()} '{error.node_name()}': {error.code().name}: {reason}"
+    node = f"'{error.node_name()}'" if error.node() >= 0 else ""
+    place = f"{_operator(error)} {node}".strip()
+    return ": ".join(filter(None, [place, error.code().name, reason]))
+
+
+def _operator(error: Any) -> str:
+    """Some errors have no node, and name the operator only through the function that raised."""
+    if error.node() >= 0:
+        return str(error.node_operator())
+    import onnx
+
+    name = str(error.func()).removeprefix("import")
+    return name if onnx.defs.has(name) else ""
 
 
 def _dtype(tensor: Any) -> str:

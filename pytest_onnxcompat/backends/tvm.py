@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import re
 import sys
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -109,18 +109,19 @@ def _import(model: _Model, shapes: _Shapes | None) -> Any:
     from tvm.relax.frontend.onnx import from_onnx
 
     fixed = dict(zip(model.input_names, map(list, shapes), strict=True)) if shapes else None
-    printed = io.StringIO()  # the operator that fails is printed, not raised
     try:
-        with contextlib.redirect_stdout(printed):
-            return from_onnx(onnx.load(model.path), shape_dict=fixed)
+        return from_onnx(onnx.load(model.path), shape_dict=fixed)
     except Exception as error:
         if unsupported := re.search(r"not supported for frontend ONNX: (.*)", str(error)):
             operators = sorted(unsupported[1].split(", "))  # TVM's own order changes between runs
             message = f"operators not supported by the Relax frontend: {', '.join(operators)}"
             raise Refusal(message, operators) from error
-        if failing := re.findall(r"Error converting operator (\w+)", printed.getvalue()):
-            message = f"cannot import {failing[0]}: {describe_error(error)}"
-            raise Refusal(message, failing[:1]) from error
+        # The error does not say which node was being imported, but the frontend's frames do.
+        frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
+        nodes = [f["node"] for f in frames if isinstance(f.get("node"), onnx.NodeProto)]
+        if nodes:
+            message = f"cannot import {nodes[-1].op_type} '{nodes[-1].name}': "
+            raise Refusal(message + describe_error(error), [nodes[-1].op_type]) from error
         raise
 
 

@@ -201,6 +201,12 @@ class Conversion:
                 message=f"{fault.message}\nthe indices differ only because their scores tie",
                 hint="either order is right: use postprocess= to compare the scores, or to sort",
             )
+        if self.eager.changes_its_buffers(probe.tensors):
+            hint = (
+                "the model changes its buffers in place, and a trace saves them as they are after "
+                "that: use exporter='dynamo', or pass the state in and out"
+            )
+            return replace(fault, hint=hint)
         return fault
 
     def _compared(self, outputs: Any, probe: Probe) -> Arrays:

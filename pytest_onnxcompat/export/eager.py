@@ -50,6 +50,11 @@ class Eager:
             return self.run(tensors)
         return None
 
+    def changes_its_buffers(self, tensors: Tensors) -> bool:
+        with self.prepared():
+            self._forward(tensors)
+            return self.state.has_changed_tensors()
+
     def run_in_float64(self, tensors: Tensors) -> Any:
         default = torch.get_default_dtype()
         with self.prepared():

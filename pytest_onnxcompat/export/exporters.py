@@ -20,10 +20,10 @@ from torch import nn
 
 from ..graph.nodes import WRAPPED, frames_in, users_line
 from ..result import EXPORTERS, Cause, Fault, Stage, StageError, mistake
-from ..text import describe_error, unknown_name
+from ..text import excerpt, unknown_name
 from .axes import Axis
 from .eager import Eager
-from .tree import foreign_container, leaves, map_leaves
+from .tree import containers, leaves, map_leaves
 
 _TORCH_OPERATOR = re.compile(
     r"(?:Exporting the operator '|No ONNX function found for <OpOverload\(op=')([\w:.]+)"
@@ -132,6 +132,11 @@ def quietly() -> Iterator[list[warnings.WarningMessage]]:
     """Keep torch's chatter out of the run, and its warnings away from `filterwarnings = error`."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
+    # torch writes its structured trace, at some cost, as soon as this logger has a handler, and
+    # pytest gives every logger one. Only the handler behind TORCH_TRACE is meant to listen.
+    trace = logging.getLogger("torch.__trace")
+    handlers = trace.handlers
+    trace.handlers = [h for h in handlers if type(h).__module__.startswith("torch")]
     try:
         with (
             warnings.catch_warnings(record=True, action="always") as caught,
@@ -140,6 +145,7 @@ def quietly() -> Iterator[list[warnings.WarningMessage]]:
         ):
             yield caught
     finally:
+        trace.handlers = handlers
         logging.disable(disabled)
 
 
@@ -148,8 +154,9 @@ def _obstacle(eager: Eager, outputs: Any, is_dynamo: bool, is_dynamic: bool) -> 
     call = eager.call
     if not isinstance(eager.model, nn.Module):
         return "the model is a function"
-    if foreign := foreign_container(call.arguments) or foreign_container(outputs):
-        return f"torch.onnx.export cannot take a {foreign.__name__} apart"
+    for kind, is_known in containers((call.arguments, outputs)):
+        if not is_known:
+            return f"torch.onnx.export cannot take a {kind.__name__} apart"
     if any(not isinstance(leaf, torch.Tensor | None) for _, leaf in leaves(outputs)):
         return "torch.onnx.export cannot return Python values"
     if is_dynamo:
@@ -160,6 +167,9 @@ def _obstacle(eager: Eager, outputs: Any, is_dynamo: bool, is_dynamic: bool) -> 
             if is_dynamic and call.uses_variadics
             else None
         )
+    for kind, _ in containers(call.arguments):
+        if kind not in (tuple, list, dict):
+            return f"torchscript would not hand the model its {kind.__name__}"
     for name, parameter in call.signature.parameters.items():
         if parameter.kind is Parameter.KEYWORD_ONLY:
             return f"torchscript cannot pass the keyword-only argument '{name}'"
@@ -246,7 +256,7 @@ def _export_fault(error: BaseException, settings: ExportSettings) -> Fault:
     text = "\n".join(map(str, chain))
     # A failure after tracing has the user's line only in the text, as the node's recorded stack.
     source = users_line(frames) or users_line(frames_in(text))
-    message = describe_error(chain[-1], lines=4) + (f"\nat {source}" if source else "")
+    message = _cause(chain[-1]) + (f"\nat {source}" if source else "")
     operator = _TORCH_OPERATOR.search(text)
     if "data-dependent" in text:
         hint = "the model branches on a tensor's values: use torch.where or torch.cond there"
@@ -256,3 +266,9 @@ def _export_fault(error: BaseException, settings: ExportSettings) -> Fault:
     return Fault(
         Stage.EXPORT, Cause.ERROR, message, operator=operator[1] if operator else None, hint=hint
     )
+
+
+def _cause(error: BaseException) -> str:
+    """torch puts the cause in a first paragraph, and advice for its own developers after it."""
+    paragraph = str(error).strip().partition("\n\n")[0]
+    return excerpt(f"{type(error).__name__}: {paragraph}", lines=5)

@@ -65,6 +65,13 @@ class ModelState:
     def tensors(self) -> list[torch.Tensor]:
         return [tensor for tensor, _, _ in self._tensors]
 
+    def has_changed_tensors(self) -> bool:
+        return any(
+            data.layout == torch.strided and not torch.equal(data.nan_to_num(), values.nan_to_num())
+            for _, data, values in self._tensors
+            if not data.is_quantized
+        )
+
     def restore(self) -> None:
         for module, training, attributes in self._modules:
             vars(module).clear()

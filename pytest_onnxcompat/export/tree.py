@@ -59,14 +59,12 @@ def map_leaves(function: Callable[[Path, Any], Any], value: Any, path: Path = ()
     return branch.rebuild([map_leaves(function, child, (*path, key)) for key, child in children])
 
 
-def foreign_container(value: Any) -> type | None:
-    """The first type of container in a value that the exporters cannot take apart."""
-    branch = split(value)
-    if branch is None:
-        return None
-    if not branch.is_known_to_torch:
-        return type(value)
-    return next(filter(None, map(foreign_container, branch.children.values())), None)
+def containers(value: Any) -> Iterator[tuple[type, bool]]:
+    """The type of each container in a value, and whether torch can take it apart."""
+    if branch := split(value):
+        yield type(value), branch.is_known_to_torch
+        for child in branch.children.values():
+            yield from containers(child)
 
 
 def unique_names(wanted: Iterable[str], taken: Iterable[str] = ()) -> list[str]:

@@ -95,7 +95,7 @@ def _marker(cell: Cell, fault: Fault) -> str:
     keywords = {
         "stage": fault.stage.value,
         "cause": fault.cause.value if fault.cause.is_fatal else None,
-        "match": re.escape(fault.operator.partition(",")[0]) if fault.operator else None,
+        "match": _pattern(fault),
         "probe": fault.probe if len(probes) == 1 and fault.probe != EXAMPLE else None,
         "output": fault.output if len(outputs) == 1 else None,
         "exporter": None if is_of_backend else cell.exporter,
@@ -107,6 +107,15 @@ def _marker(cell: Cell, fault: Fault) -> str:
         f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in keywords.items() if value
     ]
     return f"@pytest.mark.onnx_gap({', '.join(arguments)})"
+
+
+def _pattern(fault: Fault) -> str | None:
+    """Enough of an error's text to keep its gap from covering other errors."""
+    operator = (fault.operator or "").partition(",")[0]
+    if operator and operator in fault.message:
+        return operator
+    words = re.search(r"[\w' ]{8,50}(?![\w'])", fault.message)
+    return words[0].strip() if words and fault.cause is Cause.ERROR else None
 
 
 def _labelled(label: str, text: str) -> str:

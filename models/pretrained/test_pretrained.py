@@ -1,0 +1,44 @@
+"""Real weights, loaded by name from Hugging Face."""
+
+import pytest
+import torch
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoTokenizer,
+    WhisperForConditionalGeneration,
+)
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SENTENCES = ["A conversion can break without a sound.", "Test it."]
+
+
+@pytest.mark.parametrize("shapes", ["fixed", "dynamic"])
+def test_minilm(onnx_compat, shapes):
+    batch = AutoTokenizer.from_pretrained(MINILM)(SENTENCES, padding=True, return_tensors="pt")
+    axes = dict.fromkeys(batch, {0: "batch", 1: "length"}) if shapes == "dynamic" else None
+    onnx_compat.check(AutoModel.from_pretrained(MINILM), kwargs=batch, dynamic_shapes=axes)
+
+
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
+def test_classifier(onnx_compat, name):
+    model = AutoModelForImageClassification.from_pretrained(name)
+    onnx_compat.check(model, (torch.rand(1, 3, 224, 224) * 2 - 1,))
+
+
+def test_distilgpt2(onnx_compat):
+    name = "distilbert/distilgpt2"
+    batch = AutoTokenizer.from_pretrained(name)(SENTENCES[0], return_tensors="pt")
+    model = AutoModelForCausalLM.from_pretrained(name)
+    onnx_compat.check(model, kwargs={**batch, "use_cache": False})
+
+
+def test_whisper(onnx_compat):
+    model = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    inputs = {
+        "input_features": torch.rand(1, 80, 3000) * 2 - 1,
+        "decoder_input_ids": torch.tensor([[50258, 50259, 50359, 50363]]),
+        "use_cache": False,
+    }
+    onnx_compat.check(model, kwargs=inputs)

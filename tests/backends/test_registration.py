@@ -1,0 +1,58 @@
+import pytest
+
+TEST = "def test_a(onnx_compat): quick(onnx_compat)"
+
+
+@pytest.mark.parametrize("mode", ["prepend", "importlib"])
+def test_class_in_a_nested_conftest(project, mode):
+    project.pytester.makepyfile(**{
+        "deep/er/conftest": """
+            from pytest_onnxcompat import Backend
+
+            class Reference(Backend):
+                distributions = ("onnx",)
+
+                def load(self, path):
+                    from onnx.reference import ReferenceEvaluator
+                    return ReferenceEvaluator(str(path))
+
+                def run(self, engine, feed):
+                    return engine.run(None, feed)
+
+            def pytest_onnx_backends(config):
+                return {"reference": Reference()}
+        """
+    })  # fmt: skip
+    project.tests(TEST, name="deep/er/test_models")
+    cell = project.run("--onnx-backends=reference", f"--import-mode={mode}").cells[
+        "test_a", "reference"
+    ]
+    assert (cell["status"], cell["runtime"]) == ("pass", "onnx")
+
+
+@pytest.mark.parametrize(
+    ("backends", "message"),
+    [
+        ({"ort": "Fake()"}, "'ort' is already registered by pytest-onnxcompat"),
+        ({"x": "Fake"}, "must be an instance of Backend"),
+        ({"x y": "Fake()"}, "cannot name a backend"),
+        ({"x": "Fake(lambda: 1)"}, "cannot be sent to its worker process"),
+        ({"x": "OrtBackend(optimization='al')"}, "did you mean 'all'?"),
+    ],
+)
+def test_bad_registration(project, backends, message):
+    project.backends(**backends)
+    project.tests(TEST)
+    result = project.run()
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert message in result.text
+
+
+def test_two_plugins_with_one_name(project):
+    project.backends(fake="Fake()")
+    (project.path / "other_plugin.py").write_text((project.path / "conftest.py").read_text())
+    project.pytester.syspathinsert()
+    project.tests(TEST)
+    result = project.run("-p", "other_plugin")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert "'fake' is already registered by other_plugin" in result.text

@@ -1,0 +1,115 @@
+import contextlib
+import json
+import os
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from pytest_onnxcompat.backends.registry import builtin_backends
+from pytest_onnxcompat.plan import Plan, Variant
+from pytest_onnxcompat.plugin.fixtures import Compat
+from pytest_onnxcompat.result import CheckFailed
+from pytest_onnxcompat.settings import Settings
+from pytest_onnxcompat.trial import Trial
+from pytest_onnxcompat.workshop import Workshop
+
+ROOT = Path(__file__).parents[1]
+PREAMBLE = """\
+import pytest
+import torch
+from torch import nn
+
+X = torch.arange(6.0).reshape(2, 3)
+
+def quick(onnx_compat, model=lambda x: x * 2, args=(X,), **options):
+    return onnx_compat.check(model, args, **{"exporter": "torchscript", **options})
+"""
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def workshop():
+    with contextlib.closing(Workshop(Settings(), builtin_backends())) as workshop:
+        yield workshop
+
+
+@pytest.fixture
+def check(workshop, request):
+    """`onnx_compat.check` on a real backend, which also returns the cell where it is a failure."""
+
+    def check(*args, backend="ort", tolerances=(), workshop=workshop, **options):
+        plan = Plan(request.node.nodeid, Variant(backend), tolerances=tolerances)
+        trial = Trial(plan, workshop)
+        with contextlib.suppress(CheckFailed):
+            Compat(trial).check(*args, **options)
+        workshop.exports.release(plan.test)
+        [cell] = trial.cells
+        return cell
+
+    return check
+
+
+class Project:
+    """A user's project, run with pytester."""
+
+    def __init__(self, pytester):
+        self.pytester = pytester
+        self.path = pytester.path
+
+    def tests(self, source, name="test_models"):
+        self.pytester.makepyfile(**{name: PREAMBLE + textwrap.dedent(source)})
+
+    def backends(self, **expressions):
+        entries = ", ".join(f"{n.replace('_', '-')!r}: {code}" for n, code in expressions.items())
+        self.pytester.makeconftest(
+            "from pytest_onnxcompat import *\nfrom tests.fakes import *\n"
+            f"def pytest_onnx_backends():\n    return {{{entries}}}"
+        )
+
+    def run(self, *args, subprocess=False):
+        """The result also has `cells`, by row and backend, and `statuses`."""
+        args = ("--onnx-report=report.json", "-p", "no:hypothesispytest", *args)
+        result = self.pytester.runpytest_subprocess(*args) if subprocess else self._inline(args)
+        report = self.path / "report.json"
+        result.report = json.loads(report.read_text()) if report.exists() else {"cells": []}
+        result.cells = {
+            (cell["model"].partition("::")[2], cell["backend"]): cell
+            for cell in result.report["cells"]
+        }
+        result.statuses = {
+            key: " ".join(filter(None, [cell["status"], cell["stage"]]))
+            for key, cell in result.cells.items()
+        }
+        result.text = " ".join(" ".join(result.outlines + result.errlines).split())
+        return result
+
+    def _inline(self, args):
+        # pytester forgets the modules that a run imported, and torch's cannot be imported twice.
+        imported = {}
+
+        class Keeper:
+            def pytest_unconfigure(self):
+                imported.update(sys.modules)
+
+        result = self.pytester.runpytest_inprocess(*args, plugins=[Keeper()])
+        for name, module in imported.items():
+            file = vars(module).get("__file__") if module else None
+            if not str(file).startswith(str(self.path)):
+                sys.modules.setdefault(name, module)
+        return result
+
+
+@pytest.fixture
+def project(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setenv("COLUMNS", "80")
+    for name in ("GITHUB_STEP_SUMMARY", "PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT"):
+        monkeypatch.delenv(name, raising=False)
+    return Project(pytester)

@@ -1,0 +1,98 @@
+"""Second opinions, ties and postprocessing, on real conversions."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from pytest_onnxcompat.export.eager import without_tf32
+from tests.helpers import TS, module, needs_tvm, verdict
+
+
+def test_noisy_eager_is_no_false_alarm(check):
+    model = nn.LayerNorm(8)
+    cell = check(model, torch.randint(-4, 5, (2, 8)) + 16384.0, auto_probes=False)
+    assert verdict(cell) == "pass"
+    assert "by rounding alone" in cell.notes[0]
+    assert (model.weight.dtype, torch.get_default_dtype()) == (torch.float32, torch.float32)
+
+
+def test_noisy_backend_is_not_forgiven(check):
+    cell = check(lambda x: x.expand(2048, 2048).sum(), torch.full((2048,), 0.1))
+    assert verdict(cell) == "fail compare mismatch"
+
+
+def test_random_model_is_called_so(check):
+    cell = check(lambda x: F.dropout(x, 0.5), torch.randn(64), exporter=TS)
+    assert verdict(cell) == "fail compare mismatch"
+    assert "the model is random" in cell.message
+
+
+def test_tiny_outputs_are_still_checked(check):
+    model = module(lambda self, x: self.pool(x) * 1e-21, pool=nn.AvgPool2d(2, divisor_override=1))
+    assert verdict(check(model, torch.randn(1, 1, 4, 4))) == "fail compare mismatch"
+
+
+def test_tie_is_recognised_and_postprocess_resolves_it(check):
+    model = module(lambda self, scores: scores.topk(3))
+    scores = torch.tensor([[1.0, 0, 1, 1, 0, 1, 1, 1, 1, 0, 1, 1]])
+    cell = check(model, scores, exporter=TS)
+    assert {fault.output for fault in cell.faults} == {"indices"}
+    assert "only because their scores tie" in cell.message
+    assert "postprocess=" in cell.faults[0].hint
+
+    def picked(outputs, inputs):
+        assert inputs[0] is inputs["scores"] is inputs.args[0]
+        return inputs["scores"].gather(1, outputs.indices)
+
+    assert verdict(check(model, scores, exporter=TS, postprocess=picked)) == "pass"
+
+
+def test_wrong_index_is_no_tie(check):
+    model = module(lambda self, x: (x if torch.onnx.is_in_onnx_export() else -x).argmax(1))
+    cell = check(model, torch.randn(4, 5), exporter=TS)
+    assert verdict(cell) == "fail compare mismatch"
+    assert "tie" not in cell.message
+
+
+def test_weak_output_is_noted(check):
+    cell = check(lambda x: {"dead": (-x.abs()).relu(), "live": x * 2}, torch.randn(4), exporter=TS)
+    assert cell.notes == ("output 'dead' is constant (0), so a match proves little",)
+
+
+def test_export_error_is_cut_to_its_cause_and_line(check):
+    def forward(self, x):
+        return x / 255 if x.max() > 1 else x
+
+    cell = check(module(forward), torch.rand(3))
+    assert verdict(cell) == "fail export error"
+    assert "data-dependent" in cell.message
+    assert cell.message.endswith(f"test_verdicts.py:{forward.__code__.co_firstlineno + 1}")
+    assert len(cell.message.splitlines()) < 6
+    assert "\x1b" not in cell.message
+
+
+@pytest.mark.parametrize(
+    ("function", "args", "expected"),
+    [
+        (torch.relu, [torch.tensor([-1, torch.nan])], "fail compare mismatch"),
+        (torch.div, [torch.randn(3), torch.randn(3)], "pass"),
+        (
+            torch.remainder,
+            [torch.tensor([n], dtype=torch.int32) for n in (-(2**31), -1)],
+            "fail run crash",
+        ),
+    ],
+    ids=["relu hides NaN", "healthy", "SIGFPE"],
+)
+@needs_tvm
+def test_real_faults_of_tvm(check, function, args, expected):
+    assert verdict(check(function, tuple(args), backend="tvm")) == expected
+
+
+def test_tf32_is_off_for_the_reference_and_then_restored():
+    convolutions = torch.backends.cudnn.conv
+    with without_tf32():
+        assert convolutions.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
+    assert convolutions.fp32_precision == "tf32"
+    assert torch.backends.cudnn.allow_tf32

@@ -1,0 +1,34 @@
+"""What many tests need and is no fixture."""
+
+from importlib.util import find_spec
+
+import pytest
+from torch import nn
+
+from pytest_onnxcompat.result import Cell, Environment, Status
+
+TS = "torchscript"
+both_exporters = pytest.mark.parametrize("exporter", ["dynamo", TS])
+needs_tvm = pytest.mark.skipif(not find_spec("tvm"), reason="needs apache-tvm")
+needs_rtx = pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs tensorrt-rtx")
+
+
+def module(forward, **children):
+    """A module with this function as its `forward`."""
+    model = type("Model", (nn.Module,), {"forward": forward})()
+    for name, child in children.items():
+        setattr(model, name, child)
+    return model
+
+
+def verdict(cell):
+    return " ".join(str(part) for part in (cell.status, cell.stage, cell.cause) if part)
+
+
+def make_cell(model="test_a.py::test_a", backend="ort", status="pass", **fields):
+    defaults = {
+        "environment": Environment("3.11.7", {"torch": "2.13.0"}),
+        "runtime": "onnxruntime",
+        "runtime_version": "1.32.0",
+    }
+    return Cell(model, backend, Status(status), **{**defaults, **fields})
