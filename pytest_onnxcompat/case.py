@@ -26,3 +26,22 @@ class Case:
 
 def type_of(name: str, array: Array) -> TensorInfo:
     return TensorInfo(name, array.dtype.name, array.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One value that eager torch computed on the way."""
+
+    function: str
+    value: Array
+    parents: tuple[int, ...]  # the earlier steps that it was computed from
+    module: str
+    module_class: str | None
+    source: str | None
+    callers: frozenset[str | None]  # every line that was being run, `source` among them
+
+
+@dataclass(frozen=True)
+class Trace:
+    steps: Sequence[Step]
+    outputs: Mapping[str, int]  # the step behind each of the model's outputs

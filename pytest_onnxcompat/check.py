@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import TypeVar
 
 from .backends.worker import Worker
 from .case import Case
+from .diagnose.subject import Subject
 from .execute import execute
 from .export.binding import Binding
 from .export.conversion import Conversion, Request
 from .export.randomness import derive_seed
 from .export.store import ExportStore
-from .graph.model import read_graph
+from .graph.model import Graph, read_graph
 from .progress import Progress
-from .result import Fault, Stage
+from .result import Cell, Fault, Stage
 from .tolerance import Tolerance
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -30,9 +33,10 @@ class Check:
     may_share_export: bool
     progress: Progress
     conversion: Conversion | None = None
-    path: Path | None = None
+    graph: Graph | None = None
     binding: Binding | None = None
     cases: list[Case] = field(default_factory=list)
+    _key: str | None = None
 
     def run(
         self, worker: Worker, tolerances: Sequence[Tolerance], is_expected: Callable[[Fault], bool]
@@ -50,6 +54,25 @@ class Check:
             if not progress.faults:
                 execute(worker, binding.graph, self.cases, progress, is_expected)
 
+    def subject(self, cell: Cell, worker: Worker) -> Subject:
+        """What there is to diagnose the failed cell with."""
+        return Subject(
+            cell,
+            worker,
+            self.graph,
+            self.cases,
+            self.binding.outputs if self.binding else None,
+            self.progress.wrong_outputs.get(cell.faults[0].probe),
+            self.progress.log,
+            self.conversion,
+        )
+
+    def remember(self, question: str, answer: Callable[[], T]) -> T:
+        """Work out an answer about the export once, for all the backends that share it."""
+        if self._key is None:
+            return answer()
+        return self.exports.obtain(self.test, f"{self._key} {question}", lambda _: answer())
+
     def convert(self) -> tuple[Conversion, Binding]:
         """The stages that every backend has in common: reference, export and validate."""
         __tracebackhide__ = True
@@ -58,18 +81,13 @@ class Check:
             self.conversion = conversion = Conversion(
                 self.request, derive_seed(self.seed, self.test)
             )
-            key = conversion.fingerprint() if self.may_share_export else None
+            self._key = conversion.fingerprint() if self.may_share_export else None
         with progress.stage(Stage.EXPORT):
-            path, notes = self.exports.obtain(self.test, key, conversion.write_graph)
-            self.path = path
+            path, notes = self.exports.obtain(self.test, self._key, conversion.write_graph)
             progress.notes += notes
         with progress.stage(Stage.VALIDATE):
-            graph = self.exports.obtain(
-                self.test, key and f"{key} read", lambda _: read_graph(path)
-            )
+            self.graph = graph = self.remember("graph", lambda: read_graph(path))
             progress.opset = graph.opset
-            self.binding = binding = self.exports.obtain(
-                self.test, key and f"{key} valid", lambda _: conversion.validate(graph)
-            )
+            self.binding = binding = self.remember("binding", lambda: conversion.validate(graph))
             progress.notes += binding.notes
         return conversion, binding

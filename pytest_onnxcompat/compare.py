@@ -54,6 +54,13 @@ def default_factor(array: Array) -> float:
     return _FLOAT_TYPES[array.dtype.name][0]
 
 
+def least_atol(expected: Array) -> float:
+    """The absolute part of the default tolerance, where it is tightest."""
+    pair = _Pair.of(expected, expected)
+    scales = element_scales(pair.expected, pair.counted)
+    return default_factor(expected) * float(scales.min()) if scales.size else 0.0
+
+
 def compare_outputs(
     actual: Arrays,
     expected: Arrays,

@@ -31,6 +31,7 @@ def execute(
             return
         for case in cases:
             faults = _run_case(session, graph, case, progress)
+            progress.log = session.log
             progress.faults += [_located(fault, case) for fault in faults]
             # One known crash must not hide the other probes, but each may cost the whole timeout.
             if any(fault.cause.is_fatal and not is_expected(fault) for fault in faults):
@@ -54,9 +55,8 @@ def build(
         ]
         with progress.stage(Stage.COMPILE):
             session.compile(feeds)
-    except StageError:
-        progress.log = session.worker.log
-        raise
+    finally:
+        progress.log = session.log
     return parsed
 
 
@@ -76,14 +76,13 @@ def _run_case(session: Session, graph: Graph, case: Case, progress: Progress) ->
         with progress.stage(Stage.RUN):
             outputs = run(session, graph, case.feed)
     except StageError as error:
-        progress.log = progress.log or session.worker.log
         return [replace(fault, probe=case.name) for fault in error.faults]
     with progress.stage(Stage.COMPARE):
         comparison = case.compare(outputs)
     progress.outputs += comparison.results
     progress.notes += [f"on {case.name}, {note}" for note in comparison.notes]
-    if comparison.faults and not progress.faults:
-        progress.log, progress.failing_outputs = session.worker.log, outputs
+    if comparison.faults:
+        progress.wrong_outputs[case.name] = outputs
     return comparison.faults
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import tempfile
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -10,21 +12,25 @@ from typing import Any
 
 from .backends.base import BackendUnavailable
 from .backends.worker import Session
+from .diagnose.lab import Lab
 from .execute import build, run
 from .export.arrays import restructure
 from .export.binding import Binding
 from .export.call import Inputs
 from .export.conversion import Conversion
+from .graph.cutting import Cutter
 from .graph.model import read_model
 from .graph.nodes import Node, node_table
 from .progress import Progress
 from .result import CannotGoOn, Stage, StageError, TensorInfo
+from .workshop import Workshop
 
 
 class ExportedModel:
     """A valid ONNX graph. Its file lasts until the test ends."""
 
-    def __init__(self, conversion: Conversion, binding: Binding) -> None:
+    def __init__(self, conversion: Conversion, binding: Binding, workshop: Workshop) -> None:
+        self._workshop = workshop
         self._conversion = conversion
         self._binding = binding
 
@@ -47,7 +53,18 @@ class ExportedModel:
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
         """Each with `name`, `op_type`, `inputs`, `outputs`, `attributes`, `module`, `source`."""
-        return node_table(read_model(self.path))
+        modules = self._conversion.module_classes
+        nodes = node_table(read_model(self.path), modules)
+        unknown = [index for index, node in enumerate(nodes) if node.has_unknown_shapes]
+        if not unknown:
+            return nodes
+        feed = self._binding.feed(self._conversion.example.tensors)
+        with tempfile.TemporaryDirectory(prefix="onnxcompat-") as scratch:
+            lab = Lab(Path(scratch), math.inf, lambda _: None)
+            values = lab.values(
+                [*self._workshop.witnesses.values()], Cutter(self.path, modules), unknown, feed
+            )
+        return tuple(node.with_shapes_from(values) for node in nodes)
 
 
 class LoadedModel:

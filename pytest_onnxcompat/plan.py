@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .gaps import Gap
+from .result import EXPORTERS
 from .tolerance import Tolerance
 
 
@@ -55,3 +57,9 @@ class Plan:
     makes_checks: bool = False
     has_own_assertions: bool = False
     has_cells: bool = True
+
+
+def without_variant(model: str) -> str:
+    """A row as it would be in a run that lists no exporters or opsets."""
+    ours = rf"(?:(?:{'|'.join(EXPORTERS)})(?:-opset\d+)?|opset\d+)"
+    return re.sub(rf"\[{ours}\](?=::|$)|-{ours}(?=\](?:::|$))", "", model)

@@ -24,8 +24,9 @@ class Progress:
     notes: list[str] = field(default_factory=list)
     outputs: list[OutputResult] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
-    log: str = ""  # what the runtime printed when it first failed
-    failing_outputs: Sequence[Any] | None = None  # what it returned then
+    # Kept for a diagnosis: what the runtime printed, and what it returned for each failing probe.
+    log: str = ""
+    wrong_outputs: dict[str | None, Sequence[Any]] = field(default_factory=dict)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:

@@ -92,7 +92,9 @@ class Fault:
     probe: str | None = None
     output: str | None = None
     operator: str | None = None
+    about: str | None = None  # tells apart the faults of a stage that has no probes or outputs
     hint: str | None = None
+    has_marker: bool = False  # whether an `onnx_gap` covers it
     # False for a broken installation, which says nothing about the model.
     is_about_model: bool = True
 
@@ -150,6 +152,7 @@ class Diagnosis:
     module: str | None = None
     module_class: str | None = None
     source: str | None = None
+    unsupported: tuple[str, ...] = ()  # every operator that does not load, if there are several
     reproducer: str | None = None
     reduced_nodes: int | None = None
     total_nodes: int | None = None

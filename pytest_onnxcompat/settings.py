@@ -15,3 +15,16 @@ class Settings(NamedTuple):
     seed: int = 0
     timeout: float = 300
     reports: tuple[Path, ...] = ()
+    baseline: Path | None = None
+    updates_baseline: bool = False
+    diagnose_seconds: float = 60  # for each failed cell
+    artifacts: Path = Path("onnx-artifacts")
+    wants_artifacts: bool = False  # even where there is no diagnosis
+
+
+def diagnose_seconds(text: str) -> float:
+    if text in ("auto", "off"):
+        return Settings().diagnose_seconds if text == "auto" else 0
+    if not text.replace(".", "", 1).isdecimal():
+        raise ValueError(f"takes auto, off or a number of seconds, not {text!r}")
+    return float(text)

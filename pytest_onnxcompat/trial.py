@@ -32,6 +32,8 @@ class Trial:
         self._names: set[str | None] = set()
         self._outputs: set[str] = set()
         self._own = Progress()  # of what the test does through the two halves
+        self._own_check: Check | None = None  # the one that they last worked on
+        self._exported: dict[ExportedModel, Check] = {}
         self._sessions = contextlib.ExitStack()
 
     @property
@@ -64,13 +66,18 @@ class Trial:
             raise
         cell = self._cells[judge.model] = self._judged(judge, progress)
         if cell.status is Status.FAIL:
+            if cell.faults[0].is_excusable:
+                cell = self._cells[judge.model] = self._diagnosed(check, cell)
             raise CheckFailed(account(cell))
         return cell
 
     def export(self, **arguments: Any) -> ExportedModel:
         __tracebackhide__ = True
         check = replace(self._prepare(self._own, **arguments), may_share_export=False)
-        return ExportedModel(*check.convert())
+        self._own_check = check
+        exported = ExportedModel(*check.convert(), self._workshop)
+        self._exported[exported] = check
+        return exported
 
     def load(self, exported: ExportedModel) -> Callable[..., Any]:
         __tracebackhide__ = True
@@ -79,6 +86,7 @@ class Trial:
                 f"load() takes what onnx_export returns, not a {type(exported).__name__}. "
                 "For a file of your own, use onnx_export(model, args, onnx_model=path)"
             )
+        self._own_check = self._exported.get(exported)
         session = self._sessions.enter_context(Session(self._worker, exported.path))
         return LoadedModel(exported, session, self._own)
 
@@ -95,7 +103,14 @@ class Trial:
             if not was_loaded and not own.faults:
                 own.notes.append("the test never loaded a model into this backend")
             judge = self._judge(self._claim(None, count=False), self.plan.variant)
-            self._cells[judge.model] = judge.cell(own, Status.RAN)
+            cell, check = judge.cell(own, Status.RAN), self._own_check
+            is_open = cell.status is Status.FAIL and cell.faults[0].is_excusable
+            # What the test called the model with is not kept, so a failed run cannot be repeated.
+            if check and is_open and cell.faults[0].stage.order < Stage.RUN.order:
+                if check.conversion and check.binding:
+                    check.cases = check.conversion.cases(check.binding, ())
+                cell = self._diagnosed(check, cell)
+            self._cells[judge.model] = cell
         if self.plan.makes_checks and not self._names and not own.faults and not own.skipped:
             self.add_fault(
                 mistake("the test asks for onnx_compat, but never calls check()").faults[0]
@@ -146,7 +161,8 @@ class Trial:
             if gap.cause is Cause.CRASH
         ]
         judge = replace(judge, gaps=gaps)
-        return self._judged(judge, progress) if gaps else judge.cell(progress)
+        needs_runtime = gaps or self._workshop.settings.baseline  # and so has to wait for it
+        return self._judged(judge, progress) if needs_runtime else judge.cell(progress)
 
     def close(self) -> None:
         self._sessions.close()
@@ -182,6 +198,11 @@ class Trial:
             progress=progress,
         )
 
+    def _diagnosed(self, check: Check, cell: Cell) -> Cell:
+        from .diagnose.clinic import diagnosed  # a green run never needs it
+
+        return diagnosed(check.subject(cell, self._worker), self._workshop, check.remember)
+
     def _claim(self, name: str | None, *, count: bool = True) -> str | None:
         """A name that no other check of this test has. Unnamed ones are numbered."""
         if name is None:
@@ -204,6 +225,7 @@ class Trial:
             name,
             self.plan.gaps,
             self._worker.backend.distributions,
+            self._workshop.expectations,
         )
 
     def _judged(self, judge: Judge, progress: Progress) -> Cell:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from .environment import current_environment
 from .gaps import Gap
 from .progress import Progress
+from .regression import REASON, Expectations
 from .result import Cell, Fault, Stage, Status
 
 
@@ -21,11 +22,22 @@ class Judge:
     name: str | None = None  # the check's
     gaps: Sequence[Gap] = ()
     distributions: Sequence[str] = ()  # those that could have provided the backend
+    expectations: Expectations = field(default_factory=Expectations)
 
     def expects(self, fault: Fault, progress: Progress) -> bool:
-        return any(gap.covers(fault) for gap in self._holding(progress))
+        gaps = self._holding(progress)
+        return any(gap.covers(fault) for gap in gaps) or self._is_recorded(fault, progress)
 
     def cell(self, progress: Progress, success: Status = Status.PASS) -> Cell:
+        cell = self._by_markers(progress, success)
+        is_early_skip = cell.status is Status.SKIP and not cell.runtime
+        return (self.expectations.review_skip if is_early_skip else self.expectations.review)(cell)
+
+    def _is_recorded(self, fault: Fault, progress: Progress) -> bool:
+        runtime = progress.runtime.distribution if progress.runtime else None
+        return self.expectations.excuses(self.model, self.backend, runtime, fault)
+
+    def _by_markers(self, progress: Progress, success: Status) -> Cell:
         cell = self._facts(progress)
         if progress.faults:
             return self._failed(cell, progress)
@@ -49,9 +61,18 @@ class Judge:
 
     def _failed(self, cell: Cell, progress: Progress) -> Cell:
         gaps = self._holding(progress)
-        faults = sorted(progress.faults, key=lambda fault: fault.stage.order)
-        unexpected = [fault for fault in faults if not any(gap.covers(fault) for gap in gaps)]
+        faults = [
+            replace(fault, has_marker=any(gap.covers(fault) for gap in gaps))
+            for fault in sorted(progress.faults, key=lambda fault: fault.stage.order)
+        ]
+        unexpected = [fault for fault in faults if not fault.has_marker]
         used = [gap for gap in gaps if any(map(gap.covers, faults))]
+        reasons = [gap.reason for gap in used]
+        # A marker takes precedence: a failure that contradicts one is not the baseline's to excuse.
+        if all(gap in used or not gap.strict for gap in gaps):
+            recorded = [fault for fault in unexpected if self._is_recorded(fault, progress)]
+            unexpected = [fault for fault in unexpected if fault not in recorded]
+            reasons += [REASON] if recorded else []
         shown = unexpected or faults
         cell = replace(
             cell,
@@ -60,7 +81,7 @@ class Judge:
             cause=shown[0].cause,
             message="\n".join(fault.message for fault in shown),
             faults=tuple(shown),
-            reasons=tuple(dict.fromkeys(gap.reason for gap in used)),
+            reasons=tuple(dict.fromkeys(reasons)),
         )
         if unexpected:
             return _noted(cell, self._near_misses(unexpected[0], progress))

@@ -36,7 +36,7 @@ def _seed():
 
 @pytest.fixture(scope="session")
 def workshop():
-    with contextlib.closing(Workshop(Settings(), builtin_backends())) as workshop:
+    with contextlib.closing(Workshop(Settings(diagnose_seconds=0), builtin_backends())) as workshop:
         yield workshop
 
 
@@ -75,7 +75,7 @@ class Project:
 
     def run(self, *args, subprocess=False):
         """The result also has `cells`, by row and backend, and `statuses`."""
-        args = ("--onnx-report=report.json", "-p", "no:hypothesispytest", *args)
+        args = ("--onnx-report=report.json", "--onnx-diagnose=off", "-pno:hypothesispytest", *args)
         result = self.pytester.runpytest_subprocess(*args) if subprocess else self._inline(args)
         report = self.path / "report.json"
         result.report = json.loads(report.read_text()) if report.exists() else {"cells": []}

@@ -14,10 +14,18 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = ["A conversion can break without a sound.", "Test it."]
 
 
-@pytest.mark.parametrize("shapes", ["fixed", "dynamic"])
+LOSES_SHAPE = pytest.mark.onnx_gap(
+    "tvm",
+    stage="load",
+    match="Reshape expects the input tensor to have known shape",
+    reason="Relax loses the shape where two symbolic sizes broadcast",
+)
+
+
+@pytest.mark.parametrize("shapes", ["fixed", pytest.param("dynamic", marks=LOSES_SHAPE)])
 def test_minilm(onnx_compat, shapes):
     batch = AutoTokenizer.from_pretrained(MINILM)(SENTENCES, padding=True, return_tensors="pt")
-    axes = dict.fromkeys(batch, {0: "batch", 1: "length"}) if shapes == "dynamic" else None
+    axes = {name: {0: "batch", 1: "length"} for name in batch} if shapes == "dynamic" else None
     onnx_compat.check(AutoModel.from_pretrained(MINILM), kwargs=batch, dynamic_shapes=axes)
 
 

@@ -13,6 +13,8 @@ from ..result import Runtime, TensorInfo
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from .cache import EngineCache
+
 Feed = Mapping[str, "NDArray[Any]"]
 
 
@@ -71,6 +73,9 @@ class Backend(ABC):
     @abstractmethod
     def run(self, engine: Any, feed: Feed) -> Sequence[NDArray[Any]]:
         """Run on inputs keyed by graph input name. Return the outputs in the graph's order."""
+
+    def _load_with_cache(self, path: Path, cache: EngineCache) -> Any:
+        return self.load(path)
 
     def _parsed_types(self, loaded: Any) -> Sequence[TensorInfo]:
         """The graph's inputs and outputs as the runtime understood them, if it can tell."""

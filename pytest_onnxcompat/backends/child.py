@@ -21,6 +21,7 @@ from typing import Any
 from ..result import Runtime, TensorInfo
 from ..text import describe_error, excerpt
 from .base import Backend, BackendUnavailable, BrokenInstallation, Feed, Refusal
+from .cache import EngineCache
 
 GREETING = b"onnxcompat worker ready\n"  # whatever came before it was printed by Python's start-up
 _PR_SET_PDEATHSIG = 1
@@ -61,13 +62,12 @@ class _Server:
         self.models: dict[int, Any] = {}
 
     def start(self, pickled: bytes, module_files: Mapping[str, str], path: list[str]) -> Runtime:
-        sys.path[:] = path
-        backend: Backend = _BackendUnpickler(pickled, module_files).load()
-        self.backend = backend
+        self.backend = restore_backend(pickled, module_files, path)
         return self.backend.start()
 
-    def load(self, handle: int, path: Path) -> Sequence[TensorInfo]:
-        self.models[handle] = self.backend.load(path)
+    def load(self, handle: int, path: Path, cache: EngineCache | None) -> Sequence[TensorInfo]:
+        backend = self.backend
+        self.models[handle] = backend._load_with_cache(path, cache) if cache else backend.load(path)
         return self.backend._parsed_types(self.models[handle])
 
     def compile(self, handle: int, feeds: Sequence[Feed]) -> None:
@@ -86,6 +86,12 @@ class _Server:
 
     def release(self, handle: int) -> None:
         self.models.pop(handle, None)
+
+
+def restore_backend(pickled: bytes, module_files: Mapping[str, str], path: list[str]) -> Backend:
+    sys.path[:] = path
+    backend: Backend = _BackendUnpickler(pickled, module_files).load()
+    return backend
 
 
 class _BackendUnpickler(pickle.Unpickler):

@@ -19,7 +19,7 @@ from .base import Backend, BrokenInstallation, Feed, Refusal
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_LEVELS = {
+OPTIMIZATION_LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
     "extended": "ORT_ENABLE_EXTENDED",
@@ -54,8 +54,8 @@ class OrtBackend(Backend):
     install_hint = "pip install onnxruntime"
 
     def __post_init__(self) -> None:
-        if self.optimization not in _LEVELS:
-            raise ValueError(unknown_name("optimization", self.optimization, _LEVELS))
+        if self.optimization not in OPTIMIZATION_LEVELS:
+            raise ValueError(unknown_name("optimization", self.optimization, OPTIMIZATION_LEVELS))
         if isinstance(self.providers, str) or not self.providers:
             raise ValueError("providers must be a list, such as ['CUDAExecutionProvider']")
 
@@ -97,7 +97,7 @@ class OrtBackend(Backend):
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        level = getattr(onnxruntime.GraphOptimizationLevel, _LEVELS[self.optimization])
+        level = getattr(onnxruntime.GraphOptimizationLevel, OPTIMIZATION_LEVELS[self.optimization])
         options.graph_optimization_level = level
         options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0").split(",")[0])
         # Idle threads that spin would take the cores from the next export.

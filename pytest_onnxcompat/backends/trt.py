@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..result import Runtime, TensorInfo
 from .base import Backend, Feed, Refusal
+from .cache import EngineCache, engine_key, file_digest, graph_digest
 from .trt_library import CLASSIC, RTX, Library, load_library
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ class _Model:
     feeds: list[Feed] = field(default_factory=list)
     profile: _Profile | None = None
     engine: Any = None
+    cache: EngineCache | None = None
+    digest: str = ""  # of the graph, where there is a cache
 
     @property
     def inputs(self) -> list[Any]:
@@ -94,11 +97,15 @@ class TrtBackend(Backend):
         if profile == loaded.profile:
             return loaded
         library = self._library()
-        plan = self._build(library, loaded, profile)
-        if not library.runtime.cannot_run:
-            loaded.engine = _runtime(library.trt, library.logger).deserialize_cuda_engine(plan)
-            if loaded.engine is None:
+        cache = loaded.cache
+        key = self._cache_key(library, loaded, profile) if cache else ""
+        plan = cache.get(key) if cache else None
+        if plan is None or not _deserialize(library, loaded, plan):
+            plan = self._build(library, loaded, profile)
+            if not _deserialize(library, loaded, plan):
                 raise library.failure("the engine was built, but could not be deserialized")
+            if cache:  # without a GPU, all that is ever needed again is that it was built
+                cache.put(key, b"" if library.runtime.cannot_run else bytes(plan))
         loaded.feeds, loaded.profile = feeds, profile
         return loaded
 
@@ -129,6 +136,17 @@ class TrtBackend(Backend):
             message = str(library.failure(f"{type(error).__name__}: {error}"))
             raise Refusal(message, spoils_process=True) from error
         return [outputs[name] for name in model.output_names]
+
+    def _load_with_cache(self, path: Path, cache: EngineCache) -> _Model:
+        model = self.load(path)
+        if type(self) is TrtBackend:  # a subclass may build in ways that no key knows of
+            model.cache, model.digest = cache, graph_digest(path)
+        return model
+
+    def _cache_key(self, library: Library, model: _Model, profile: _Profile) -> str:
+        plugins = [file_digest(path) for path in self.plugin_libraries]
+        tf32_override = os.environ.get("NVIDIA_TF32_OVERRIDE")
+        return engine_key(model.digest, self, library.runtime, profile, plugins, tf32_override)
 
     def _parsed_types(self, loaded: _Model) -> Sequence[TensorInfo]:
         inputs = [_info(loaded.graph_name(tensor), tensor) for tensor in loaded.inputs]
@@ -181,6 +199,15 @@ _timing_caches: list[Any] = []
 def _runtime(trt: Any, logger: Any) -> Any:
     """Kept for the life of the process, since it must outlive its engines."""
     return trt.Runtime(logger)
+
+
+def _deserialize(library: Library, model: _Model, plan: Any) -> bool:
+    if library.runtime.cannot_run:
+        return True
+    engine = _runtime(library.trt, library.logger).deserialize_cuda_engine(plan)
+    if engine is not None:
+        model.engine = engine
+    return engine is not None
 
 
 def _profile_spanning(model: _Model, feeds: Sequence[Feed]) -> _Profile:

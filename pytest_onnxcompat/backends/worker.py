@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
-import os
 import pickle
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from ..cores import worker_environment
 from ..result import Cause, Fault, Runtime, Stage, StageError, TensorInfo
 from ..text import excerpt
 from .base import Backend, BackendUnavailable, Feed
+from .cache import EngineCache
 from .child import Trouble
 from .process import Process, ProcessDied
 
@@ -28,13 +29,12 @@ _PYTHON_STACK = re.compile(r"^(Fatal Python error|Stack \(most recent).*", re.DO
 
 
 class Worker:
-    def __init__(
-        self, backend: Backend, timeout: float, environment: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, backend: Backend, timeout: float, cache: EngineCache | None = None) -> None:
+        self.cache = cache
         self.backend = backend
         self.timeout = timeout
         self.log = ""  # what the runtime printed during the last request
-        self._environment = {**(environment or {}), **os.environ}
+        self._environment = worker_environment()  # as it is now, before any test changes it
         self._process: Process | None = None
         self._starting: Future[Any] | None = None
         self._runtime: Runtime | None = None
@@ -76,10 +76,10 @@ class Worker:
         assert self._process is not None
         return self._process
 
-    def call(self, stage: Stage, *arguments: Any) -> Any:
+    def call(self, stage: Stage, timeout: float, *arguments: Any) -> Any:
         process = self.ready_process()
         offset = process.log_size()
-        return self._await(stage, process.request(stage.value, *arguments), self.timeout, offset)
+        return self._await(stage, process.request(stage.value, *arguments), timeout, offset)
 
     def release(self, process: Process | None, handle: int) -> None:
         if process is not None and process is self._process:
@@ -133,8 +133,18 @@ class Session:
 
     _handles = itertools.count()
 
-    def __init__(self, worker: Worker, path: Path) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        path: Path,
+        timeout: Callable[[], float] | None = None,
+        *,
+        cached: bool = True,
+    ) -> None:
+        self._cache = worker.cache if cached else None
+        self._timeout = timeout or (lambda: worker.timeout)
         self.worker = worker
+        self.log = ""  # what the runtime printed about this graph
         self._path = path.absolute()
         self._handle = next(self._handles)
         self._process: Process | None = None
@@ -142,23 +152,29 @@ class Session:
 
     def load(self) -> Sequence[TensorInfo]:
         self._process = self.worker.ready_process()
-        parsed: Sequence[TensorInfo] = self.worker.call(Stage.LOAD, self._handle, self._path)
+        parsed: Sequence[TensorInfo] = self._call(Stage.LOAD, self._path, self._cache)
         return parsed
 
     def compile(self, feeds: Sequence[Feed]) -> None:
         self._feeds = feeds
-        self.worker.call(Stage.COMPILE, self._handle, feeds)
+        self._call(Stage.COMPILE, feeds)
 
     def run(self, feed: Feed) -> list[NDArray[Any]]:
         if self._process is not self.worker.ready_process():
             self.load()
             self.compile(self._feeds)
-        outputs: list[NDArray[Any]] = self.worker.call(Stage.RUN, self._handle, feed)
+        outputs: list[NDArray[Any]] = self._call(Stage.RUN, feed)
         return outputs
 
     def close(self) -> None:
         self.worker.release(self._process, self._handle)
         self._process = None
+
+    def _call(self, stage: Stage, *arguments: Any) -> Any:
+        try:
+            return self.worker.call(stage, self._timeout(), self._handle, *arguments)
+        finally:
+            self.log += self.worker.log
 
     def __enter__(self) -> Self:
         return self

@@ -16,7 +16,7 @@ from typing import Any
 import onnx
 import torch
 
-from ..case import Case
+from ..case import Case, Trace
 from ..compare import Array, Arrays, Comparison, compare_outputs
 from ..graph.model import Graph
 from ..graph.validate import check_graph
@@ -32,6 +32,7 @@ from .exporters import ExportSettings, export
 from .fidelity import check_fidelity
 from .probes import Probe, automatic_probes, symbolic_axes
 from .ties import differ_by_ties
+from .trace import record_trace
 from .tree import map_leaves, unique_names
 
 
@@ -78,6 +79,18 @@ class Conversion:
     def compared_names(self) -> list[str]:
         return list(self._expected[EXAMPLE])
 
+    @property
+    def is_random(self) -> bool:
+        return self.eager.is_random
+
+    @property
+    def module_classes(self) -> dict[str, str]:
+        named = self.eager.root.named_modules(remove_duplicate=False)
+        return {name: type(module).__name__ for name, module in named}
+
+    def trace(self, probe: str) -> Trace:
+        return record_trace(self.eager, next(p.tensors for p in self.probes if p.name == probe))
+
     def fingerprint(self) -> str | None:
         """Equal for two conversions that may share one export. None if it cannot be told."""
         if not isinstance(self.request.source, ExportSettings):
@@ -110,6 +123,20 @@ class Conversion:
             raise mistake(f"onnx_model: there is no file {Path(source).absolute()}")
         # A hub's cache links each file to a blob; the link's folder is the one with the weights.
         return Path(source).absolute(), []
+
+    def write_unoptimized_graph(self, folder: Path) -> Path | None:
+        """None where the graph was not optimised by an export of ours."""
+        source, path = self.request.source, folder / "unoptimized.onnx"
+        if not isinstance(source, ExportSettings):
+            return None
+        option = "optimize" if source.exporter == "dynamo" else "do_constant_folding"
+        if not source.options.get(option, True):
+            return None
+        source = replace(source, options={**source.options, option: False})
+        export(
+            self.eager, self.example.outputs, self.axes, source, self._requested_names(source), path
+        )
+        return path
 
     def validate(self, graph: Graph) -> Binding:
         source = self.request.source

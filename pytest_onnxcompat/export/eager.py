@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..cores import threads_per_worker
 from .call import Call, Tensors
 from .randomness import seeded
 from .state import ModelState, modules_behind
@@ -26,6 +27,11 @@ class Eager:
         self.state = ModelState(self.modules)
         self.is_random = False  # whether a run drew from torch's generator
 
+    @property
+    def root(self) -> torch.nn.Module:
+        """The one module that holds all of them."""
+        return self.modules[0] if len(self.modules) == 1 else torch.nn.ModuleList(self.modules)
+
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
         """Eval mode and fixed random numbers, with everything put back afterwards."""
@@ -38,6 +44,13 @@ class Eager:
                 yield
         finally:
             self.state.restore()
+
+    @contextlib.contextmanager
+    def inference(self, tensors: Tensors) -> Iterator[None]:
+        on_gpu = any(tensor.is_cuda for tensor in [*tensors.values(), *self.state.tensors])
+        precision = without_tf32() if on_gpu else contextlib.nullcontext()
+        with torch.no_grad(), _without_fast_path(), precision:
+            yield
 
     def run(self, tensors: Tensors) -> Any:
         __tracebackhide__ = True
@@ -69,13 +82,8 @@ class Eager:
     def _forward(self, tensors: Tensors) -> Any:
         __tracebackhide__ = True
         inputs = self.call.with_copies(tensors)
-        on_gpu = any(tensor.is_cuda for tensor in [*tensors.values(), *self.state.tensors])
         generator = torch.get_rng_state()
-        with (
-            torch.no_grad(),
-            _without_fast_path(),
-            without_tf32() if on_gpu else contextlib.nullcontext(),
-        ):
+        with self.inference(tensors):
             outputs = self.model(*inputs.args, **inputs.kwargs)
             self.is_random |= not torch.equal(generator, torch.get_rng_state())
             # Copied, because an output may be a buffer that is about to be restored.
@@ -88,6 +96,19 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_complex():
         return tensor.to(torch.complex128)
     return tensor.double() if tensor.is_floating_point() else tensor
+
+
+@contextlib.contextmanager
+def fair_share_of_cores() -> Iterator[None]:
+    before, share = torch.get_num_threads(), threads_per_worker()
+    if share is None or share >= before:
+        yield
+        return
+    torch.set_num_threads(share)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @contextlib.contextmanager

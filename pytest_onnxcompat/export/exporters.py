@@ -69,8 +69,7 @@ class _Wrapper(nn.Module):
     def __init__(self, eager: Eager) -> None:
         super().__init__()
         # Registered so that their weights are exported as weights.
-        modules = eager.modules
-        self.add_module(WRAPPED, modules[0] if len(modules) == 1 else nn.ModuleList(modules))
+        self.add_module(WRAPPED, eager.root)
         self.eager = eager
         self.training = False
 
@@ -264,7 +263,12 @@ def _export_fault(error: BaseException, settings: ExportSettings) -> Fault:
         other = next(name for name in EXPORTERS if name != settings.exporter)
         hint = f"rewrite that line, or try another opset= or exporter={other!r}"
     return Fault(
-        Stage.EXPORT, Cause.ERROR, message, operator=operator[1] if operator else None, hint=hint
+        Stage.EXPORT,
+        Cause.ERROR,
+        message,
+        operator=operator[1] if operator else None,
+        about=type(chain[-1]).__name__,
+        hint=hint,
     )
 
 

@@ -39,7 +39,7 @@ def check_fidelity(
     if opset is not None and graph.opset != opset:
         message = f"opset {opset} was asked for, but the exporter wrote opset {graph.opset}"
         hint = "dynamo cannot convert every graph to an older opset: try exporter='torchscript'"
-        faults.append(invalid(message, hint))
+        faults.append(invalid(message, hint, about="opset"))
     if faults:
         raise StageError(*faults)
     return [f"{axis} is fixed in the graph, so it was not probed" for axis in fixed]
@@ -52,6 +52,7 @@ def _lost_input(name: str, is_listed: bool, has_inputs: bool) -> Fault:
         + ("" if has_inputs else " (the graph has no inputs at all)"),
         f"the example's values of '{name}' are baked in. Look for .item(), .tolist(), .numpy(), "
         "torch.tensor(...) or an `if` on it, and use tensor operations there",
+        about=f"lost input {name}",
     )
 
 
@@ -62,7 +63,9 @@ def _frozen_axis(axis: Axis, size: int) -> Fault:
             f"torch treats a size of {size} as special, so use an example of 2 or more; or {hint}"
         )
     return invalid(
-        f"{axis} was declared dynamic, but is frozen: the graph has it fixed at {size}", hint
+        f"{axis} was declared dynamic, but is frozen: the graph has it fixed at {size}",
+        hint,
+        about=f"frozen axis {axis.index} of {axis.input}",
     )
 
 

@@ -28,8 +28,10 @@ class Graph:
         return next((info for info in self.inputs if info.name == name), None)
 
 
-def invalid(message: str, hint: str | None = None, operator: str | None = None) -> Fault:
-    return Fault(Stage.VALIDATE, Cause.ERROR, message, operator=operator, hint=hint)
+def invalid(
+    message: str, hint: str | None = None, operator: str | None = None, about: str | None = None
+) -> Fault:
+    return Fault(Stage.VALIDATE, Cause.ERROR, message, operator=operator, about=about, hint=hint)
 
 
 def read_graph(path: Path) -> Graph:
@@ -106,15 +108,28 @@ def _values_read(graph: onnx.GraphProto) -> set[str]:
     return needed
 
 
-def _check_external_data(model: onnx.ModelProto, path: Path) -> None:
+def external_files(model: onnx.ModelProto) -> dict[str, int]:
+    """The files with the model's weights, relative to its own, and the least size of each."""
     sizes: dict[str, int] = {}
-    for weight in model.graph.initializer:
+    for weight in _tensors(model.graph):
         if weight.data_location == onnx.TensorProto.EXTERNAL:
             where = {entry.key: entry.value for entry in weight.external_data}
             end = int(where.get("offset", 0)) + int(where.get("length", 0))
             location = where.get("location", "")
             sizes[location] = max(sizes.get(location, 0), end)
-    for location, needed in sizes.items():
+    return sizes
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for subgraph in subgraphs(node):
+            yield from _tensors(subgraph)
+
+
+def _check_external_data(model: onnx.ModelProto, path: Path) -> None:
+    for location, needed in external_files(model).items():
         file = path.parent / location
         if not file.is_file():
             raise _damaged(

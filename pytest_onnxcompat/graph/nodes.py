@@ -6,12 +6,14 @@ import ast
 import contextlib
 import re
 import sysconfig
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import onnx
+from numpy.typing import NDArray
 
 from ..result import TensorInfo
 from .model import dtype_name, tensor_info
@@ -19,6 +21,7 @@ from .model import dtype_name, tensor_info
 # Where a model is exported through our wrapper, its modules' names begin with this attribute.
 WRAPPED = "onnxcompat_model"
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_MACHINERY = ("torch", "onnxscript", "onnx_ir", "onnx", "sympy", "_pytest", "pluggy")
 _OUR_FOLDER = Path(__file__).parents[1]
 
 
@@ -37,10 +40,39 @@ class Node:
     def signature(self) -> str:
         return f"{', '.join(map(str, self.inputs))} -> {', '.join(map(str, self.outputs))}"
 
+    @property
+    def has_unknown_shapes(self) -> bool:
+        return any(map(_is_incomplete, self.outputs))
+
+    def with_shapes_from(self, values: Mapping[str, NDArray[Any]]) -> Node:
+        """With what inference left unknown taken from the values of one run."""
+
+        def completed(info: TensorInfo) -> TensorInfo:
+            value = values.get(info.name)
+            if value is None or not _is_incomplete(info):
+                return info
+            sizes = info.shape if info.shape and len(info.shape) == value.ndim else value.shape
+            shape = (n if _is_unknown(s) else s for s, n in zip(sizes, value.shape, strict=True))
+            return TensorInfo(info.name, value.dtype.name, tuple(shape))
+
+        inputs, outputs = (tuple(map(completed, side)) for side in (self.inputs, self.outputs))
+        return replace(self, inputs=inputs, outputs=outputs)
+
+
+def _is_incomplete(info: TensorInfo) -> bool:
+    return info.dtype is None or info.shape is None or any(map(_is_unknown, info.shape))
+
+
+def _is_unknown(size: int | str | None) -> bool:
+    return size is None or str(size).startswith("unk__")  # shape inference makes these names up
+
 
 def node_table(
-    model: onnx.ModelProto, types: Mapping[str, TensorInfo] | None = None
+    model: onnx.ModelProto,
+    modules: Mapping[str, str],
+    types: Mapping[str, TensorInfo] | None = None,
 ) -> tuple[Node, ...]:
+    """`modules` has the class of each of the torch model's modules, if there is a model."""
     known = value_types(model) if types is None else types
 
     def described(names: Iterable[str]) -> tuple[TensorInfo, ...]:
@@ -53,7 +85,7 @@ def node_table(
             described(node.input),
             described(node.output),
             _plain_attributes(node),
-            *_origin(node),
+            *_origin(node, modules),
         )
         for node in model.graph.node
     )
@@ -76,27 +108,35 @@ def frames_in(text: str) -> list[tuple[str, int]]:
 
 def users_line(frames: Iterable[tuple[str, int]]) -> str | None:
     """Of frames from the outermost inwards, the innermost that is most the user's own."""
-    libraries = [sysconfig.get_path(kind) for kind in ("purelib", "platlib", "stdlib")]
     own, in_library = None, None
     for file, line in frames:
-        path = Path(file)
-        if file.startswith("<") or path.is_relative_to(_OUR_FOLDER):
-            continue
-        library = next((folder for folder in libraries if path.is_relative_to(folder)), None)
-        if library is None:
-            shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-            own, in_library = f"{shown.as_posix()}:{line}", None
-        elif library != libraries[-1] and not _is_machinery(path.relative_to(library)):
-            in_library = f"{path.relative_to(library).as_posix()}:{line}"
+        is_own, shown = _classify(file, Path.cwd())
+        if shown and is_own:
+            own, in_library = f"{shown}:{line}", None
+        elif shown:
+            in_library = f"{shown}:{line}"
     # A model from a package, such as transformers, is better located there than at its caller.
     return in_library or own
 
 
-def _is_machinery(path: Path) -> bool:
-    return path.parts[0] in ("torch", "onnxscript", "onnx_ir", "onnx", "sympy", "_pytest", "pluggy")
+@cache
+def _classify(file: str, here: Path) -> tuple[bool, str | None]:
+    """Whether a file is the project's own, and its short name unless it is mere machinery."""
+    path = Path(file)
+    if file.startswith("<") or path.is_relative_to(_OUR_FOLDER):
+        return False, None
+    for index, folder in reversed(list(enumerate(path.parts[:-1]))):
+        if folder in ("site-packages", "dist-packages"):
+            inside = path.parts[index + 1 :]
+            return False, None if inside[0] in _MACHINERY else "/".join(inside)
+    if path.is_relative_to(sysconfig.get_path("stdlib")):
+        return False, None
+    return True, (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
 
 
-def _origin(node: onnx.NodeProto) -> tuple[str | None, str | None, str | None]:
+def _origin(
+    node: onnx.NodeProto, modules: Mapping[str, str]
+) -> tuple[str | None, str | None, str | None]:
     metadata = {entry.key: entry.value for entry in node.metadata_props}
     module = module_class = None
     # Both lists end with the torch operator, after the modules that it was called in.
@@ -108,6 +148,9 @@ def _origin(node: onnx.NodeProto) -> tuple[str | None, str | None, str | None]:
         module = _module_of_traced(node.name.split("/")[1:-1])
     if module is not None:
         module = module.removeprefix(WRAPPED).removeprefix(".")
+        if modules and not scopes:
+            module = _full_name(module, modules)
+            module_class = None if module is None else modules[module]
     return (
         module,
         module_class,
@@ -123,6 +166,20 @@ def _module_of_traced(scopes: list[str]) -> str:
             parts.pop()
         parts.append(scope)
     return ".".join(parts)
+
+
+def _full_name(traced: str, modules: Collection[str]) -> str | None:
+    """A trace leaves out the modules that are not themselves called, and numbers repeated calls."""
+    for name in (traced, re.sub(r"_\d+(?=\.|$)", "", traced)):
+        if name in modules:
+            return name
+        pattern = re.compile(
+            "".join(rf"\.(?:[^.]+\.)*{re.escape(part)}" for part in name.split("."))
+        )
+        fitting = [module for module in modules if pattern.fullmatch(f".{module}")]
+        if len(fitting) == 1:
+            return fitting[0]
+    return None
 
 
 def _listed(text: str | None) -> list[str]:

@@ -49,19 +49,19 @@ def misfit(graph: Graph, feed: Mapping[str, NDArray[Any]]) -> str | None:
     return None
 
 
-def named_node(graph: Graph, message: str) -> Node | None:
+def named_node(graph: Graph, message: str, modules: Mapping[str, str]) -> Node | None:
     """The first node that a message of the checker's names."""
     found = _NODE_IN_MESSAGE.search(message)
     if not found:
         return None
-    nodes = node_table(read_model(graph.path))
+    nodes = node_table(read_model(graph.path), modules)
     return next((node for node in nodes if node.name == (found[1] or found[2])), None)
 
 
 def _explain(graph: Graph, complaint: str) -> Fault:
     # Every later line is about a node that merely lacks the first one's result.
     message = f"the ONNX checker rejects the graph: {excerpt(complaint).splitlines()[0]}"
-    node = named_node(graph, complaint)
+    node = named_node(graph, complaint, {})
     if node is None:
         return invalid(message)
     message += f"\n{node.op_type} '{node.name}' is given {', '.join(map(str, node.inputs))}"

@@ -36,6 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.stash[SETTINGS] = options.read_settings(config)
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist starts its workers
 def pytest_sessionstart(session: pytest.Session) -> None:
     if not hasattr(session.config, "workerinput"):
         session.config.pluginmanager.register(_Listener(session.config), "onnxcompat-listener")
@@ -59,6 +60,16 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         _collection(config).adopt(ours)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config: pytest.Config, log: object) -> object:
+    backends = config.stash[SETTINGS].backends
+    if config.getoption("dist") != "load" or (len(backends) < 2 and "all" not in backends):
+        return None
+    from .scheduling import Scheduler
+
+    return Scheduler(config, log, _collection(config).selected())
+
+
 def _collection(config: pytest.Config) -> Collection:
     if _COLLECTION not in config.stash:
         from .collection import Collection
@@ -74,7 +85,7 @@ class _Listener:
         self._config = config
         self._summary: Summary | None = None
         settings = config.stash[SETTINGS]
-        if settings.reports or settings.required:
+        if settings.reports or settings.required or settings.baseline:
             self._start()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

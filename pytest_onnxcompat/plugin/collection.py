@@ -33,11 +33,11 @@ class Collection:
         settings = self._settings
         exporters: Sequence[str | None] = settings.exporters or [None]
         opsets: Sequence[int | None] = settings.opsets or [None]
-        combinations = itertools.product(exporters, opsets, self._selected())
+        combinations = itertools.product(exporters, opsets, self.selected())
         return [Variant(backend, exporter, opset) for exporter, opset, backend in combinations]
 
     def adopt(self, items: Sequence[pytest.Item]) -> None:
-        for name in self._selected():
+        for name in self.selected():
             if name not in self._backends:
                 problem = unknown_name("backend", name, [*self._backends, "all"])
                 self._problems.append(f"--onnx-backends or --onnx-require: {problem}")
@@ -53,7 +53,7 @@ class Collection:
 
             pluginmanager.register(ItemHooks(self._config, plans, self._backends))
 
-    def _selected(self) -> list[str]:
+    def selected(self) -> list[str]:
         self._ask_plugins()
         names: list[str] = []
         for name in self._settings.backends:

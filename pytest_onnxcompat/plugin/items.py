@@ -6,18 +6,23 @@ import contextlib
 import warnings
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
 from ..backends.base import Backend
+from ..backends.cache import EngineCache
 from ..plan import Plan
 from ..report.account import account
 from ..report.json_report import to_json
+from ..report.junit import properties
 from ..result import CannotGoOn, CheckFailed, StageError, Status, worst
 from ..text import one_line
 from ..workshop import Workshop
+from .baseline import load_baseline
 from .keys import CELLS, CELLS_IF_CRASHED, SETTINGS, TRIAL
+from .options import cache_folder
 
 if TYPE_CHECKING:
     from ..trial import Trial
@@ -36,7 +41,13 @@ class ItemHooks:
     ) -> None:
         self._plans = plans
         self._seed = config.stash[SETTINGS].seed
-        self._workshop = Workshop(config.stash[SETTINGS], backends)
+        self._workshop = Workshop(
+            config.stash[SETTINGS],
+            backends,
+            partial(_show_progress, config),
+            load_baseline(config),
+            EngineCache(folder) if (folder := cache_folder(config)) else None,
+        )
         self._installed = {name for name, backend in backends.items() if backend.is_installed()}
         self._fixtures = {name for item in plans for name in getattr(item, "fixturenames", ())}
         self._items_left: Counter[str] = Counter()
@@ -58,11 +69,13 @@ class ItemHooks:
         while self._to_launch:  # they start while torch is imported and the first model exported
             self._workshop.workers[self._to_launch.pop()].launch()
         with warnings.catch_warnings(action="ignore"):  # some come from merely importing torch
+            from ..export.eager import fair_share_of_cores
             from ..trial import Trial
         item.stash[TRIAL] = Trial(plan, self._workshop)
         cleanup = item.stash[_CLEANUP] = contextlib.ExitStack()
         cleanup.callback(self._release, item)
         cleanup.enter_context(self._seeded(plan.test))
+        cleanup.enter_context(fair_share_of_cores())
         with _concluding(item, is_last_phase=False):
             return (yield)
 
@@ -122,6 +135,8 @@ class ItemHooks:
             setattr(report, CELLS_IF_CRASHED, to_json([trial.crash_cell()], None))
         if trial.cells:
             setattr(report, CELLS, to_json(trial.cells, None))
+        # On the report, not the item, where they would pile up over reruns.
+        report.user_properties.extend(properties(trial.cells))
         if call.when == "teardown":
             del item.stash[TRIAL]
         return report
@@ -137,6 +152,14 @@ class ItemHooks:
         self._items_left[test] -= 1
         if self._items_left[test] <= 0:
             self._workshop.exports.release(test)
+
+
+def _show_progress(config: pytest.Config, line: str) -> None:
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    capture = config.pluginmanager.get_plugin("capturemanager")
+    if terminal and not hasattr(config, "workerinput"):
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            terminal.write(f"\n{one_line(line)} ", flush=True)
 
 
 @contextlib.contextmanager

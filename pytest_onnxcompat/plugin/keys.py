@@ -19,3 +19,4 @@ FIXTURES = frozenset({VARIANT, "onnx_export"})
 # Attributes of test reports. Each is one JSON string, since xdist can send few other types.
 CELLS = "onnx_cells"
 CELLS_IF_CRASHED = "onnx_cells_if_crashed"
+BASELINE_TEXT = "onnx_baseline"  # in the input of an xdist worker

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import fields
@@ -102,20 +101,10 @@ def _requirements(affects: Any) -> tuple[Requirement, ...]:
 
 def _tolerance(keywords: Mapping[str, Any]) -> Tolerance:
     _check_keywords(keywords, [field.name for field in fields(Tolerance)])
-    tolerance = Tolerance(**keywords)
-    for key in ("rtol", "atol", "min_cosine"):
-        value = keywords.get(key)
-        if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
-            raise BadMarker(f"{key} must be a finite number that is not negative, not {value!r}")
-    if (tolerance.rtol is None) != (tolerance.atol is None):
-        raise BadMarker("rtol and atol come together: give both, if only as 0")
-    if tolerance.rtol is None and tolerance.min_cosine is None:
-        raise BadMarker("give rtol and atol, or min_cosine")
-    if tolerance.min_cosine is not None and not 0 < tolerance.min_cosine <= 1:
-        raise BadMarker(f"min_cosine must be above 0 and at most 1, not {tolerance.min_cosine}")
-    if not isinstance(tolerance.output, str | None):
-        raise BadMarker(f"output must be a name such as 'output_0', not {tolerance.output!r}")
-    return tolerance
+    try:
+        return Tolerance(**keywords)
+    except ValueError as error:
+        raise BadMarker(str(error)) from None
 
 
 def _skip_reason(keywords: Mapping[str, Any]) -> str:

@@ -8,11 +8,13 @@ from typing import Any, Literal
 
 import pytest
 
-from ..settings import Settings
+from ..settings import Settings, diagnose_seconds
 
 _DEFAULTS = Settings()
 # Name, type of the ini key, placeholder, help.
-_OPTIONS: list[tuple[str, Literal["args", "int", "float", "linelist", "string"], str, str]] = [
+_OPTIONS: list[
+    tuple[str, Literal["args", "bool", "int", "float", "linelist", "string"], str, str]
+] = [
     (
         "backends",
         "args",
@@ -25,7 +27,23 @@ _OPTIONS: list[tuple[str, Literal["args", "int", "float", "linelist", "string"],
     ("seed", "int", "N", "varies weights and probes (default: 0)"),
     ("timeout", "float", "SECONDS", f"limit for each backend stage (default: {_DEFAULTS.timeout})"),
     ("report", "linelist", "PATH", "write a .json, .md or .html report; may be repeated"),
+    ("baseline", "string", "PATH", "compare with this committed matrix"),
+    ("baseline_update", "bool", "", "rewrite the baseline from this run"),
+    ("diagnose", "string", "auto|off|SECONDS", "locate unexpected failures; auto is 60 s for each"),
+    (
+        "artifacts",
+        "string",
+        "DIR",
+        "where failed cells leave their files (default: onnx-artifacts)",
+    ),
+    ("cache", "string", "DIR|off", "where compiled engines are kept (default: in pytest's cache)"),
 ]
+_PARSING: dict[str, dict[str, Any]] = {
+    "bool": {"action": "store_true"},
+    "float": {"type": float},
+    "int": {"type": int},
+    "linelist": {"action": "append"},
+}
 _MARKERS = [
     "onnx_gap(*backends, reason, stage=None, cause=None, match=None, affects=None, strict=True, "
     "name=None, exporter=None, opset=None, probe=None, output=None): expect this failure.",
@@ -38,12 +56,9 @@ _MARKERS = [
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("onnxcompat", "ONNX compatibility")
     for name, kind, placeholder, text in _OPTIONS:
-        extra: dict[str, Any] = {
-            "int": {"type": int},
-            "float": {"type": float},
-            "linelist": {"action": "append"},
-        }.get(kind, {})  # type: ignore[assignment]
-        group.addoption(f"--onnx-{name}", metavar=placeholder, help=text, **extra)
+        parsing = {"metavar": placeholder} if placeholder else {}
+        flag = f"--onnx-{name.replace('_', '-')}"
+        group.addoption(flag, help=text, default=None, **parsing, **_PARSING.get(kind, {}))
         parser.addini(f"onnx_{name}", text, type=kind, default=None)
 
 
@@ -60,6 +75,10 @@ def read_settings(config: pytest.Config) -> Settings:
     opsets = _words(config, "opsets")
     if wrong := [opset for opset in opsets if not opset.isdecimal() or not int(opset)]:
         raise pytest.UsageError(f"--onnx-opsets takes numbers such as 18,20, not {wrong[0]!r}")
+    artifacts, baseline = _value(config, "artifacts"), _value(config, "baseline")
+    updates_baseline = bool(_value(config, "baseline_update"))
+    if updates_baseline and not baseline:
+        raise pytest.UsageError("--onnx-baseline-update needs --onnx-baseline=PATH")
     return Settings(
         backends=tuple(
             dict.fromkeys((_words(config, "backends") or _DEFAULTS.backends) + required)
@@ -70,7 +89,31 @@ def read_settings(config: pytest.Config) -> Settings:
         seed=_value(config, "seed") or 0,
         timeout=timeout or _DEFAULTS.timeout,
         reports=tuple(_path(config, "report", text) for text in _value(config, "report") or ()),
+        baseline=_path(config, "baseline", baseline) if baseline else None,
+        updates_baseline=updates_baseline,
+        diagnose_seconds=_diagnose_seconds(config),
+        artifacts=_path(config, "artifacts", artifacts)
+        if artifacts
+        else config.invocation_params.dir / _DEFAULTS.artifacts,
+        wants_artifacts=bool(artifacts),
     )
+
+
+def _diagnose_seconds(config: pytest.Config) -> float:
+    try:
+        return diagnose_seconds(_value(config, "diagnose") or "auto")
+    except ValueError as error:
+        raise pytest.UsageError(f"--onnx-diagnose {error}") from None
+
+
+def cache_folder(config: pytest.Config) -> Path | None:
+    """Asked only once a test needs it, since pytest's own cache folder is created on the way."""
+    if text := _value(config, "cache"):
+        return None if text == "off" else _path(config, "cache", text)
+    try:
+        return config.cache.mkdir("onnxcompat-engines") if hasattr(config, "cache") else None
+    except OSError:  # a read-only checkout
+        return None
 
 
 def _exporters(config: pytest.Config) -> tuple[str, ...]:

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 
 from ..report.account import account
 from ..report.files import BadFile
 from ..report.formats import check_report_path, write_report
 from ..report.json_report import from_json
+from ..report.markdown import to_markdown
 from ..report.remarks import unmet_requirements
 from ..report.terminal import terminal_lines, wrapped
 from ..result import Cell, Status, worst
+from .baseline import BaselineRun
 from .keys import CELLS, CELLS_IF_CRASHED, SETTINGS
 
+_STEP_SUMMARY_ROWS = 500  # GitHub drops a summary of more than 1 MB
 _COLOURS = {
     Status.PASS: "green",
     Status.RAN: "green",
@@ -38,7 +47,12 @@ class Summary:
         self._reported: dict[str, str] = {}
         self._if_crashed: dict[str, str] = {}
         self._cells: list[Cell] = []
+        self._remarks: list[str] = []
         self._errors: list[str] = []
+        self._baseline = None
+        if self._settings.baseline:
+            self._baseline = BaselineRun(config, self._settings.baseline)
+            config.pluginmanager.register(self._baseline)
         if self._runs_tests:
             self._prepare_reports()
 
@@ -72,15 +86,19 @@ class Summary:
             status = status if self._errors else pytest.ExitCode.USAGE_ERROR
             self._errors.append("no selected backend is available, so nothing was checked")
         for path in self._settings.reports:
-            try:
+            with self._writing():
                 write_report(path, cells)
-            except BadFile as error:
-                self._errors.append(str(error))
+        if self._baseline:
+            with self._writing():
+                self._baseline.finish(session, cells)
+        if cells and (step_summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+            self._append_step_summary(Path(step_summary))
         if self._errors and was_green:
             session.exitstatus = status
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if not self._cells and not self._errors:
+        remarks = self._baseline.lines if self._baseline else []
+        if not self._cells and not self._errors and not remarks:
             return
         writer = self._config.get_terminal_writer()
         terminalreporter.write_sep("=", "onnx compatibility")
@@ -93,9 +111,27 @@ class Summary:
             ),
         ):
             terminalreporter.write_line(line)
+        for remark in [*remarks, *self._remarks]:
+            for line in wrapped(remark, writer.fullwidth):
+                terminalreporter.write_line(line)
         for error in self._errors:
             for line in wrapped(f"ERROR: {error}", writer.fullwidth):
                 terminalreporter.write_line(line, red=True, bold=True)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except BadFile as error:
+            self._errors.append(str(error))
+
+    def _append_step_summary(self, path: Path) -> None:
+        text = to_markdown(self._cells, _STEP_SUMMARY_ROWS)
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.write(f"\n### ONNX compatibility\n\n{text}")
+        except OSError as error:  # nobody asked us for it, so it cannot fail the run
+            self._remarks.append(f"could not add to $GITHUB_STEP_SUMMARY: {error.strerror}")
 
     def _gather(self) -> list[Cell]:
         # A check that fixes its exporter or opset is made by several items, but is one cell.
@@ -103,12 +139,28 @@ class Summary:
         for cells in self._reported.values():
             for cell in from_json(cells):
                 alike.setdefault((cell.model, cell.backend), []).append(cell)
-        return [worst(cells) for cells in alike.values()]
+        gathered = [worst(cells) for cells in alike.values()]
+        # The cell of a process that died was prepared before its backend had started.
+        runtimes = {cell.backend: cell for cell in gathered if cell.runtime}
+        return [
+            replace(
+                cell,
+                runtime=known.runtime,
+                runtime_version=known.runtime_version,
+                runtime_edition=known.runtime_edition,
+                cannot_run=known.cannot_run,
+            )
+            if cell.faults and not cell.runtime and (known := runtimes.get(cell.backend))
+            else cell
+            for cell in gathered
+        ]
 
     def _prepare_reports(self) -> None:
         try:
             for path in self._settings.reports:
                 check_report_path(path)
+                if self._settings.baseline and path.resolve() == self._settings.baseline.resolve():
+                    raise BadFile(f"{path} is the baseline, and a report would overwrite it")
         except BadFile as error:
             raise pytest.UsageError(f"--onnx-report: {error}") from None
         # Should this process crash, no earlier run's report may be taken for its own.

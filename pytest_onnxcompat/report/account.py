@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from ..result import EXAMPLE, Cause, Cell, Fault, Stage, Status
-from ..text import printable, quoted
+from ..result import EXAMPLE, Cause, Cell, Diagnosis, Fault, Stage, Status
+from ..text import plural, printable, quoted
 
 _FULL_FAULTS = 8
 _GENERAL_HINTS = {
@@ -42,28 +43,67 @@ def account(cell: Cell) -> str:
         return printable(f"{heading}: fixed\n{textwrap.indent(cell.message, '  ')}")
     lines = [f"{heading}: {cell.cause} at stage {cell.stage}"]
     lines += [textwrap.indent(text, "  ") for text in _problems(cell.faults)]
-    lines += [_labelled(label, text) for label, text in advice(cell)]
+    lines += [_labelled(label, text) for label, text in _advice(cell)]
+    if _is_from_test(cell) and cell.faults[0].is_excusable:
+        markers = dict.fromkeys(_marker(cell, fault) for fault in cell.faults)
+        lines += [_labelled("if known", marker) for marker in markers]
     return printable("\n".join(lines))
 
 
-def advice(cell: Cell) -> Iterator[tuple[str, str]]:
+def _advice(cell: Cell) -> Iterator[tuple[str, str]]:
     """What to read after the failure itself, each with a label."""
+    if cell.diagnosis:
+        yield from _findings(cell.diagnosis)
     for note in cell.notes:
         yield "note", note
-    first = cell.faults[0]
-    if not first.is_excusable:
+    if not cell.faults[0].is_excusable or not _is_from_test(cell):
         return
     hints = dict.fromkeys(fault.hint for fault in cell.faults if fault.hint)
-    for hint in hints or filter(None, [_general_hint(cell.faults)]):
+    for hint in hints or filter(None, [_general_hint(cell)]):
         yield "try", hint
     if any(fault.probe not in (None, EXAMPLE) for fault in cell.faults):
         yield "replay", f"the probes are the same on every run with --onnx-seed={cell.seed}"
-    for marker in dict.fromkeys(_marker(cell, fault) for fault in cell.faults):
-        yield "if known", marker
 
 
-def _general_hint(faults: Sequence[Fault]) -> str | None:
-    if faults[0].cause is Cause.CRASH:
+def _is_from_test(cell: Cell) -> bool:
+    """Advice on exporters and markers is of no use for a bare file."""
+    return "::" in cell.model
+
+
+def _findings(found: Diagnosis) -> Iterator[tuple[str, str]]:
+    party = found.blame if found.blame == "unknown" else f"the {found.blame}"
+    yield "fault", f"{party} ({found.evidence})" if found.evidence else party
+    if found.op_type:
+        node = f" '{found.node}'" if found.node else ""
+        yield "operator", f"{found.op_type}{node}{found.node_details or ''}"
+    if found.module is not None:
+        kind = f" ({found.module_class})" if found.module_class else ""
+        place = f", {found.source}" if found.source else ""
+        yield "module", f"{found.module or 'the model itself'}{kind}{place}"
+    elif found.source:
+        yield "line", found.source
+    if found.unsupported:
+        yield "note", f"all the operators that do not load: {', '.join(found.unsupported)}"
+    for note in found.notes:
+        yield "note", note
+    size = (
+        f"   ({plural(found.reduced_nodes, 'node')} of {found.total_nodes})"
+        if found.reduced_nodes
+        else ""
+    )
+    if found.reproducer:
+        yield "reproduce", f"python {shlex.quote(found.reproducer)}{size}"
+    elif found.artifacts:
+        yield "files", f"{found.artifacts}{size}"
+
+
+def _general_hint(cell: Cell) -> str | None:
+    faults, blame = cell.faults, cell.diagnosis.blame if cell.diagnosis else "unknown"
+    if blame == "backend" and faults[0].stage.order >= Stage.RUN.order:
+        return "write that step in other terms, or report it to the runtime's makers"
+    if blame == "exporter" and faults[0].probe == EXAMPLE:
+        return "write that step in other terms, or try another opset= or exporter="
+    if faults[0].cause is Cause.CRASH and blame != "exporter":
         return "a crash is a bug of the runtime's: report it there, or try another version"
     if all(fault.probe not in (None, EXAMPLE) for fault in faults):
         return (

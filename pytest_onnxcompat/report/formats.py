@@ -7,14 +7,20 @@ from pathlib import Path
 
 from ..result import Cell
 from .files import BadFile, check_writable, write_atomically
+from .html import to_html
 from .json_report import to_json
+from .markdown import to_markdown
 
-_RENDERERS: dict[str, Callable[[Sequence[Cell]], str]] = {".json": to_json}
+_RENDERERS: dict[str, Callable[[Sequence[Cell]], str]] = {
+    ".json": to_json,
+    ".md": to_markdown,
+    ".html": to_html,
+}
 
 
 def check_report_path(path: Path) -> None:
     if path.suffix.lower() not in _RENDERERS:
-        raise BadFile(f"a report's name must end in {' or '.join(_RENDERERS)}, unlike {path}")
+        raise BadFile(f"a report's name must end in one of {', '.join(_RENDERERS)}, unlike {path}")
     check_writable(path)
 
 

@@ -27,7 +27,7 @@ def workshop():
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        with contextlib.closing(Workshop(Settings(), backends)) as workshop:
+        with contextlib.closing(Workshop(Settings(diagnose_seconds=0), backends)) as workshop:
             yield workshop
 
 
@@ -96,7 +96,7 @@ def test_plugin_libraries_are_loaded(check, tmp_path):
     backends = {
         name: TrtBackend(plugin_libraries=[tmp_path / name]) for name in ("plugin.so", "no.so")
     }
-    with contextlib.closing(Workshop(Settings(), backends)) as shop:
+    with contextlib.closing(Workshop(Settings(diagnose_seconds=0), backends)) as shop:
         good, bad = (
             check(torch.neg, torch.ones(1), exporter=TS, backend=b, workshop=shop) for b in backends
         )

@@ -19,7 +19,7 @@ pytestmark = needs_rtx
 
 @pytest.fixture(scope="module")
 def workshop():
-    with contextlib.closing(Workshop(Settings(), {"trt": HostTrt()})) as workshop:
+    with contextlib.closing(Workshop(Settings(diagnose_seconds=0), {"trt": HostTrt()})) as workshop:
         yield workshop
 
 

@@ -1,0 +1,142 @@
+"""Compiled engines on disk, stored under a digest of all that went into them.
+
+Nothing here can fail a check: whatever goes wrong, the engine is built as if there were no cache.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import platform
+import sys
+import time
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..environment import installed_version
+
+if TYPE_CHECKING:
+    import onnx
+
+_SUFFIX = ".engine"
+_DIGEST_BYTES = 32
+_ABANDONED_AFTER = 24 * 3600  # seconds, for the half-written file of a process that was killed
+
+
+@dataclass(frozen=True)
+class EngineCache:
+    folder: Path
+    most_bytes: int = 4 << 30
+
+    def get(self, key: str) -> bytes | None:
+        path = self.folder / f"{key}{_SUFFIX}"
+        try:
+            with path.open("rb") as file:
+                checksum, engine = file.read(_DIGEST_BYTES), file.read()
+        except OSError:
+            return None
+        if checksum != _checksum(key, engine):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)  # the least recently used go first
+        return engine
+
+    def put(self, key: str, engine: bytes) -> None:
+        from filelock import FileLock
+
+        if len(engine) > self.most_bytes:
+            return
+        # Readers need no lock, since an entry appears whole or not at all.
+        partial = self.folder / f"{key}.{os.getpid()}{_SUFFIX}-partial"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.writelines([_checksum(key, engine), engine])
+            with FileLock(self.folder / "onnxcompat.lock", timeout=30):
+                partial.replace(self.folder / f"{key}{_SUFFIX}")
+                self._trim()
+        except OSError as error:
+            print(f"could not write to the engine cache: {error}", file=sys.stderr)
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+    def _trim(self) -> None:
+        ours = "[0-9a-f]" * 2 * _DIGEST_BYTES  # the folder may hold other people's files
+        entries = [(path.stat(), path) for path in self.folder.glob(f"{ours}{_SUFFIX}")]
+        total = 0
+        for stat, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+            total += stat.st_size
+            if total > self.most_bytes:
+                path.unlink()
+        for path in self.folder.glob(f"{ours}.*{_SUFFIX}-partial"):
+            if path.stat().st_mtime < time.time() - _ABANDONED_AFTER:
+                path.unlink()
+
+
+def engine_key(graph: str, *parts: object) -> str:
+    """`parts` are the backend's options, the runtime's version, the shapes and any GPU."""
+    everything = (installed_version("pytest-onnxcompat"), hardware(), graph, *parts)
+    return hashlib.sha256(ascii(everything).encode()).hexdigest()
+
+
+def graph_digest(path: Path) -> str:
+    """Of the graph and its weights, without the paths and line numbers that exporters add."""
+    import onnx
+
+    from ..graph.model import external_files
+
+    model = onnx.load(path, load_external_data=False)
+    digest = hashlib.sha256()
+    for location in external_files(model):
+        digest.update(file_digest(path.parent / location).encode())
+    for field in ("doc_string", "metadata_props", "producer_name", "producer_version"):
+        model.ClearField(field)
+    _strip(model.graph)
+    for function in model.functions:
+        _strip(function)
+    digest.update(model.SerializeToString(deterministic=True))
+    return digest.hexdigest()
+
+
+def file_digest(path: str | os.PathLike[str]) -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@cache
+def hardware() -> str:
+    """Compiled code may use any instruction that this processor has."""
+    lines = []
+    with contextlib.suppress(OSError):
+        first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        wanted = ("model name", "flags", "Features", "CPU part")
+        lines = [line for line in first_core.splitlines() if line.startswith(wanted)]
+    return "\n".join(
+        [sys.platform, platform.machine(), *platform.libc_ver(), *(lines or [platform.processor()])]
+    )
+
+
+def _strip(graph: onnx.GraphProto | onnx.FunctionProto) -> None:
+    from ..graph.model import subgraphs
+
+    values = [v for side in ("input", "output", "initializer") for v in getattr(graph, side, ())]
+    for part in [
+        graph,
+        *graph.node,
+        *graph.value_info,
+        *(v for v in values if not isinstance(v, str)),
+    ]:
+        part.ClearField("doc_string")
+        part.ClearField("metadata_props")
+    for node in graph.node:
+        for subgraph in subgraphs(node):
+            _strip(subgraph)
+
+
+def _checksum(key: str, engine: bytes) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    digest.update(engine)
+    return digest.digest()

@@ -1,0 +1,95 @@
+"""The `onnxcompat` command. A subcommand imports only what it needs, and most need no torch."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+from ..report.files import BadFile
+from ..result import StageError
+from ..settings import Settings
+from ..text import one_line
+
+
+class BadInput(Exception):
+    """Ends the command with one line and status 2."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        options = _parser().parse_args(arguments)
+        module, function = options.handler
+        status: int = getattr(import_module(module, __name__), function)(options)
+    except (BadInput, BadFile, StageError) as error:
+        print(f"onnxcompat: {one_line(str(error))}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:  # as after `| head`
+        sys.stdout = io.StringIO()
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message} (see `{self.prog} --help`)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="onnxcompat", description="Check ONNX files, and work with reports.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, module: str, text: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=text, description=text)
+        subparser.set_defaults(handler=(module, name))
+        return subparser
+
+    check = command("check", ".check", "check an ONNX file that has no torch model behind it")
+    _add_check_options(check)
+    inspect = command("inspect", ".inspect", "print an ONNX file's versions, interface and nodes")
+    inspect.add_argument("model", type=Path)
+    command("doctor", ".doctor", "show which backends work here, and what to do about the others")
+    merge = command("merge", ".reports", "join JSON reports of shards, machines or environments")
+    merge.add_argument("reports", nargs="+", type=Path, metavar="REPORT")
+    render = command("render", ".reports", "turn a JSON report into another format")
+    render.add_argument("report", type=Path)
+    for subparser in (merge, render):
+        subparser.add_argument(
+            "-o", "--output", action="append", default=[], type=Path, metavar="PATH",
+            help="a .json, .md or .html file; may be repeated (default: print the matrix)",
+        )  # fmt: skip
+    diff = command("diff", ".reports", "list what changed, and exit with 1 on a regression")
+    diff.add_argument("old", type=Path)
+    diff.add_argument("new", type=Path)
+    return parser
+
+
+def _add_check_options(parser: argparse.ArgumentParser) -> None:
+    defaults, add = Settings(), parser.add_argument
+    add("model", type=Path)
+    add("--backends", default="ort", metavar="NAMES", help="ort (default), trt, tvm, or all")
+    add("--shape", action="append", default=[], metavar="NAME=SIZES",
+        help="for generated inputs: image=1,3,224,224, or a symbolic size, batch=4")  # fmt: skip
+    add("--inputs", action="append", default=[], type=Path, metavar="PATH",
+        help="an .npz file, or a test_data_set folder, or a folder of those")  # fmt: skip
+    add("--outputs", action="append", default=[], type=Path, metavar="NPZ",
+        help="what the inputs in the same position should give")  # fmt: skip
+    add("--reference", choices=("ort", "onnx"),
+        help="the runtime to compare with, where no outputs are given "
+        "(default: onnxruntime, and for ort itself the ONNX reference)")  # fmt: skip
+    for name in ("--rtol", "--atol", "--min-cosine"):
+        add(name, type=float, help="as in the onnx_tolerance marker")
+    add("--seed", type=int, default=0, help="varies the generated inputs")
+    add("--timeout", type=float, default=defaults.timeout, metavar="SECONDS", help="for each stage")
+    add("--diagnose", default="auto", metavar="auto|off|SECONDS", help="locate failures")
+    add("--artifacts", type=Path, metavar="DIR", help=f"default: {defaults.artifacts}")
+    add("--report", action="append", default=[], type=Path, metavar="PATH",
+        help="write a .json, .md or .html report; may be repeated")  # fmt: skip

@@ -1,0 +1,157 @@
+"""`doctor`: what works on this machine, found by trying it."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx.parser
+
+from ..backends.base import BackendUnavailable
+from ..backends.gpu import NoGpu, visible_gpus
+from ..backends.ort import OrtBackend
+from ..backends.registry import builtin_backends
+from ..backends.worker import Session, Worker
+from ..environment import installed_version
+from ..graph.model import read_graph
+from ..result import Cause, Fault, Stage, StageError
+from ..settings import Settings
+from ..text import describe_error, one_line
+from ..workshop import Workshop
+
+_SAFE_OPSET = 13
+_FEED = {"x": np.array([1, -2], np.float32)}
+
+
+@dataclass
+class _Finding:
+    subject: str
+    facts: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    def lines(self) -> Iterator[str]:
+        yield self.subject
+        yield from (f"  {one_line(fact)}" for fact in self.facts)
+        yield from (f"  PROBLEM: {one_line(problem)}" for problem in self.problems)
+
+
+def doctor(options: Namespace) -> int:
+    workshop = Workshop(Settings(backends=("all",)), builtin_backends())
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(workshop):
+        for worker in workshop.selected.values():
+            worker.launch()
+        exporter, opset = _exporter(Path(scratch))
+        findings = [exporter, _gpus()]
+        findings += [
+            _backend(name, worker, Path(scratch), opset)
+            for name, worker in workshop.workers.items()
+        ]
+    for finding in findings:
+        print(*finding.lines(), sep="\n")
+    return int(any(finding.problems for finding in findings))
+
+
+def _exporter(folder: Path) -> tuple[_Finding, int | None]:
+    versions = (f"{name} {installed_version(name)}" for name in ("torch", "onnx", "onnxscript"))
+    finding = _Finding(f"exporter: {', '.join(versions)}")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            import torch
+
+            from ..export.exporters import quietly
+        with quietly():
+            torch.onnx.export(
+                torch.nn.ReLU().eval(), (torch.ones(2),), folder / "relu.onnx", dynamo=True
+            )
+    except Exception as error:
+        remedy = "pip install --upgrade torch onnx onnxscript"
+        finding.problems.append(f"a tiny export fails ({describe_error(error, lines=1)}): {remedy}")
+        return finding, None
+    opset = read_graph(folder / "relu.onnx").opset
+    finding.facts.append(f"exports opset {opset} by default")
+    return finding, opset
+
+
+def _gpus() -> _Finding:
+    try:
+        return _Finding("GPU:", [str(gpu) for gpu in visible_gpus()])
+    except NoGpu as reason:
+        return _Finding(f"GPU: none ({reason})")
+
+
+def _backend(name: str, worker: Worker, folder: Path, exported: int | None) -> _Finding:
+    backend = worker.backend
+    if not backend.is_installed():
+        return _Finding(f"{name}: not installed", [f"to install it: {backend.install_hint}"])
+    finding = _Finding(
+        f"{name}:", problems=overlapping_builds() if isinstance(backend, OrtBackend) else []
+    )
+    try:
+        runtime = worker.runtime()
+        finding.subject += f" {runtime.distribution} {runtime.version}"
+        _try_tiny_model(worker, folder, _SAFE_OPSET)
+    except BackendUnavailable as reason:
+        finding.facts.append(f"not usable here: {reason}")
+        return finding
+    except StageError as error:
+        finding.problems.append(f"{error}. To install it afresh: {backend.install_hint}")
+        return finding
+    cannot_run = runtime.cannot_run
+    finding.facts.append(
+        f"builds a tiny model, but cannot run it: {cannot_run}"
+        if cannot_run
+        else "runs a tiny model correctly"
+    )
+    known = onnx.defs.onnx_opset_version()
+    newest = next(
+        (o for o in range(known + 1, _SAFE_OPSET, -1) if _takes(worker, folder, o)), _SAFE_OPSET
+    )
+    taken = "any opset without checking it" if newest > known else f"opsets up to {newest}"
+    finding.facts.append(
+        f"takes {taken}" + (f"; the exporter writes {exported}" if exported else "")
+    )
+    if exported and newest < exported:
+        finding.problems.append(
+            f"it is too old for the exporter: upgrade it, or use --onnx-opsets={newest}"
+        )
+    return finding
+
+
+def overlapping_builds() -> list[str]:
+    builds = [name for name in OrtBackend.distributions if installed_version(name)]
+    if len(builds) < 2:
+        return []
+    return [
+        f"{' and '.join(builds)} are installed over each other, and share one folder: "
+        f"pip uninstall -y {' '.join(builds)} && pip install {builds[0]}"
+    ]
+
+
+def _takes(worker: Worker, folder: Path, opset: int) -> bool:
+    try:
+        _try_tiny_model(worker, folder, opset)
+    except (StageError, BackendUnavailable):
+        return False
+    return True
+
+
+def _try_tiny_model(worker: Worker, folder: Path, opset: int) -> None:
+    header = f'<ir_version: 8, opset_import: ["": {opset}]>'
+    path = folder / f"tiny{opset}.onnx"
+    onnx.save(
+        onnx.parser.parse_model(f"{header} tiny (float[2] x) => (float[2] y) {{y = Mul(x, x)}}"),
+        path,
+    )
+    with Session(worker, path) as session:
+        session.load()
+        session.compile([_FEED])
+        if not worker.runtime().cannot_run and (result := session.run(_FEED)[0].tolist()) != [1, 4]:
+            raise StageError(
+                Fault(Stage.COMPARE, Cause.MISMATCH, f"it squares [1, -2] to {result}")
+            )

@@ -1,0 +1,48 @@
+"""`merge`, `diff` and `render`."""
+
+from __future__ import annotations
+
+import shutil
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..report import diff as diffing
+from ..report import merge as merging
+from ..report.formats import check_report_path, write_report
+from ..report.json_report import read_report
+from ..report.terminal import terminal_lines
+from ..result import Cell
+from . import BadInput
+
+
+def merge(options: Namespace) -> int:
+    try:
+        cells = merging.merge({str(path): read_report(path) for path in options.reports})
+    except merging.Conflict as conflict:
+        raise BadInput(f"the reports disagree, so nothing was written: {conflict}") from None
+    return _write(cells, options.output)
+
+
+def render(options: Namespace) -> int:
+    return _write(read_report(options.report), options.output)
+
+
+def diff(options: Namespace) -> int:
+    difference = diffing.diff(read_report(options.old), read_report(options.new))
+    print(*difference.lines(), sep="\n")
+    return 1 if difference.regressions else 0
+
+
+def print_matrix(cells: Sequence[Cell]) -> None:
+    print(*terminal_lines(cells, shutil.get_terminal_size().columns), sep="\n")
+
+
+def _write(cells: Sequence[Cell], paths: Sequence[Path]) -> int:
+    for path in paths:
+        check_report_path(path)
+    for path in paths:
+        write_report(path, cells)
+    if not paths:
+        print_matrix(cells)
+    return 0

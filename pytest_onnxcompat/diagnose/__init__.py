@@ -1,0 +1,1 @@
+"""Explaining an unexpected failure: whose fault it is, where it lies, and how to reproduce it."""

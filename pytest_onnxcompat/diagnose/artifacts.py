@@ -1,0 +1,68 @@
+"""The folder that a failed cell leaves behind."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import re
+import shutil
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from ..compare import Arrays
+from ..graph.model import external_files, read_model
+from ..report.account import short_name
+from ..result import Cell
+
+# Lists the files that we wrote. Nothing else is ever deleted or overwritten.
+_MANIFEST = ".onnxcompat-files"
+
+
+class Folder:
+    def __init__(self, root: Path, cell: Cell) -> None:
+        if not root.exists():
+            root.mkdir(parents=True, exist_ok=True)
+            (root / ".gitignore").write_text("*\n")
+        words = re.findall(r"[A-Za-z0-9_]+", short_name(cell.model))
+        # The digest tells apart ids that differ in file, case, punctuation or their far end.
+        digest = hashlib.sha256(ascii((cell.model, cell.backend)).encode()).hexdigest()[:6]
+        name = f"{'-'.join(words)[:60] or 'model'}-{cell.backend[:30]}-{digest}"
+        candidates = (root / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
+        self.path = next(p for p in candidates if not p.exists() or (p / _MANIFEST).is_file())
+        self.path.mkdir(exist_ok=True)
+        self._manifest = self.path / _MANIFEST
+        if self._manifest.exists():
+            for listed in self._manifest.read_text("utf-8").splitlines():
+                file = self.path / listed
+                if file.resolve().is_relative_to(self.path.resolve()) and file.is_file():
+                    file.unlink()
+        self._manifest.write_text("")
+
+    def claim(self, name: str) -> Path:
+        file = self.path / name
+        if file.exists() or not file.resolve().is_relative_to(self.path.resolve()):
+            raise FileExistsError(f"{file} is not ours to write")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with self._manifest.open("a", encoding="utf-8") as manifest:
+            print(name, file=manifest)
+        return file
+
+    def write_text(self, name: str, text: str) -> Path:
+        file = self.claim(name)
+        file.write_text(text, "utf-8", errors="backslashreplace")
+        return file
+
+    def write_arrays(self, name: str, arrays: Arrays) -> None:
+        # Not `savez`, which would take an input called `file` for its own argument.
+        with zipfile.ZipFile(self.claim(name), "w") as archive:
+            for key, array in arrays.items():
+                plain = array.view("V2") if array.dtype.name == "bfloat16" else array
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
+                    np.save(file, plain, allow_pickle=False)
+
+    def copy_graph(self, path: Path) -> None:
+        shutil.copyfile(path, self.claim("model.onnx"))
+        for location in external_files(read_model(path)):
+            shutil.copyfile(path.parent / location, self.claim(location))

@@ -1,0 +1,185 @@
+"""Exporter or backend: decided by running the same graph on independent implementations."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from ..backends.ort import OrtBackend
+from ..backends.worker import Worker
+from ..compare import Array
+from ..result import EXAMPLE, Cause, Stage
+from .lab import Attempt, Lab, deviation
+from .subject import Subject
+
+_LEAST_PATIENCE = 5
+
+
+@dataclass(frozen=True)
+class Voter:
+    name: str
+    worker: Worker
+
+    @property
+    def family(self) -> object:
+        return family_of(self.worker)
+
+
+@dataclass(frozen=True)
+class Vote:
+    voter: Voter
+    attempt: Attempt
+    is_right: bool
+
+    @property
+    def objects(self) -> bool:
+        """Whether it built the graph, and then failed or gave other results than expected."""
+        fault = self.attempt.fault
+        return not self.is_right and bool(
+            self.attempt.outputs or (fault and fault.stage is Stage.RUN)
+        )
+
+
+@dataclass(frozen=True)
+class Blame:
+    party: str
+    evidence: str
+    votes: Sequence[Vote] = ()
+
+
+def family_of(worker: Worker) -> object:
+    """Variants of one runtime share their bugs, so together they count as one opinion."""
+    backend = worker.backend
+    return OrtBackend if isinstance(backend, OrtBackend) else type(backend)
+
+
+def patience_for(subject: Subject, lab: Lab) -> float:
+    """How long to wait for a graph that may never finish."""
+    if subject.fault.cause is not Cause.TIMEOUT:
+        return max(lab.seconds_left / 3, 0)
+    return min(subject.worker.timeout, max(_LEAST_PATIENCE, lab.seconds_left / 12))
+
+
+def assign_blame(
+    subject: Subject,
+    lab: Lab,
+    first: Sequence[Voter],
+    further: Sequence[Voter],
+    remember: Callable[[str, Callable[[], Attempt]], Attempt],
+) -> Blame:
+    """The `further` voters, slower ones, are asked only if the `first` leave it open."""
+    if (
+        subject.torch_side
+        and subject.torch_side.is_random
+        and subject.fault.cause is Cause.MISMATCH
+    ):
+        return Blame("unknown", "the model is random, so no run can agree with torch")
+    graph, case, patience = subject.graph, subject.case, patience_for(subject, lab)
+    assert graph is not None
+
+    example = subject.cases[0]
+
+    def ask(voter: Voter, probe: str = case.name) -> Attempt:
+        feeds = [c.feed for c in subject.cases if c.name == probe]
+        return remember(
+            f"{voter.name} on {probe}",
+            lambda: lab.attempt(voter.worker, graph.path, feeds, patience=patience),
+        )
+
+    def is_right_on_example(voter: Voter) -> bool:
+        outputs = ask(voter, example.name).outputs
+        return outputs is not None and not example.compare(outputs).faults
+
+    votes: list[Vote] = []
+    blame = Blame("unknown", "no other runtime could be asked")
+    for voters in filter(None, (first, further)):
+        lab.step(f"asking {_listed(voter.name for voter in voters)}")
+        with ThreadPoolExecutor(len(voters)) as threads:
+            attempts = list(threads.map(ask, voters))
+        votes += [Vote(v, a, _is_right(subject, a)) for v, a in zip(voters, attempts, strict=True)]
+        blame = Blame(*_weigh(subject, votes, is_right_on_example), votes)
+        if subject.reference and blame.party == "exporter":
+            blame = Blame("unknown", f"{blame.evidence}, so the reference may be wrong", votes)
+        if blame.party != "unknown":
+            break
+    return blame
+
+
+def _is_right(subject: Subject, attempt: Attempt) -> bool:
+    if attempt.outputs is None or not subject.case.expected:
+        return False
+    wrong = {fault.output for fault in subject.case.compare(attempt.outputs).faults}
+    return not wrong or (
+        subject.fault.output is not None and not wrong & {subject.fault.output, None}
+    )
+
+
+def _weigh(
+    subject: Subject, votes: Sequence[Vote], is_right_on_example: Callable[[Voter], bool]
+) -> tuple[str, str]:
+    family, fault = family_of(subject.worker), subject.fault
+    truth = "torch" if subject.torch_side else "the expected outputs"
+    if subject.reference and fault.cause is Cause.MISMATCH:  # it cannot be its own witness
+        votes = [vote for vote in votes if vote.voter.family != family_of(subject.reference)]
+    right = [vote for vote in votes if vote.is_right]
+    independent = [vote for vote in votes if vote.voter.family != family]
+    objecting = [vote for vote in independent if vote.objects]
+    agreement = f"{_names(right)} {'agree' if len(right) > 1 else 'agrees'} with {truth}"
+    backend = subject.worker.backend
+    if type(backend) is OrtBackend and backend.optimization != "none":
+        kin = [vote.voter.worker.backend for vote in right]
+        if OrtBackend(optimization="none") in kin and backend.providers == OrtBackend().providers:
+            return "backend", f"its graph optimiser: {agreement}"
+    if fault.stage.order < Stage.RUN.order:
+        if accepting := [vote for vote in independent if vote.is_right or vote.objects]:
+            return "backend", agreement if right else f"{_names(accepting)} can load the graph"
+        return "unknown", "the graph is valid ONNX, but nothing else could load it either"
+    alike = [v for v in objecting if _same(subject, v.attempt.outputs, subject.outputs)]
+    if right and alike:
+        return "unknown", f"{agreement}, but {_names(alike)} gives the same wrong result"
+    if right:
+        return "backend", agreement
+    if alike:
+        return "exporter", f"the same wrong result on {_names(alike)}"
+    for one, other in itertools.combinations(votes, 2):
+        if one.voter.family != other.voter.family and _same(
+            subject, one.attempt.outputs, other.attempt.outputs
+        ):
+            return "exporter", f"{_names([one, other])} agree with each other, but not with {truth}"
+    if (
+        subject.torch_side
+        and fault.probe != EXAMPLE
+        and (witnesses := [v for v in objecting if is_right_on_example(v.voter)])
+    ):
+        return (
+            "exporter",
+            f"right on the example, but not on this probe, also on {_names(witnesses)}",
+        )
+    stuck = [v for v in objecting if v.attempt.fault and v.attempt.fault.cause is Cause.TIMEOUT]
+    if fault.cause is Cause.TIMEOUT and stuck and not any(vote.attempt.outputs for vote in votes):
+        # The evaluator is slow, so its silence is a hint and no more.
+        return "unknown", f"{_names(stuck)} does not finish either, so the graph may never end"
+    if objecting:
+        return "unknown", f"{_names(objecting)} is wrong too, but in another way"
+    return "unknown", "no independent runtime could run the graph"
+
+
+def _same(subject: Subject, one: Sequence[Array] | None, other: Sequence[Array] | None) -> bool:
+    if one is None or other is None:
+        return False
+    assert subject.graph is not None
+    wrong = subject.wrong_outputs
+    positions = [i for i, info in enumerate(subject.graph.outputs) if info.name in wrong]
+    return all(deviation(one[i], other[i]) <= 1 for i in positions)
+
+
+def _names(votes: Sequence[Vote]) -> str:
+    """One name for each family."""
+    return _listed({vote.voter.family: vote.voter.name for vote in reversed(votes)}.values())
+
+
+def _listed(names: Iterable[str]) -> str:
+    *first, last = sorted(names) or [""]
+    return f"{', '.join(first)} and {last}" if first else last

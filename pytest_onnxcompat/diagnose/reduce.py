@@ -1,0 +1,175 @@
+"""The smallest piece of a graph that still fails in the same way."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..backends.worker import Worker
+from ..compare import Array, Arrays, default_factor, is_float
+from ..graph.cutting import Cutter, Piece
+from ..result import Cause, Fault
+from .lab import Attempt, Lab, largest_deviation
+
+_ONE_BY_ONE = 16  # pieces up to this size are also tried without each single node
+_NAMED_TRIES = 3
+
+
+@dataclass
+class Reducer:
+    """Each piece is fed the true values, so a node that only inherits an error does not fail."""
+
+    lab: Lab
+    cutter: Cutter
+    worker: Worker
+    fault: Fault
+    truth: Arrays
+    other_truths: Sequence[Arrays]  # on the other probes, where the build depends on them
+    threshold: float  # the deviation from which a result counts as wrong
+    patience: float
+    nodes: Sequence[int] = ()  # the fewest that are known to fail
+    piece: Piece | None = None
+    needs_symbolic_sizes: bool = False
+
+    def search(self, nodes: Sequence[int]) -> None:
+        """Leaves the best piece in the fields as it goes, for when the time runs out."""
+        self.nodes = nodes
+        named = [i for i in nodes if self.cutter.table[i].op_type in operators_of(self.fault)]
+        named.sort(key=lambda i: f"'{self.cutter.table[i].name}'" not in self.fault.message)
+        if not any(self._fails([index]) for index in named[:_NAMED_TRIES]):
+            while len(self.nodes) > 1 and any(map(self._fails, self._smaller(self.nodes))):
+                pass
+        if self.piece is None and not self._fails(self.nodes):
+            return
+        assert self.piece is not None
+        shapes = (
+            self.cutter.types[name].shape for name in self.piece.feed if name in self.cutter.types
+        )
+        if any(not isinstance(size, int) for shape in shapes for size in shape or ()):
+            self.needs_symbolic_sizes = not self._fails(self.nodes, fixed_shapes=True)
+
+    def refine(self, truth: Arrays) -> None:
+        """Cut the same nodes out again, now that more of the values around them are known."""
+        self.truth = truth
+        self.needs_symbolic_sizes = not self._fails(self.nodes, fixed_shapes=True) and self._fails(
+            self.nodes
+        )
+
+    def culprit(self) -> tuple[int, str | None]:
+        """The node to name, and a remark if it takes several to fail."""
+        table, nodes = self.cutter.table, self.nodes
+        if len(nodes) == 1:
+            return nodes[0], None
+        together = " + ".join(table[index].op_type for index in nodes)
+        if self.fault.cause is not Cause.MISMATCH:
+            named = [index for index in nodes if table[index].op_type in operators_of(self.fault)]
+            return (named or nodes)[-1], f"it takes these nodes together: {together}"
+        inner = self.lab.values(
+            [self.worker], self.cutter, nodes, self._given(nodes), self.patience
+        )
+        made = {name: inner[name] for name in self.cutter.tensors_of(nodes) if name in inner}
+        if largest_deviation(made, self.truth) <= self.threshold:
+            return nodes[0], f"the fault is in a fusion of {together}: exposing its values hides it"
+        first = next(
+            (name for name, value in made.items() if _strays(value, self.truth.get(name))), None
+        )
+        if first is None:
+            return nodes[0], f"rounding errors grow through {together}"
+        return self.cutter.producers[first], f"the error begins there, and grows through {together}"
+
+    def also_refused(self) -> list[str]:
+        """The other operators that do not load, since some runtimes stop at the first."""
+        refused, tried = set(operators_of(self.fault)), set()
+        for index, node in enumerate(self.cutter.table):
+            kind = (node.op_type, *(info.dtype for info in node.inputs))
+            if node.op_type not in refused and node.op_type != "Constant" and kind not in tried:
+                tried.add(kind)
+                self.lab.step("looking for other unsupported operators")
+                piece = self.cutter.cut([index], self.truth, fixed_shapes=True)
+                fault = self._attempt(piece).fault if piece.outputs else None
+                refused.update({node.op_type} & set(operators_of(fault) if fault else ()))
+        return sorted(refused)
+
+    def feeds(self, piece: Piece) -> list[Arrays]:
+        others = [truth for truth in self.other_truths if piece.feed.keys() <= truth.keys()]
+        feeds = [{name: truth[name] for name in piece.feed} for truth in others]
+        return [piece.feed, *(() if piece.has_fixed_shapes else feeds)]
+
+    def _smaller(self, nodes: Sequence[int]) -> Iterator[Sequence[int]]:
+        """Halves first. Then ever smaller cuts at the ends, for a fault that spans the middle."""
+        count = len(nodes)
+        yield from (nodes[: count // 2], nodes[count // 2 :])
+        if count >= 4:
+            yield nodes[count // 4 : -(count // 4)]
+        cut = count // 4
+        while cut > 1:
+            yield from (nodes[:-cut], nodes[cut:])
+            cut //= 2
+        if count > _ONE_BY_ONE:
+            # Nodes that are far apart in the file can still be neighbours in the graph.
+            size = -(-count // 8)
+            yield from ([*nodes[:i], *nodes[i + size :]] for i in range(size, count - size, size))
+            yield from (nodes[:-1], nodes[1:])
+        elif count > 2:
+            yield from ([*nodes[:i], *nodes[i + 1 :]] for i in range(count))
+
+    def _given(self, nodes: Sequence[int]) -> Arrays:
+        made = set(self.cutter.tensors_of(nodes))
+        return {name: value for name, value in self.truth.items() if name not in made}
+
+    def _fails(self, nodes: Sequence[int], *, fixed_shapes: bool = False) -> bool:
+        self.lab.step(f"narrowed down to {len(self.nodes)} of {len(self.cutter.table)} nodes")
+        piece = self.cutter.cut(nodes, self.truth, fixed_shapes=fixed_shapes)
+        if not piece.outputs:
+            return False
+        attempt = self._attempt(piece)
+        if self.fault.cause is Cause.MISMATCH:
+            actual = dict(zip(piece.outputs, attempt.outputs or (), strict=False))
+            fails = largest_deviation(actual, self.truth) > self.threshold
+        else:
+            fails = attempt.fault is not None and is_same_fault(attempt.fault, self.fault)
+        if fails:
+            self.nodes, self.piece = nodes, piece
+        return fails
+
+    def _attempt(self, piece: Piece) -> Attempt:
+        with self.lab.saved(piece) as path:
+            return self.lab.attempt(
+                self.worker, path, self.feeds(piece), until=self.fault.stage, patience=self.patience
+            )
+
+
+def operators_of(fault: Fault) -> list[str]:
+    return fault.operator.split(", ") if fault.operator else []
+
+
+def is_same_fault(found: Fault, original: Fault) -> bool:
+    """A piece may fail for a reason of its own, and following that would end at the wrong node."""
+    if (found.stage, found.cause) != (original.stage, original.cause):
+        return False
+    if not set(operators_of(found)) <= set(operators_of(original)):
+        return False
+    lines = 1 if found.cause.is_fatal else 2
+    return set(_gist(found)[:lines]) <= set(_gist(original))
+
+
+def _gist(fault: Fault) -> list[str]:
+    """The words of each line, without the names, numbers and types that change with the cut."""
+    text = re.sub(r"'[^']*'|\([^()]*\)|\[[^\[\]]*\]|\S*[\d/_]\S*", " ", fault.message)
+    operators = set(operators_of(fault))
+    lines = (
+        [w for w in re.findall(r"[A-Za-z]+", line) if w not in operators]
+        for line in text.splitlines()
+    )
+    return [" ".join(words[:14]) for words in lines]
+
+
+def _strays(actual: Array, true: Array | None) -> bool:
+    """By relative error alone, which sees the small values that a later node magnifies."""
+    if true is None or actual.shape != true.shape:
+        return true is not None
+    rtol = default_factor(true) if is_float(true) else 0
+    return not np.allclose(actual.astype(float), true.astype(float), rtol, 0, equal_nan=True)

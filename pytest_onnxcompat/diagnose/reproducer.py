@@ -1,0 +1,85 @@
+"""`reproduce.py`: a script that shows a fault without this plugin, torch or the test."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ..backends.base import Backend
+from ..backends.ort import OPTIMIZATION_LEVELS, OrtBackend
+from ..backends.trt import TrtBackend
+from ..backends.tvm import TvmBackend
+from ..backends.worker import pickle_backend
+from ..compare import Arrays
+from ..result import Cell, Stage
+
+_KINDS = {OrtBackend: "ort", TvmBackend: "tvm", TrtBackend: "trt"}
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, "."),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+# Everything that enters the script goes through this, so that no name or message can be code.
+_TEMPLATES.filters["literal"] = ascii
+
+
+def script(
+    cell: Cell,
+    backend: Backend,
+    *,
+    stem: str,
+    operator: str,
+    limits: Mapping[str, tuple[float, float]],
+    feeds: Sequence[Arrays],
+    timeout: float,
+) -> str:
+    kind = "checker" if cell.stage is Stage.VALIDATE else _KINDS.get(type(backend), "custom")
+    options: dict[str, Any] = {}
+    if isinstance(backend, OrtBackend):
+        options = {
+            "providers": [
+                p if isinstance(p, str) else (p[0], dict(p[1])) for p in backend.providers
+            ],
+            "level": OPTIMIZATION_LEVELS[backend.optimization],
+            "libraries": [str(Path(path).absolute()) for path in backend.custom_op_libraries],
+        }
+    elif isinstance(backend, TrtBackend):
+        options = {
+            "libraries": [str(Path(path).absolute()) for path in backend.plugin_libraries],
+            "shapes": {
+                name: [feed[name].shape for feed in feeds] for feed in feeds[:1] for name in feed
+            },
+        }
+    if kind == "custom":
+        pickled, module_files = pickle_backend(backend)
+        options = {"start": (pickled, module_files, [str(entry) for entry in sys.path])}
+    return _TEMPLATES.get_template("reproduce.py.jinja").render(
+        cell=cell,
+        backend=backend,
+        kind=kind,
+        stem=stem,
+        operator=operator,
+        limits=dict(limits),
+        timeout=timeout,
+        **options,
+    )
+
+
+def reproduces(path: Path, cell: Cell, timeout: float) -> bool:
+    try:
+        done = subprocess.run(
+            [sys.executable, path],
+            capture_output=True,
+            stdin=subprocess.DEVNULL,
+            timeout=timeout,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        return False
+    return done.returncode == 1 and f": {cell.cause} at stage {cell.stage}".encode() in done.stdout

@@ -1,0 +1,154 @@
+"""Cutting a runnable piece out of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from .model import node_inputs, read_model
+from .nodes import node_table, value_types
+
+Values = Mapping[str, NDArray[Any]]
+_INLINE_BYTES = 1 << 30  # protobuf's own limit is 2 GB
+_NOT_TENSORS = (
+    "SequenceConstruct",
+    "SequenceEmpty",
+    "SequenceErase",
+    "SequenceInsert",
+    "SequenceMap",
+    "SplitToSequence",
+    "Optional",
+)
+
+
+@dataclass(frozen=True)
+class Piece:
+    nodes: tuple[int, ...]  # positions in the whole graph
+    model: onnx.ModelProto
+    feed: Values
+    outputs: tuple[str, ...]
+    has_fixed_shapes: bool
+
+    def save(self, path: Path) -> Path:
+        if sum(len(weight.raw_data) for weight in self.model.graph.initializer) < _INLINE_BYTES:
+            onnx.save(self.model, path)
+        else:
+            data = path.with_name(f"{path.name}.data")
+            data.unlink(missing_ok=True)  # onnx would append to it
+            onnx.save(self.model, path, save_as_external_data=True, location=data.name)
+            onnx.load_external_data_for_model(self.model, str(path.parent))
+        return path
+
+
+class Cutter:
+    def __init__(self, path: Path, modules: Mapping[str, str]) -> None:
+        self.model = model = read_model(path)
+        self.types = value_types(model)
+        self.table = node_table(model, modules, self.types)
+        onnx.load_external_data_for_model(model, str(path.parent))
+        self._nodes = list(model.graph.node)
+        self._reads = [node_inputs(node) for node in self._nodes]
+        self._weights = {weight.name: weight for weight in model.graph.initializer}
+        self.producers = {name: i for i, n in enumerate(self._nodes) for name in n.output if name}
+        # Runtimes treat constants and sizes differently from data, so a cut must keep them such.
+        self._constants = set(self._weights)
+        self._sizes: set[str] = set()
+        for node, reads in zip(self._nodes, self._reads, strict=True):
+            if self._constants.issuperset(reads):
+                self._constants.update(node.output)
+            elif node.op_type in ("Shape", "Size") or all(
+                name in self._sizes or name in self._constants for name in reads
+            ):
+                self._sizes.update(node.output)
+
+    def ancestors(self, names: Iterable[str], stop_at: Collection[str] = ()) -> list[int]:
+        """The nodes that these values need, in the graph's order."""
+        found: set[int] = set()
+        pending = list(names)
+        while pending:
+            name = pending.pop()
+            index = self.producers.get(name)
+            if index is not None and index not in found and name not in stop_at:
+                found.add(index)
+                pending += self._reads[index]
+        return sorted(found)
+
+    def is_data(self, name: str) -> bool:
+        return name not in self._constants and name not in self._sizes
+
+    def reads(self, nodes: Iterable[int]) -> list[str]:
+        return list(dict.fromkeys(name for index in nodes for name in self._reads[index]))
+
+    def tensors_of(self, nodes: Iterable[int]) -> list[str]:
+        """What these nodes produce, without sequences and the like."""
+        names = (
+            n
+            for i in nodes
+            if self._nodes[i].op_type not in _NOT_TENSORS
+            for n in self._nodes[i].output
+        )
+        return [n for n in names if n and (n not in self.types or self.types[n].dtype)]
+
+    def cut(
+        self,
+        nodes: Sequence[int],
+        values: Values,
+        *,
+        outputs: Sequence[str] | None = None,
+        fixed_shapes: bool = False,
+    ) -> Piece:
+        """These nodes, fed from `values`, with whatever they need that is not in there.
+
+        Only values that no node of the piece reads become outputs, so that fusions still happen.
+        """
+        given = {name for name in values if fixed_shapes or name not in self._sizes}
+        members = sorted({*nodes, *self.ancestors(self.reads(nodes), stop_at=given)})
+        reads = self.reads(members)
+        made = {name for index in members for name in self._nodes[index].output}
+        if outputs is None:
+            outputs = [name for name in self.tensors_of(nodes) if name not in reads]
+        feed, weights = {}, []
+        for name in (name for name in reads if name not in made):
+            if name in self._weights:
+                weights.append(self._weights[name])
+            elif not self.is_data(name):
+                weights.append(numpy_helper.from_array(values[name], name))
+            else:
+                feed[name] = values[name]
+        model = onnx.ModelProto(
+            ir_version=max(self.model.ir_version, 4),  # before that, weights had to be inputs too
+            opset_import=self.model.opset_import,
+            functions=self.model.functions,
+        )
+        graph = model.graph
+        graph.name = "piece"
+        graph.node.extend(self._nodes[index] for index in members)
+        graph.initializer.extend(weights)
+        graph.input.extend(self._input(name, array, fixed_shapes) for name, array in feed.items())
+        graph.output.extend(self._output(name, values.get(name)) for name in outputs)
+        return Piece(tuple(members), model, feed, tuple(outputs), fixed_shapes)
+
+    def _input(self, name: str, array: NDArray[Any], fixed_shapes: bool) -> onnx.ValueInfoProto:
+        declared = self.types[name].shape if name in self.types else None
+        is_usable = declared is not None and len(declared) == array.ndim and not fixed_shapes
+        shape = [
+            actual if isinstance(size, int) else size
+            for size, actual in zip(
+                declared if declared and is_usable else array.shape, array.shape, strict=True
+            )
+        ]
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(array.dtype), shape
+        )
+
+    def _output(self, name: str, array: NDArray[Any] | None) -> onnx.ValueInfoProto:
+        if array is None:
+            return onnx.ValueInfoProto(name=name)  # the runtime works out the type
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        return helper.make_tensor_value_info(name, kind, [None] * array.ndim)

@@ -1,0 +1,157 @@
+"""The baseline's part in a run: reading it, and at the end comparing with it or rewriting it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ..plan import without_variant
+from ..report.baseline import (
+    Baseline,
+    Key,
+    baseline_text,
+    parse_baseline,
+    read_baseline,
+    write_baseline,
+)
+from ..report.files import BadFile, check_writable
+from ..result import Cell, Status
+from ..text import plural
+from .keys import BASELINE_TEXT, SETTINGS
+
+_FILTERS = ("keyword", "markexpr", "deselect", "lf", "stepwise", "ignore", "ignore_glob")
+_LISTED = 10
+
+
+def load_baseline(config: pytest.Config) -> Baseline:
+    """An xdist worker is sent the controller's, since it may not share its disk."""
+    settings = config.stash[SETTINGS]
+    path = settings.baseline
+    if path is None or (
+        settings.updates_baseline and not hasattr(config, "workerinput") and not path.exists()
+    ):
+        return Baseline()
+    if hasattr(config, "workerinput"):
+        return parse_baseline(json.loads(config.workerinput[BASELINE_TEXT]), path)
+    if not path.exists():
+        raise pytest.UsageError(
+            f"there is no baseline {path}: create it with --onnx-baseline-update"
+        )
+    try:
+        return read_baseline(path)
+    except BadFile as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+class BaselineRun:
+    def __init__(self, config: pytest.Config, path: Path) -> None:
+        self._config = config
+        self._path = path
+        self._settings = config.stash[SETTINGS]
+        self._baseline = load_baseline(config)
+        self._is_complete = True
+        self._files_seen: set[str] = set()
+        self.lines: list[str] = []
+        if self._settings.updates_baseline:
+            try:
+                check_writable(path)
+            except BadFile as error:
+                raise pytest.UsageError(f"--onnx-baseline: {error}") from None
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[BASELINE_TEXT] = baseline_text(self._baseline)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._is_complete &= not report.failed
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._files_seen.add(nodeid.partition("::")[0])
+
+    def pytest_deselected(self) -> None:
+        self._is_complete = False
+
+    def finish(self, session: pytest.Session, cells: Sequence[Cell]) -> None:
+        # Under xdist, -x ends the run as an interruption.
+        was_stopped = bool(
+            self._config.getoption("maxfail")
+        ) and session.testsfailed >= self._config.getoption("maxfail")
+        is_finished = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        self._is_complete &= is_finished and not was_stopped
+        gone = self._gone(cells)
+        if changes := self._baseline.changed_versions(cells):
+            self.lines.append(f"changed since the baseline: {', '.join(changes)}")
+        if not self._settings.updates_baseline:
+            self.lines += _listing("in the baseline, but its test is gone", gone)
+        elif is_finished or was_stopped:
+            self._update(cells, gone)
+        else:
+            self.lines.append("the run did not finish, so the baseline is unchanged")
+
+    def _update(self, cells: Sequence[Cell], gone: Collection[Key]) -> None:
+        # Read again, in case a run on another backend has updated it meanwhile.
+        before = read_baseline(self._path) if self._path.exists() else Baseline()
+        after = before.updated(cells, gone)
+        if after != before or not self._path.exists():
+            write_baseline(self._path, after)
+        changed = sum(before.entries.get(key) != entry for key, entry in after.entries.items())
+        failures = sum(entry.status is Status.FAIL for entry in after.entries.values())
+        self.lines += _listing("removed from the baseline, since its test is gone", gone)
+        self.lines.append(
+            f"baseline {self._path.name}: {changed} of {plural(len(after.entries), 'cell')} "
+            f"changed, {plural(failures, 'failure')} recorded"
+        )
+
+    def _gone(self, cells: Sequence[Cell]) -> list[Key]:
+        """Only a run of everything can tell that a test no longer exists."""
+        config = self._config
+        is_filtered = any(config.getoption(name, None) for name in _FILTERS)
+        if is_filtered or not self._is_complete:
+            return []
+        present = {without_variant(cell.model) for cell in cells}
+        # A test that did not get to its end may have more checks than it has shown.
+        ended = (Status.PASS, Status.RAN, Status.BUILT, Status.GAP)
+        tests = {_test_of(cell) for cell in cells}
+        unfinished = tests - {_test_of(cell) for cell in cells if cell.status in ended}
+        unfinished |= {_test_of(c) for c in cells if c.status not in ended and not c.lacks_backend}
+        beginnings = tuple(f"{test}::" for test in unfinished)
+        # The test may make a check on some backends only.
+        backends = {cell.backend for cell in cells if cell.runtime}
+        gone = []
+        for model, backend, runtime in self._baseline.entries:
+            row = without_variant(model)
+            is_open = f"{row}::".startswith(beginnings) or (
+                backend not in backends and row.rpartition("::")[0] in tests
+            )
+            if row not in present and not is_open and self._was_collected(model):
+                gone.append((model, backend, runtime))
+        return gone
+
+    def _was_collected(self, model: str) -> bool:
+        config = self._config
+        file = config.rootpath / model.partition("::")[0]
+        start = (
+            config.rootpath
+            if config.args_source is pytest.Config.ArgsSource.TESTPATHS
+            else config.invocation_params.dir
+        )
+        places = [(start / argument).resolve() for argument in config.args if "::" not in argument]
+        if not any(file.resolve().is_relative_to(place) for place in places):
+            return False
+        # A file that exists and gave no test at all may be ignored by a conftest, or opt-in.
+        return not file.exists() or model.partition("::")[0] in self._files_seen
+
+
+def _test_of(cell: Cell) -> str:
+    return without_variant(cell.model.removesuffix(f"::{cell.name}"))
+
+
+def _listing(what: str, keys: Collection[Key]) -> Iterator[str]:
+    models = list(dict.fromkeys(key[0] for key in keys))
+    yield from (f"{what}: {model}" for model in models[:_LISTED])
+    if len(models) > _LISTED:
+        yield f"and {len(models) - _LISTED} more"

@@ -1,0 +1,112 @@
+"""What changed between two reports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..result import Cell, Stage, Status
+from ..text import one_line, plural
+from .baseline import Failure, grown_error
+from .matrix import cell_text, column_key, in_order, largest_error
+
+
+@dataclass
+class Difference:
+    regressions: list[str] = field(default_factory=list)
+    fixes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    other: list[str] = field(default_factory=list)
+    versions: list[str] = field(default_factory=list)
+
+    def lines(self) -> Iterator[str]:
+        sections = {
+            "regressions": self.regressions,
+            "fixes": self.fixes,
+            "no longer checked": self.unchecked,
+            "other changes": self.other,
+            "versions": self.versions,
+        }
+        for heading, entries in sections.items():
+            if entries:
+                yield f"{heading}:"
+                yield from (f"  {one_line(entry)}" for entry in entries)
+        yield f"{plural(len(self.regressions), 'regression')}, {len(self.fixes)} fixed"
+
+
+def diff(old: Sequence[Cell], new: Sequence[Cell]) -> Difference:
+    found = Difference()
+    versions = set()
+    for before, after in _pairs(old, new):
+        cell = after or before
+        assert cell is not None
+        line = f"{cell.model} on {cell.backend}: {cell_text(before)} -> {cell_text(after)}"
+        if section := _section(found, before, after):
+            failures = ", ".join(sorted(map(str, _failures(after) - _failures(before))))
+            section.append(
+                f"{line}   [{failures}]" if failures and before and before.faults else line
+            )
+        if before and after:
+            earlier = _versions(before)
+            versions |= {
+                f"{n} {earlier[n]} -> {v}"
+                for n, v in _versions(after).items()
+                if earlier.get(n, v) != v
+            }
+    found.versions = sorted(versions)
+    return found
+
+
+def _section(found: Difference, before: Cell | None, after: Cell | None) -> list[str] | None:
+    if after is None or after.status is Status.SKIP:
+        return found.unchecked if before and before.status is not Status.SKIP else None
+    if before is None or before.status is Status.SKIP:
+        return found.regressions if after.status is Status.FAIL else found.other
+    if after.faults:
+        # What worked and no longer does is a regression, even with a new marker to excuse it.
+        if (
+            before.status is Status.BUILT
+            and after.status is Status.GAP
+            and after.stage in (Stage.RUN, Stage.COMPARE)
+        ):
+            return found.other
+        is_new = not _failures(after) <= _failures(before)
+        if not before.faults or (after.status is Status.FAIL and is_new):
+            return found.regressions
+        return (
+            found.other
+            if (before.status, _failures(before)) != (after.status, _failures(after))
+            else None
+        )
+    if after.status is Status.BUILT and before.stage in (None, Stage.RUN, Stage.COMPARE):
+        return None if before.cannot_run and not before.faults else found.unchecked
+    if before.faults:
+        return found.fixes
+    has_grown = grown_error(largest_error(before), largest_error(after))
+    return found.other if before.status is not after.status or has_grown else None
+
+
+def _pairs(old: Sequence[Cell], new: Sequence[Cell]) -> Iterator[tuple[Cell | None, Cell | None]]:
+    """In merged reports a row can have several cells of a backend. The nearest ones pair up."""
+    sides: dict[tuple[str, str], tuple[list[Cell], list[Cell]]] = {}
+    for side, cells in ((1, new), (0, old)):
+        for cell in in_order(cells):
+            sides.setdefault((cell.model, cell.backend), ([], []))[side].append(cell)
+    for earlier, later in sides.values():
+        left = list(earlier)
+        for cell in later:
+            same_column = [c for c in earlier if column_key(c) == column_key(cell)]
+            same_runtime = [c for c in earlier if c.runtime == cell.runtime]
+            partner = (same_column or same_runtime or earlier)[-1] if earlier else None
+            left = [c for c in left if c is not partner]
+            yield partner, cell
+        yield from ((cell, None) for cell in left)
+
+
+def _failures(cell: Cell | None) -> set[Failure]:
+    return set(map(Failure.of, cell.faults)) if cell else set()
+
+
+def _versions(cell: Cell) -> dict[str, str]:
+    runtime = {cell.runtime: cell.runtime_version} if cell.runtime and cell.runtime_version else {}
+    return {"python": cell.environment.python, **cell.environment.packages, **runtime}

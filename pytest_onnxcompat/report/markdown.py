@@ -1,0 +1,71 @@
+"""The matrix in Markdown, for a README or a pull request."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from ..result import Cell
+from ..text import one_line, plural
+from .account import account
+from .matrix import Matrix, Row, build_matrix, cell_text
+from .remarks import remarks, unchecked
+
+_ACCOUNTS = 20
+
+
+def to_markdown(cells: Sequence[Cell], most_rows: int | None = None) -> str:
+    """Beyond `most_rows`, only rows that need attention are listed."""
+    matrix = build_matrix(cells)
+    if not matrix.rows:
+        return "No conversion was checked.\n"
+    rows: Sequence[Row] = matrix.rows
+    if most_rows is not None and len(rows) > most_rows:
+        rows = [row for row in rows if row.needs_attention][:most_rows]
+    return "\n".join(_lines(matrix, rows)) + "\n"
+
+
+def escaped(text: str) -> str:
+    """As text, in a table cell or a list item: no markup, link, mention, emoji or formula."""
+    special = r"[\\`*\[\]<>&|~$!#]|^[-+=]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])"
+    text = re.sub(special, lambda found: f"\\{found[0]}", one_line(text))
+    text = re.sub(r"^(\d+)([.)])", r"\1\\\2", text)
+    # GitHub finds these in the text after escapes are resolved, so only a break between helps.
+    return re.sub(r"(@(?=\w)|:(?=//|\w+:(?!:))|(?<=www)\.)", r"\1<span></span>", text)
+
+
+def _lines(matrix: Matrix, rows: Sequence[Row]) -> Iterator[str]:
+    yield _table_row(["model", *(escaped(column.heading) for column in matrix.columns)])
+    yield _table_row(["---"] * (len(matrix.columns) + 1))
+    for row in rows:
+        yield _table_row([escaped(row.label), *map(_cell, row.cells)])
+    totals = (matrix.totals(index).items() for index in range(len(matrix.columns)))
+    yield _table_row(["**total**", *(", ".join(f"{n} {s}" for s, n in t) for t in totals)])
+    if hidden := len(matrix.rows) - len(rows):
+        yield from ("", f"{plural(hidden, 'more row')} left out.")
+    for line in unchecked(matrix):
+        yield from ("", escaped(line))
+    red = [cell for row in rows for cell in row.cells if cell and cell.status.is_red]
+    if red:
+        yield from ("", "**Failures**")
+    for cell in red[:_ACCOUNTS]:
+        # Indented, not fenced: no content can end such a block.
+        yield from (
+            "",
+            textwrap.indent(account(cell).replace("\u2028", " ").replace("\u2029", " "), "    "),
+        )
+    if len(red) > _ACCOUNTS:
+        yield from ("", f"{len(red) - _ACCOUNTS} more are in the JSON and HTML reports.")
+    for heading, section in remarks(matrix, rows).items():
+        yield from ("", f"**{heading.capitalize()}**", "")
+        yield from (f"- {escaped(str(remark))}" for remark in section)
+
+
+def _cell(cell: Cell | None) -> str:
+    text = escaped(cell_text(cell))
+    return f"**{text}**" if cell and cell.status.is_red else text
+
+
+def _table_row(entries: Sequence[str]) -> str:
+    return f"| {' | '.join(entries)} |"
