@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import faulthandler
+import gc
 import importlib.util
 import io
 import os
@@ -18,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..collector import collector_paused
 from ..result import Runtime, TensorInfo
 from ..text import describe_error, excerpt
 from .base import Backend, BackendUnavailable, BrokenInstallation, Feed, Refusal
@@ -62,8 +64,11 @@ class _Server:
         self.models: dict[int, Any] = {}
 
     def start(self, pickled: bytes, module_files: Mapping[str, str], path: list[str]) -> Runtime:
-        self.backend = restore_backend(pickled, module_files, path)
-        return self.backend.start()
+        with collector_paused():
+            self.backend = restore_backend(pickled, module_files, path)
+            runtime = self.backend.start()
+        gc.freeze()  # what has been imported stays for good, and need never be walked
+        return runtime
 
     def load(self, handle: int, path: Path, cache: EngineCache | None) -> Sequence[TensorInfo]:
         backend = self.backend

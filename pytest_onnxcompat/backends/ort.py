@@ -130,12 +130,13 @@ def _to_value(array: NDArray[Any]) -> Any:
 
 
 def _to_array(value: Any) -> NDArray[Any]:
-    import ml_dtypes
     import numpy as np
 
     if not value.is_tensor():
         raise Refusal(f"an output is a {value.data_type()}, and only tensors can be compared")
     if value.data_type() != "tensor(bfloat16)":
         return np.array(value.numpy())
+    import ml_dtypes  # slow to import, and rarely needed
+
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     return np.frombuffer(data, ml_dtypes.bfloat16).reshape(value.shape())

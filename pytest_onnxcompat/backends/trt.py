@@ -71,6 +71,8 @@ class TrtBackend(Backend):
         return any(map(find_spec, (CLASSIC, RTX)))
 
     def start(self) -> Runtime:
+        import onnx  # noqa: F401 (now, while the first model is still being exported)
+
         return self._library().runtime
 
     def load(self, path: Path) -> _Model:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from ..environment import installed_version
 from ..result import Runtime
 from ..text import describe_error
 from .base import Backend, Feed, Refusal
+from .cache import EngineCache, engine_key, graph_digest
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -31,7 +33,9 @@ class _Model:
     input_names: list[str]
     output_types: list[Any]
     imported: dict[_Shapes | None, Any] = field(default_factory=dict)
-    executables: dict[_Shapes | None, Any] = field(default_factory=dict)
+    machines: dict[_Shapes | None, Any] = field(default_factory=dict)
+    cache: EngineCache | None = None
+    digest: str = ""  # of the graph, where there is a cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,49 +63,114 @@ class TvmBackend(Backend):
         return Runtime("apache-tvm", installed_version("apache-tvm") or tvm.__version__)
 
     def load(self, path: Path) -> _Model:
-        import onnx
-
-        graph = onnx.load(path, load_external_data=False).graph
-        weights = {weight.name for weight in graph.initializer}
-        model = _Model(
-            path,
-            [value.name for value in graph.input if value.name not in weights],
-            [value.type.tensor_type.elem_type for value in graph.output],
-        )
-        if not self.static_shapes:
-            model.imported[None] = _import(model, None)
-        return model
+        return self._imported(_read(path))
 
     def compile(self, loaded: _Model, feeds: Sequence[Feed]) -> _Model:
         for feed in feeds:
-            self._executable(loaded, feed)
+            self._machine(loaded, feed)
         return loaded
 
     def run(self, engine: _Model, feed: Feed) -> Sequence[NDArray[Any]]:
         import tvm
 
         device = self._device()
-        machine = tvm.relax.VirtualMachine(self._executable(engine, feed), device)
-        result = machine["main"](*(tvm.runtime.tensor(feed[n], device) for n in engine.input_names))
+        inputs = (tvm.runtime.tensor(feed[name], device) for name in engine.input_names)
+        result = self._machine(engine, feed)["main"](*inputs)
         outputs = [result] if len(engine.output_types) == 1 else list(result)
         return list(map(_to_array, outputs, engine.output_types))
 
-    def _executable(self, model: _Model, feed: Feed) -> Any:
+    def _load_with_cache(self, path: Path, cache: EngineCache) -> _Model:
+        # No key knows of a subclass's code, of changes to a source build, or of another device.
+        is_known = type(self) is TvmBackend and installed_version("apache-tvm")
+        if not is_known or not self._is_for_cpu():
+            return self.load(path)
+        model = _read(path)
+        model.cache, model.digest = cache, graph_digest(path)
+        if not self.static_shapes and (machine := self._cached_machine(model, None)):
+            model.machines[None] = machine
+            return model
+        return self._imported(model)
+
+    def _imported(self, model: _Model) -> _Model:
+        if not self.static_shapes:
+            model.imported[None] = _import(model, None)
+        return model
+
+    def _machine(self, model: _Model, feed: Feed) -> Any:
+        shapes = tuple(feed[n].shape for n in model.input_names) if self.static_shapes else None
+        if shapes not in model.machines:
+            cached = self._cached_machine(model, shapes) if self.static_shapes else None
+            model.machines[shapes] = cached or self._compiled_machine(model, shapes)
+        return model.machines[shapes]
+
+    def _compiled_machine(self, model: _Model, shapes: _Shapes | None) -> Any:
         import tvm
 
-        shapes = tuple(feed[n].shape for n in model.input_names) if self.static_shapes else None
-        if shapes not in model.executables:
-            module = model.imported.pop(shapes, None) or _import(model, shapes)
-            module = tvm.relax.transform.DecomposeOpsForInference()(module)
-            model.executables[shapes] = tvm.compile(
-                module, target=self.target, relax_pipeline=self.pipeline
-            )
-        return model.executables[shapes]
+        module = model.imported.pop(shapes, None) or _import(model, shapes)
+        module = tvm.relax.transform.DecomposeOpsForInference()(module)
+        executable = tvm.compile(module, target=self.target, relax_pipeline=self.pipeline)
+        # Running from the library spares generating the machine code a second time, in memory.
+        library = _as_library(executable) if model.cache else None
+        if model.cache and library and (machine := self._machine_from(library)):
+            model.cache.put(self._cache_key(model, shapes), library)
+            return machine
+        return tvm.relax.VirtualMachine(executable, self._device())
+
+    def _cached_machine(self, model: _Model, shapes: _Shapes | None) -> Any:
+        library = model.cache.get(self._cache_key(model, shapes)) if model.cache else None
+        return self._machine_from(library) if library else None
+
+    def _machine_from(self, library: bytes) -> Any:
+        import tvm
+
+        try:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                path = Path(folder, "model.so")
+                path.write_bytes(library)
+                return tvm.relax.VirtualMachine(tvm.runtime.load_module(str(path)), self._device())
+        except Exception:  # as where temporary files may not be executed
+            return None
+
+    def _cache_key(self, model: _Model, shapes: _Shapes | None) -> str:
+        versions = map(installed_version, ("apache-tvm", "apache-tvm-ffi", "onnx"))
+        return engine_key(model.digest, self, *versions, shapes)
+
+    def _is_for_cpu(self) -> bool:
+        import tvm
+
+        return bool(tvm.target.Target(self.target).kind.name == "llvm")
 
     def _device(self) -> Any:
         import tvm
 
         return tvm.device(tvm.target.Target(self.target).get_target_device_type())
+
+
+def _read(path: Path) -> _Model:
+    import onnx
+
+    graph = onnx.load(path, load_external_data=False).graph
+    weights = {weight.name for weight in graph.initializer}
+    return _Model(
+        path,
+        [value.name for value in graph.input if value.name not in weights],
+        [value.type.tensor_type.elem_type for value in graph.output],
+    )
+
+
+def _as_library(executable: Any) -> bytes | None:
+    """None without a C compiler, which TVM needs as a linker."""
+    from tvm.support import cc
+
+    if not cc.get_cc():
+        return None
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.so")
+            executable.export_library(str(path))
+            return path.read_bytes()
+    except Exception:
+        return None
 
 
 def _import(model: _Model, shapes: _Shapes | None) -> Any:

@@ -17,6 +17,7 @@ import onnx
 import torch
 
 from ..case import Case, Trace
+from ..collector import collector_paused
 from ..compare import Array, Arrays, Comparison, compare_outputs
 from ..graph.model import Graph
 from ..graph.validate import check_graph
@@ -112,7 +113,10 @@ class Conversion:
         source, path = self.request.source, folder / "model.onnx"
         if isinstance(source, ExportSettings):
             names = self._requested_names(source)
-            return path, export(self.eager, self.example.outputs, self.axes, source, names, path)
+            with collector_paused():
+                return path, export(
+                    self.eager, self.example.outputs, self.axes, source, names, path
+                )
         if isinstance(source, onnx.ModelProto):
             # Saving with external data moves the weights out of the message, hence the copy.
             onnx.save(copy.deepcopy(source), path, save_as_external_data=True, location="weights")

@@ -13,6 +13,7 @@ import pytest
 
 from ..backends.base import Backend
 from ..backends.cache import EngineCache
+from ..collector import collector_paused
 from ..plan import Plan
 from ..report.account import account
 from ..report.json_report import to_json
@@ -68,7 +69,7 @@ class ItemHooks:
         plan = self._plans[item]
         while self._to_launch:  # they start while torch is imported and the first model exported
             self._workshop.workers[self._to_launch.pop()].launch()
-        with warnings.catch_warnings(action="ignore"):  # some come from merely importing torch
+        with warnings.catch_warnings(action="ignore"), collector_paused():  # torch warns on import
             from ..export.eager import fair_share_of_cores
             from ..trial import Trial
         item.stash[TRIAL] = Trial(plan, self._workshop)

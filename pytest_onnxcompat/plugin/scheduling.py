@@ -26,21 +26,27 @@ class _ByTest(LoadScopeScheduling):  # type: ignore[misc]
 
     def remove_node(self, node: Any) -> str | None:
         # The base class would run the item that killed its worker again, until no worker is left.
-        for group in self.assigned_work[node].values():
-            if crashed := next((item for item, is_done in group.items() if not is_done), None):
-                group[crashed] = True
-                self._requeue(node)
-                return str(crashed)
-        result: str | None = super().remove_node(node)
-        return result
-
-    def _requeue(self, node: Any) -> None:
         workload = self.assigned_work.pop(node)
-        self.workqueue.update(
-            {s: group for s, group in workload.items() if not all(group.values())}
-        )
+        pending = [(s, item) for s, group in workload.items() for item in group if not group[item]]
+        for scope, item in pending[1:]:
+            self.workqueue.setdefault(scope, {})[item] = False
+        if not pending:
+            return None
         for other in self.assigned_work:
             self._reschedule(other)
+        return str(pending[0][1])
+
+    def _reschedule(self, node: Any) -> None:
+        super()._reschedule(node)
+        # A worker holds its last item back until it knows of a next one, or is told to end.
+        if node in self.registered_collections and self._pending_of(self.assigned_work[node]) == 1:
+            super()._reschedule(node)
+
+    def mark_test_pending(self, item: str) -> None:
+        """pytest-rerunfailures asks for this after a crash."""
+        self.workqueue.setdefault(self._split_scope(item), {})[item] = False
+        for node in self.assigned_work:
+            self._reschedule(node)
 
 
 class Scheduler:
@@ -55,11 +61,11 @@ class Scheduler:
         for scheduler in [self._chosen] if self._chosen else [self._plain, self._grouping]:
             scheduler.add_node(node)
 
-    def add_node_collection(self, node: Any, collection: Sequence[str]) -> None:
+    def add_node_collection(self, node: Any, collection: Sequence[str], *rest: Any) -> None:
         if self._chosen is None:
             has_groups = len(set(map(self._grouping._split_scope, collection))) < len(collection)
             self._chosen = self._grouping if has_groups else self._plain
-        self._chosen.add_node_collection(node, collection)
+        self._chosen.add_node_collection(node, collection, *rest)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._chosen or self._plain, name)

@@ -1,0 +1,14 @@
+"""The same work as a pytest suite. WORKLOAD and PROBES come from the environment."""
+
+import os
+
+import pytest
+
+from benchmarks.workloads import builders
+
+BUILDERS = builders(os.environ.get("WORKLOAD", "20"))
+
+
+@pytest.mark.parametrize("build", BUILDERS, ids=map(str, range(len(BUILDERS))))
+def test_model(onnx_compat, build):
+    onnx_compat.check(*build(), auto_probes="PROBES" in os.environ)

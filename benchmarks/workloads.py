@@ -1,0 +1,71 @@
+"""The models that the speed benchmarks convert, each as a module and its arguments."""
+
+import torch
+from torch import nn
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+class Attention(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.qkv, self.norm = nn.Linear(width, 3 * width), nn.LayerNorm(width)
+
+    def forward(self, x):
+        query, key, value = self.qkv(x).chunk(3, -1)
+        return self.norm(x + (query @ key.transpose(1, 2) / 4).softmax(-1) @ value)
+
+
+def small(number):
+    """In turn a three-layer CNN, a perceptron, an attention layer and a small decoder."""
+    torch.manual_seed(number)
+    width = 8 + 2 * (number // 4 % 5)
+    if number % 4 == 0:
+        layers = [nn.Conv2d(3, width, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(width, width, 3)]
+        layers += [nn.BatchNorm2d(width), nn.ReLU(), nn.Conv2d(width, 4, 1)]
+        return nn.Sequential(*layers), (torch.randn(2, 3, 16, 16),)
+    if number % 4 == 1:
+        layers = [nn.Linear(12, width), nn.GELU(), nn.Linear(width, width), nn.Tanh()]
+        return nn.Sequential(*layers, nn.Linear(width, 3), nn.Softmax(-1)), (torch.randn(4, 12),)
+    if number % 4 == 2:
+        return Attention(width), (torch.randn(2, 6, width),)
+    layers = [nn.ConvTranspose2d(4, width, 2, 2), nn.LeakyReLU(), nn.Upsample(scale_factor=2)]
+    return nn.Sequential(*layers, nn.Conv2d(width, 1, 3), nn.Sigmoid()), (torch.randn(1, 4, 6, 6),)
+
+
+class Positional(nn.Module):
+    """A transformers model as a plain module, so that every tool can call it alike."""
+
+    def __init__(self, name, *parameters):
+        from transformers import AutoModel
+
+        super().__init__()
+        self.net, self.names = AutoModel.from_pretrained(name), parameters
+
+    def forward(self, *tensors):
+        return self.net(**dict(zip(self.names, tensors, strict=True))).pooler_output
+
+
+def minilm():
+    torch.manual_seed(0)
+    mask = torch.arange(16) < torch.tensor([[16], [11]])
+    tokens = torch.randint(1000, 20000, (2, 16))
+    return Positional(MINILM, "input_ids", "attention_mask"), (tokens, mask.long())
+
+
+def resnet50():
+    torch.manual_seed(0)
+    return Positional("microsoft/resnet-50", "pixel_values"), (torch.randn(1, 3, 224, 224),)
+
+
+def heavy():
+    """500 MB of weights."""
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(3536, 3536) for _ in range(10))), (torch.randn(1, 3536),)
+
+
+def builders(name):
+    """`name` is that of a function above, or the number of small models."""
+    if name.isdecimal():
+        return [lambda number=number: small(number) for number in range(int(name))]
+    return [{"minilm": minilm, "resnet50": resnet50, "heavy": heavy}[name]]
