@@ -4,7 +4,13 @@ import torch
 from models.tagger import ListTagger, Tagger
 
 
-@pytest.mark.onnx_gap("tvm", stage="load", match="LSTM", reason="Relax has no LSTM importer")
+@pytest.mark.onnx_gap(
+    "tvm",
+    stage="load",
+    match="LSTM",
+    affects="apache-tvm<0.28",
+    reason="Relax has no LSTM importer",
+)
 @pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
 def test_tagger(onnx_compat, exporter):
     tokens, adjacency = torch.randint(100, (4, 7)), torch.ones(4, 4).tril()

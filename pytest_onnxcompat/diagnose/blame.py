@@ -177,7 +177,7 @@ def _same(subject: Subject, one: Sequence[Array] | None, other: Sequence[Array] 
 
 def _names(votes: Sequence[Vote]) -> str:
     """One name for each family."""
-    return _listed({vote.voter.family: vote.voter.name for vote in reversed(votes)}.values())
+    return _listed({vote.voter.family: vote.voter.name for vote in votes}.values())
 
 
 def _listed(names: Iterable[str]) -> str:

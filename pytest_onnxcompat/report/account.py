@@ -154,7 +154,7 @@ def _pattern(fault: Fault) -> str | None:
     operator = (fault.operator or "").partition(",")[0]
     if operator and operator in fault.message:
         return operator
-    words = re.search(r"[\w' ]{8,50}(?![\w'])", fault.message)
+    words = re.search(r"\w+ [\w' ]{6,50}(?![\w'])", fault.message)
     return words[0].strip() if words and fault.cause is Cause.ERROR else None
 
 

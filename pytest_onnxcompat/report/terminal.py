@@ -14,7 +14,7 @@ from .matrix import Matrix, Row, build_matrix, cell_text
 from .remarks import remarks, unchecked
 
 Paint = Callable[[str, Status], str]
-_SCREENFUL = 40  # rows
+_SCREENFUL = 50  # rows
 _GUTTER = 2
 _NARROWEST_LABEL = 16
 

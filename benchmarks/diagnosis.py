@@ -1,0 +1,144 @@
+"""How often a diagnosis is right, and how long it takes beside `polygraphy debug reduce`."""
+
+import copy
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import torch
+from torch import nn
+
+from benchmarks.harness import open_workshop, run_check
+from benchmarks.known_faults import CULPRIT, known_faults
+from benchmarks.with_polygraphy import POLYGRAPHY, prepare
+from benchmarks.workloads import minilm
+from pytest_onnxcompat import OrtBackend
+from pytest_onnxcompat.export.exporters import quietly
+
+PLANTED = "net.encoder.layer.3.intermediate.intermediate_act_fn"
+
+
+def accuracy():
+    tally = Counter()
+    with open_workshop() as workshop:  # only the failing backend counts as selected
+        for name, fault in known_faults().items():
+            arguments = fault.arguments()
+            for backend, blame in fault.blame.items():
+                found = run_check(workshop, f"::{name}", backend, **arguments).diagnosis
+                answers = (found.blame, found.module)
+                is_wrong = answers[0] not in (blame, "unknown") or answers[1] not in (CULPRIT, None)
+                result = (
+                    "right" if answers == (blame, CULPRIT) else "WRONG" if is_wrong else "unknown"
+                )
+                tally[result] += 1
+                print(
+                    f"{result:<8}{name} on {backend}:",
+                    *answers,
+                    found.op_type,
+                    flush=True,
+                )
+    print(dict(tally))
+
+
+class TanhGeluWhenExported(nn.Module):
+    def forward(self, x):
+        return nn.functional.gelu(
+            x, approximate="tanh" if torch.compiler.is_exporting() else "none"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TanhGeluRuntime(OrtBackend):
+    """onnxruntime with one wrong kernel."""
+
+    def load(self, path):
+        model = onnx.load(path)
+        for node in model.graph.node:
+            if node.op_type == "Gelu" and any(
+                PLANTED in entry.value for entry in node.metadata_props
+            ):
+                node.ClearField("attribute")
+                node.attribute.append(onnx.helper.make_attribute("approximate", "tanh"))
+        import onnxruntime
+
+        return onnxruntime.InferenceSession(model.SerializeToString())
+
+
+def speed():
+    from benchmarks.diagnosis import TanhGeluRuntime  # a worker cannot import __main__
+
+    healthy, args = minilm()
+    faulty = copy.deepcopy(healthy)
+    faulty.set_submodule(PLANTED, TanhGeluWhenExported())
+    backends = {"ort": OrtBackend(), "planted": TanhGeluRuntime()}
+    for backend, model in (("ort", faulty), ("planted", healthy)):
+        with open_workshop(backends) as workshop:
+            cell = run_check(workshop, "::minilm", backend, model, args, auto_probes=False)
+        found, seconds = cell.diagnosis, cell.seconds
+        print(
+            f"MiniLM, {found.blame}'s fault: {found.op_type} in {found.module}, in "
+            f"{seconds['diagnose']:.1f} s = {seconds['diagnose'] / seconds['export']:.2f} exports",
+            found.notes,
+            flush=True,
+        )
+    with tempfile.TemporaryDirectory() as name:
+        polygraphy_reduce(healthy, faulty, args, Path(name), seconds["export"])
+
+
+def polygraphy_reduce(healthy, faulty, args, folder, export_seconds):
+    """Its workflow needs a graph that is known to be good, for every tensor's true value."""
+    with quietly():
+        for name, model in (("good", healthy), ("bad", faulty)):
+            (folder / name).mkdir()
+            prepare(model, args, folder / name)
+
+    def polygraphy(*arguments):
+        subprocess.run([*POLYGRAPHY, *arguments], cwd=folder, capture_output=True, check=True)
+
+    started = time.perf_counter()
+    polygraphy(
+        "run",
+        "good/model.onnx",
+        "--onnxrt",
+        "--onnx-outputs",
+        "mark",
+        "all",
+        "--load-inputs",
+        "good/in.json",
+        "--save-outputs",
+        "golden.json",
+    )
+    polygraphy("data", "to-input", "good/in.json", "golden.json", "-o", "layerwise.json")
+    polygraphy(
+        "debug",
+        "reduce",
+        "bad/model.onnx",
+        "-o",
+        "reduced.onnx",
+        "--load-inputs",
+        "good/in.json",
+        "--check",
+        *POLYGRAPHY,
+        "run",
+        "polygraphy_debug.onnx",
+        "--onnxrt",
+        "--load-inputs",
+        "layerwise.json",
+        "--load-outputs",
+        "golden.json",
+    )
+    seconds = time.perf_counter() - started
+    nodes = [node.op_type for node in onnx.load(folder / "reduced.onnx").graph.node]
+    print(
+        f"polygraphy debug reduce: {len(nodes)} nodes {nodes[:8]}, "
+        f"in {seconds:.0f} s = {seconds / export_seconds:.0f} exports"
+    )
+
+
+if __name__ == "__main__":
+    accuracy()
+    speed()

@@ -1,0 +1,56 @@
+"""Merging and rendering as the number of cells grows."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from pytest_onnxcompat.cli import main
+from pytest_onnxcompat.report.json_report import to_json
+from pytest_onnxcompat.result import Cause, Cell, Environment, Fault, OutputResult, Stage, Status
+
+ENVIRONMENT = Environment("3.11.7", {"torch": "2.13.0"})
+
+
+def shard(backend, rows):
+    """Made-up cells, of which every tenth fails."""
+    outputs = tuple(
+        OutputResult("y", probe, 1e-6, 1e-6, 0.01, 0, 64) for probe in ("example", "redrawn")
+    )
+    for row in range(rows):
+        fault = Fault(Stage.LOAD, Cause.ERROR, "not supported", operator=f"Op{row % 7}")
+        failed = {
+            "stage": fault.stage,
+            "cause": fault.cause,
+            "message": fault.message,
+            "faults": (fault,),
+        }
+        status, fields = (Status.PASS, {"outputs": outputs}) if row % 10 else (Status.FAIL, failed)
+        yield Cell(
+            f"test_all.py::test_model[{row}]",
+            backend,
+            status,
+            ENVIRONMENT,
+            backend,
+            "1.0",
+            **fields,
+        )
+
+
+def seconds_for(cells, folder):
+    paths = [folder / f"{backend}.json" for backend in "abcd"]
+    for path in paths:
+        path.write_text(to_json(shard(path.stem, cells // len(paths))))
+    outputs = [f"--output={folder}/merged.{suffix}" for suffix in ("json", "md", "html")]
+    started = time.perf_counter()
+    assert main(["merge", *map(str, paths), *outputs]) == 0
+    return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        few, many = (min(seconds_for(n, Path(name)) for _ in range(3)) for n in (1_000, 10_000))
+        size = Path(name, "merged.html").stat().st_size / 1e6
+    print(
+        f"1,000 cells {few:.2f} s; 10,000 cells {many:.2f} s, "
+        f"{many / few:.1f} times; page {size:.1f} MB"
+    )
