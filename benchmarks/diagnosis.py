@@ -17,7 +17,7 @@ from benchmarks.known_faults import CULPRIT, known_faults
 from benchmarks.with_polygraphy import POLYGRAPHY, prepare
 from benchmarks.workloads import minilm
 from pytest_onnxcompat import OrtBackend
-from pytest_onnxcompat.export.exporters import quietly
+from pytest_onnxcompat.export.chatter import quietly
 
 PLANTED = "net.encoder.layer.3.intermediate.intermediate_act_fn"
 

@@ -35,7 +35,7 @@ class Host(nn.Module):
 
     def forward(self, context, operands):
         context = self.before(context)
-        one = (context.amax() < 2).to(operands[0].dtype)  # so that the step's values stay exact
+        one = (context.max() < 2).to(operands[0].dtype)  # so that the step's values stay exact
         result = self.middle["step"]([operands[0] * one, *operands[1:]])
         return result * one.to(result.dtype), self.after(context + result.float().mean().tanh())
 
@@ -62,9 +62,10 @@ class KnownFault:
         }
 
 
-def double_first_row(x):
+def double_a_column(x):
     y = x - 1
-    y[0].mul_(2)
+    view = y[:, 1]
+    view.mul_(2)  # torchscript follows this only on the line that made the view
     return y
 
 
@@ -82,7 +83,7 @@ def known_faults():
         "ignored divisor": KnownFault(
             exporter, lambda x: F.avg_pool2d(x, 2, divisor_override=3), [image]
         ),
-        "write through a view": KnownFault(exporter, double_first_row, [torch.randn(3, 3)], TS),
+        "write through a view": KnownFault(exporter, double_a_column, [torch.randn(3, 3)], TS),
         "truncating division": KnownFault(
             exporter, lambda a, b: a // b, [t([-7, 7]), t([2, 2])], TS
         ),

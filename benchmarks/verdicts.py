@@ -21,7 +21,7 @@ from models.transformer import Block
 from models.weights import lifelike
 from models.yolo import Yolo
 from pytest_onnxcompat.export.arrays import output_arrays
-from pytest_onnxcompat.export.exporters import quietly
+from pytest_onnxcompat.export.chatter import quietly
 
 
 class Then(nn.Module):

@@ -30,7 +30,9 @@ class Check:
     test: str  # its id without backend, exporter and opset
     seed: int
     exports: ExportStore
-    may_share_export: bool
+    # Items share the export of the check with the same row, never that of another check: two
+    # models can be equal in all that we can see, and still export differently.
+    share_as: str | None
     progress: Progress
     conversion: Conversion | None = None
     graph: Graph | None = None
@@ -81,7 +83,8 @@ class Check:
             self.conversion = conversion = Conversion(
                 self.request, derive_seed(self.seed, self.test)
             )
-            self._key = conversion.fingerprint() if self.may_share_export else None
+            fingerprint = conversion.fingerprint() if self.share_as else None
+            self._key = fingerprint and f"{self.share_as} {fingerprint}"
         with progress.stage(Stage.EXPORT):
             path, notes = self.exports.obtain(self.test, self._key, conversion.write_graph)
             progress.notes += notes

@@ -44,6 +44,7 @@ class _Finding:
     problem: str | None = None
     hint: str | None = None
     note: str | None = None
+    about: str | None = None  # what is wrong, if not the values
 
 
 def is_float(array: Array) -> bool:
@@ -83,11 +84,25 @@ def compare_outputs(
         results.append(found.result)
         if found.problem:
             faults.append(
-                Fault(Stage.COMPARE, Cause.MISMATCH, found.problem, probe, name, hint=found.hint)
+                Fault(
+                    Stage.COMPARE,
+                    Cause.MISMATCH,
+                    found.problem,
+                    probe,
+                    name,
+                    about=found.about,
+                    hint=found.hint,
+                )
             )
         if found.note:
             notes.append(found.note)
     return Comparison(tuple(results), tuple(faults), tuple(notes))
+
+
+def are_identical(actual: Arrays, expected: Arrays) -> bool:
+    return actual.keys() == expected.keys() and all(
+        np.array_equal(actual[name], array, equal_nan=True) for name, array in expected.items()
+    )
 
 
 def weakness(outputs: Sequence[Array]) -> str | None:
@@ -95,6 +110,8 @@ def weakness(outputs: Sequence[Array]) -> str | None:
     filled = [output.ravel() for output in outputs if output.size]
     if not filled:
         return "empty"
+    if any(map(_is_text, filled)):
+        return None
     values = np.concatenate([output.astype(np.float64) for output in filled])
     if np.isnan(values).all():
         return "all NaN"
@@ -113,13 +130,15 @@ def _compare(
     name = blank.name
     if actual is None:
         hint = "if it is left out on purpose, select the outputs to compare with postprocess="
-        return _Finding(blank, f"output '{name}' is missing", hint)
+        return _Finding(blank, f"output '{name}' is missing", hint, about="missing")
     if actual.shape != expected.shape:
         shapes = f"got {list(actual.shape)}, expected {list(expected.shape)}"
-        return _Finding(blank, f"wrong shape of '{name}': {shapes}")
+        return _Finding(blank, f"wrong shape of '{name}': {shapes}", about="shape")
+    if _is_text(actual) and _is_text(expected):
+        return _compare_text(blank, actual.astype(str), expected.astype(str))
     if actual.dtype != expected.dtype:
         types = f"got {actual.dtype.name}, expected {expected.dtype.name}"
-        return _Finding(blank, f"wrong dtype of '{name}': {types}")
+        return _Finding(blank, f"wrong dtype of '{name}': {types}", about="dtype")
     # A tolerance for a whole test is meant for its floats, and must not blur its indices.
     if not is_float(expected) and (tolerance is None or tolerance.output is None):
         return _compare_exactly(blank, actual, expected)
@@ -178,6 +197,19 @@ def _ratio(error: Floats, size: Floats) -> Floats:
 def _largest(values: Floats) -> float | None:
     largest = float(values.max(initial=0))
     return largest if math.isfinite(largest) else None
+
+
+def _is_text(array: Array) -> bool:
+    return array.dtype.kind in "OSU"
+
+
+def _compare_text(blank: OutputResult, actual: Array, expected: Array) -> _Finding:
+    differing = np.flatnonzero(actual != expected)
+    if not len(differing):
+        return _Finding(replace(blank, max_abs_error=0.0, max_scaled_error=0.0))
+    result, first = replace(blank, differing=len(differing)), differing[0]
+    example = f"got {str(actual.flat[first])!r}, expected {str(expected.flat[first])!r}"
+    return _Finding(result, f"{_headline(result)}\n{example}")
 
 
 def _compare_exactly(blank: OutputResult, actual: Array, expected: Array) -> _Finding:

@@ -11,7 +11,7 @@ from .compare import Array, Arrays, weakness
 from .graph.model import Graph
 from .graph.validate import misfit
 from .progress import Progress
-from .result import EXAMPLE, Cause, Fault, Stage, StageError, TensorInfo
+from .result import Cause, Fault, Stage, StageError, TensorInfo
 
 
 def execute(
@@ -108,5 +108,7 @@ def _compare_types(parsed: Sequence[TensorInfo], example: Case) -> list[Fault]:
         else:
             continue
         problem = f"wrong {wrong} of '{name}': parsed as {info}, expected {type_of(name, expected)}"
-        faults.append(Fault(Stage.COMPARE, Cause.MISMATCH, problem, EXAMPLE, name))
+        faults.append(
+            Fault(Stage.COMPARE, Cause.MISMATCH, problem, example.name, name, about=wrong)
+        )
     return faults

@@ -92,7 +92,7 @@ class Fault:
     probe: str | None = None
     output: str | None = None
     operator: str | None = None
-    about: str | None = None  # tells apart the faults of a stage that has no probes or outputs
+    about: str | None = None  # the kind of fault, where a stage has several
     hint: str | None = None
     has_marker: bool = False  # whether an `onnx_gap` covers it
     # False for a broken installation, which says nothing about the model.

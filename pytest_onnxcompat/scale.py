@@ -11,12 +11,12 @@ Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 _FILL = 1e4  # the smallest magnitude that people mask with
-# Slices form a group of their own where all others are this many times larger...
+# Slices form a group of their own where all others are this many times larger.
 _GROUP_GAP = 8
-# ...and they hold too many values for that to be chance.
-_GROUP_MIN_VALUES = 4
 # A group may be mere cancellation noise of its neighbours, so its scale has a floor.
 _GROUP_FLOOR = 1e-2
+# It is higher for a group with so few values that they may be small by chance.
+_FEW_VALUES, _FLOOR_FOR_FEW = 4, 1e-1
 
 
 def rms(values: Floats) -> float:
@@ -45,13 +45,15 @@ def element_scales(expected: Floats, counted: Mask) -> Floats:
     scales = np.full((1,) * expected.ndim, overall)
     for axis in range(expected.ndim):
         if expected.shape[axis] > 1 and overall:
-            along = _slice_scales(np.moveaxis(size, axis, 0), np.moveaxis(counted, axis, 0))
+            along = _slice_scales(
+                np.moveaxis(size, axis, 0), np.moveaxis(counted, axis, 0), overall
+            )
             shape = [-1 if other == axis else 1 for other in range(expected.ndim)]
-            scales = np.minimum(scales, np.maximum(along, overall * _GROUP_FLOOR).reshape(shape))
+            scales = np.minimum(scales, along.reshape(shape))
     return np.broadcast_to(scales, expected.shape)
 
 
-def _slice_scales(size: NDArray[Any], counted: Mask) -> Floats:
+def _slice_scales(size: NDArray[Any], counted: Mask, overall: float) -> Floats:
     peaks = size.max(axis=tuple(range(1, size.ndim)))
     order = np.argsort(peaks)
     order = order[peaks[order] > 0]
@@ -59,7 +61,8 @@ def _slice_scales(size: NDArray[Any], counted: Mask) -> Floats:
     start = 0
     for end in np.flatnonzero(peaks[order[1:]] / _GROUP_GAP >= peaks[order[:-1]]) + 1:
         group = order[start:end]
-        if np.count_nonzero(size[group]) >= _GROUP_MIN_VALUES:
-            scales[group] = rms(size[group][counted[group]])
-            start = int(end)
+        is_few = np.count_nonzero(size[group]) < _FEW_VALUES
+        floor = overall * (_FLOOR_FOR_FEW if is_few else _GROUP_FLOOR)
+        scales[group] = max(rms(size[group][counted[group]]), floor)
+        start = start if is_few else int(end)
     return scales

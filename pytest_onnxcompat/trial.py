@@ -18,7 +18,18 @@ from .halves import ExportedModel, LoadedModel
 from .plan import Plan, Variant
 from .progress import Progress
 from .report.account import account
-from .result import EXPORTERS, Cause, Cell, CheckFailed, Fault, Stage, StageError, Status, mistake
+from .result import (
+    EXPORTERS,
+    CannotGoOn,
+    Cause,
+    Cell,
+    CheckFailed,
+    Fault,
+    Stage,
+    StageError,
+    Status,
+    mistake,
+)
 from .text import describe_error, unknown_name
 from .verdict import Judge
 from .workshop import Workshop
@@ -27,6 +38,7 @@ from .workshop import Workshop
 class Trial:
     def __init__(self, plan: Plan, workshop: Workshop) -> None:
         self.plan = plan
+        self.has_finished = False  # whether the test got to its end, and so made all its checks
         self._workshop = workshop
         self._cells: dict[str, Cell] = {}
         self._names: set[str | None] = set()
@@ -55,7 +67,9 @@ class Trial:
         progress = Progress()
         try:
             with progress.recording():
-                check = self._prepare(progress, **arguments)
+                # A test that knows its backend may change the model in ways that we cannot see.
+                share_as = None if self.plan.has_own_assertions else judge.model
+                check = self._prepare(progress, share_as, **arguments)
                 check.run(
                     self._worker, self.plan.tolerances, partial(judge.expects, progress=progress)
                 )
@@ -73,7 +87,7 @@ class Trial:
 
     def export(self, **arguments: Any) -> ExportedModel:
         __tracebackhide__ = True
-        check = replace(self._prepare(self._own, **arguments), may_share_export=False)
+        check = self._prepare(self._own, None, **arguments)
         self._own_check = check
         exported = ExportedModel(*check.convert(), self._workshop)
         self._exported[exported] = check
@@ -90,12 +104,12 @@ class Trial:
         session = self._sessions.enter_context(Session(self._worker, exported.path))
         return LoadedModel(exported, session, self._own)
 
-    def conclude(self, error: StageError | None = None) -> None:
+    def conclude(self, error: StageError | CannotGoOn | None = None) -> None:
         """The test has ended: normally, or through a failure of one of the two halves."""
         own = self._own
-        own.faults += [
-            fault for fault in (error.faults if error else ()) if fault not in own.faults
-        ]
+        self.has_finished = error is None
+        if isinstance(error, StageError):
+            own.faults += [fault for fault in error.faults if fault not in own.faults]
         was_loaded = own.reached.order >= Stage.LOAD.order
         if own.faults or own.skipped or was_loaded or not self.plan.makes_checks:
             with own.recording():
@@ -111,7 +125,9 @@ class Trial:
                     check.cases = check.conversion.cases(check.binding, ())
                 cell = self._diagnosed(check, cell)
             self._cells[judge.model] = cell
-        if self.plan.makes_checks and not self._names and not own.faults and not own.skipped:
+        if error is not None:
+            return
+        if self.plan.makes_checks and not self._names:
             self.add_fault(
                 mistake("the test asks for onnx_compat, but never calls check()").faults[0]
             )
@@ -170,6 +186,7 @@ class Trial:
     def _prepare(
         self,
         progress: Progress,
+        share_as: str | None,
         *,
         exporter: str | None,
         opset: int | None,
@@ -193,9 +210,8 @@ class Trial:
             self.plan.test,
             self._workshop.settings.seed,
             self._workshop.exports,
-            # Such a test knows its backend, and may change the model in ways that we cannot see.
-            may_share_export=not self.plan.has_own_assertions,
-            progress=progress,
+            share_as,
+            progress,
         )
 
     def _diagnosed(self, check: Check, cell: Cell) -> Cell:

@@ -1,22 +1,17 @@
-import contextlib
 import json
 import os
 import sys
 import textwrap
 from pathlib import Path
 
+import jsonschema
 import pytest
 import torch
 
-from pytest_onnxcompat.backends.registry import builtin_backends
-from pytest_onnxcompat.plan import Plan, Variant
-from pytest_onnxcompat.plugin.fixtures import Compat
-from pytest_onnxcompat.result import CheckFailed
-from pytest_onnxcompat.settings import Settings
-from pytest_onnxcompat.trial import Trial
-from pytest_onnxcompat.workshop import Workshop
+from benchmarks.harness import open_workshop, run_check
 
 ROOT = Path(__file__).parents[1]
+SCHEMA = json.loads((ROOT / "pytest_onnxcompat/report/schema.json").read_text())
 PREAMBLE = """\
 import pytest
 import torch
@@ -36,7 +31,7 @@ def _seed():
 
 @pytest.fixture(scope="session")
 def workshop():
-    with contextlib.closing(Workshop(Settings(diagnose_seconds=0), builtin_backends())) as workshop:
+    with open_workshop(diagnose_seconds=0) as workshop:
         yield workshop
 
 
@@ -44,14 +39,11 @@ def workshop():
 def check(workshop, request):
     """`onnx_compat.check` on a real backend, which also returns the cell where it is a failure."""
 
-    def check(*args, backend="ort", tolerances=(), workshop=workshop, **options):
-        plan = Plan(request.node.nodeid, Variant(backend), tolerances=tolerances)
-        trial = Trial(plan, workshop)
-        with contextlib.suppress(CheckFailed):
-            Compat(trial).check(*args, **options)
-        workshop.exports.release(plan.test)
-        [cell] = trial.cells
-        return cell
+    def check(*args, backend="ort", workshop=workshop, **options):
+        try:
+            return run_check(workshop, request.node.nodeid, backend, *args, **options)
+        finally:
+            workshop.exports.release(request.node.nodeid)
 
     return check
 
@@ -79,6 +71,8 @@ class Project:
         result = self.pytester.runpytest_subprocess(*args) if subprocess else self._inline(args)
         report = self.path / "report.json"
         result.report = json.loads(report.read_text()) if report.exists() else {"cells": []}
+        if report.exists():
+            jsonschema.validate(result.report, SCHEMA)
         result.cells = {
             (cell["model"].partition("::")[2], cell["backend"]): cell
             for cell in result.report["cells"]

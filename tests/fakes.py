@@ -1,11 +1,13 @@
 """Backends that misbehave on demand. Where they do compute, onnxruntime does it."""
 
+import contextlib
 import ctypes
 import os
 import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from pytest_onnxcompat import Backend, BackendUnavailable, OrtBackend, Runtime, TrtBackend
 
@@ -74,3 +76,46 @@ class ConfigEcho(TrtBackend):
             f"level={config.builder_optimization_level} "
             f"workspace={config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE)}"
         )
+
+
+@dataclass(frozen=True)
+class BadFusion(Backend):
+    """Computes the wrong function wherever it can fuse a Tanh into the Neg that alone reads it."""
+
+    def load(self, path):
+        import onnx
+        import onnxruntime
+
+        model = onnx.load(path)
+        made_by = {name: node for node in model.graph.node for name in node.output}
+        exposed = {output.name for output in model.graph.output}
+        for node in model.graph.node:
+            before = made_by.get(node.input[0]) if node.op_type == "Neg" else None
+            if before and before.op_type == "Tanh" and before.output[0] not in exposed:
+                node.op_type = "Exp"
+        return onnxruntime.InferenceSession(model.SerializeToString())
+
+    def run(self, engine, feed):
+        return engine.run(None, feed)
+
+
+def compile_with_cache(backend, path, size, cache, version=None, has_compiler=True):
+    """How often the runtime really built, and what the engine makes of ones."""
+    import numpy as np
+
+    runtime, feed = backend.start(), {"x": np.ones(size, np.float32)}
+    kind = type(backend)
+    build = "_build" if kind is TrtBackend else "_compiled_machine"
+    with contextlib.ExitStack() as patches:
+        spy = mock.patch.object(kind, build, autospec=True, side_effect=getattr(kind, build))
+        builds = patches.enter_context(spy)
+        if version and kind is TrtBackend:
+            patches.enter_context(mock.patch.dict(vars(runtime), version=version))
+        elif version:
+            patches.enter_context(
+                mock.patch(f"{kind.__module__}.installed_version", return_value=version)
+            )
+        if not has_compiler:
+            patches.enter_context(mock.patch.dict(os.environ, PATH=""))
+        engine = backend.compile(backend._load_with_cache(path, cache), [feed])
+    return builds.call_count, None if runtime.cannot_run else backend.run(engine, feed)[0].tolist()

@@ -2,10 +2,11 @@
 
 from importlib.util import find_spec
 
+import onnx.parser
 import pytest
 from torch import nn
 
-from pytest_onnxcompat.result import Cell, Environment, Status
+from pytest_onnxcompat.result import Cause, Cell, Environment, Fault, Stage, Status
 
 TS = "torchscript"
 both_exporters = pytest.mark.parametrize("exporter", ["dynamo", TS])
@@ -32,3 +33,14 @@ def make_cell(model="test_a.py::test_a", backend="ort", status="pass", **fields)
         "runtime_version": "1.32.0",
     }
     return Cell(model, backend, Status(status), **{**defaults, **fields})
+
+
+def failed_cell(model="test_a.py::test_a", backend="ort", status="fail", stage="load", **fault):
+    fault = Fault(Stage(stage), Cause.ERROR, **{"message": "it broke", **fault})
+    fields = {"stage": fault.stage, "cause": fault.cause, "message": fault.message}
+    return make_cell(model, backend, status, faults=(fault,), **fields)
+
+
+def graph(text):
+    """A model from ONNX's text format."""
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]>\n{text}')

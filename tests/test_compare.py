@@ -129,6 +129,11 @@ def test_boxes_hide_no_wrong_score(axes):
     )
 
 
+def test_one_box_hides_no_wrong_score():
+    expected = np.float32([[310, 420, 95, 160, 0.8]])
+    assert problem(expected + np.float32([0, 0, 0, 0, 0.02]), expected)
+
+
 def test_values_that_are_small_by_chance_or_cancellation_raise_no_alarm():
     assert not problem(np.float32([1, -2, 3, 1e-5 + 1e-5]), np.float32([1, -2, 3, 1e-5]))
     spectrum = np.stack([normal(9), normal(9) * 1e-8])

@@ -108,7 +108,9 @@ class TvmBackend(Backend):
 
         module = model.imported.pop(shapes, None) or _import(model, shapes)
         module = tvm.relax.transform.DecomposeOpsForInference()(module)
-        executable = tvm.compile(module, target=self.target, relax_pipeline=self.pipeline)
+        executable = tvm.compile(
+            module, target=tvm.target.Target(self.target), relax_pipeline=self.pipeline
+        )
         # Running from the library spares generating the machine code a second time, in memory.
         library = _as_library(executable) if model.cache else None
         if model.cache and library and (machine := self._machine_from(library)):

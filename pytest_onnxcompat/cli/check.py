@@ -17,7 +17,7 @@ from ..diagnose.blame import family_of
 from ..diagnose.clinic import diagnosed
 from ..diagnose.subject import Subject
 from ..execute import execute
-from ..graph.model import Graph
+from ..graph.model import Graph, read_model
 from ..graph.validate import check_graph
 from ..progress import Progress
 from ..report.account import account
@@ -40,7 +40,11 @@ def check(options: Namespace) -> int:
     settings, tolerances = _settings(options), _tolerances(options)
     for path in options.report:
         check_report_path(path)
+        path.resolve().unlink(missing_ok=True)  # or it could be taken for this run's
     graph = open_graph(options.model)
+    for value in read_model(graph.path).graph.output:
+        if value.type.WhichOneof("value") not in (None, "tensor_type"):
+            raise BadInput(f"output '{value.name}' is not a tensor, and only those can be compared")
     if options.inputs and options.shape:
         raise BadInput("--shape is for generated inputs, and does not go with --inputs")
     samples = from_files(graph, options.inputs, options.outputs) or [
@@ -57,8 +61,8 @@ def check(options: Namespace) -> int:
     print_matrix(cells)
     for path in options.report:
         write_report(path, cells)
-    if all(cell.lacks_backend for cell in cells):
-        raise BadInput("no selected backend is available, so nothing was checked")
+    if all(cell.status is Status.SKIP for cell in cells):
+        raise BadInput(f"nothing was checked: {cells[0].message}")
     return int(any(cell.status.is_red for cell in cells))
 
 
@@ -93,8 +97,13 @@ class _BareGraph:
             with progress.stage(Stage.REFERENCE):
                 reference, cases = self._cases(worker, progress)
             execute(worker, graph, cases, progress, lambda _: False)
-        was_compared = all(case.expected for case in cases)
-        cell = judge.cell(progress, Status.PASS if was_compared else Status.RAN)
+        cell = judge.cell(progress)
+        if cell.status is Status.PASS and not all(case.expected for case in cases):
+            reason = "it ran, but there is nothing to compare with. Give --inputs and --outputs"
+            return replace(cell, status=Status.SKIP, message=reason)
+        if cell.stage is Stage.RUN and self._samples[0].name == "generated":
+            advice = "generated inputs may be outside the model's domain: try --inputs"
+            cell = replace(cell, notes=(*cell.notes, advice))
         if cell.status is not Status.FAIL or not cell.faults[0].is_excusable:
             return cell
         outputs = progress.wrong_outputs.get(cell.faults[0].probe)
@@ -130,9 +139,7 @@ class _BareGraph:
                 )
                 break
             else:
-                progress.notes.append(
-                    f"nothing to compare with: {'; '.join(obstacles)}. Give --outputs"
-                )
+                progress.notes.append(f"there is no reference: {'; '.join(obstacles)}")
         return reference, list(map(self._case, samples))
 
     def _run(self, name: str) -> list[Arrays] | str:

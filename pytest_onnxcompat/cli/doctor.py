@@ -64,7 +64,7 @@ def _exporter(folder: Path) -> tuple[_Finding, int | None]:
         with warnings.catch_warnings(action="ignore"):
             import torch
 
-            from ..export.exporters import quietly
+            from ..export.chatter import quietly
         with quietly():
             torch.onnx.export(
                 torch.nn.ReLU().eval(), (torch.ones(2),), folder / "relu.onnx", dynamo=True

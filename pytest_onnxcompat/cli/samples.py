@@ -121,6 +121,8 @@ def _npz(path: Path, wanted: Sequence[TensorInfo]) -> Arrays:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, EOFError, zipfile.BadZipFile):
         raise BadInput(f"{path} is not an .npz file of plain arrays, or is damaged") from None
+    if not all(isinstance(array, np.ndarray) for _, array in arrays):
+        raise BadInput(f"{path} is an archive of other things than arrays")
     # np.savez calls arrays that were passed without a name arr_0, arr_1 and so on.
     if [name for name, _ in arrays] == [f"arr_{index}" for index in range(len(arrays))] and not any(
         i.name == "arr_0" for i in wanted
@@ -169,4 +171,13 @@ def _by_graph_name(
 def _fitting(graph: Graph, sample: Sample, origin: str) -> Sample:
     if problem := misfit(graph, sample.feed):
         raise BadInput(f"{origin}: {problem}")
+    sizes: dict[str, int] = {}
+    for info in graph.inputs:
+        for symbol, size in zip(info.shape or (), sample.feed[info.name].shape, strict=False):
+            if (
+                isinstance(symbol, str)
+                and symbol.isidentifier()
+                and sizes.setdefault(symbol, size) != size
+            ):
+                raise BadInput(f"{origin}: the size '{symbol}' is both {sizes[symbol]} and {size}")
     return sample

@@ -45,11 +45,12 @@ class Alignment:
                 pending += self._steps[index].parents
         # A step can also lack a twin because the export fused it away. Then what follows is right.
         harmless = self._leading_to_twins(astray)
-        suspects = sorted(astray - harmless) or sorted(astray)
-        origins = [
-            self._steps[i] for i in suspects if not astray.intersection(self._steps[i].parents)
-        ]
-        for step in (self._steps[index] for index in suspects):
+        return self._first(astray - harmless, astray) or self._first(astray, astray)
+
+    def _first(self, suspects: set[int], astray: set[int]) -> tuple[Step, Node | None] | None:
+        steps = [self._steps[index] for index in sorted(suspects)]
+        origins = [step for step in steps if not astray.intersection(step.parents)]
+        for step in steps:
             node = self._counterpart(step)
             # A later step stands for an earlier one only if the two were fused into its node. If
             # that node does no more than the later step, the earlier is simply not in the graph.

@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import onnx
+
 from ..backends.worker import Worker
 from ..case import Case, Step
 from ..compare import Arrays
@@ -69,7 +71,7 @@ class Investigation:
             key = f"parting on {subject.case.name} in {subject.wrong_outputs}"
             found = self._remember(key, lambda: self._find_parting(blame))
             self.diagnosis = replace(found, evidence=self._with_optimizer(blame))
-        elif blame.party == "backend" and fault.message.startswith("wrong dtype"):
+        elif blame.party == "backend" and fault.about == "dtype":
             self._name_first_of_dtype(subject.case.expected[subject.wrong_outputs[0]].dtype.name)
 
     @cached_property
@@ -223,8 +225,7 @@ class Investigation:
 
     def _name(self, node: Node, values: Arrays | None = None) -> None:
         node = node.with_shapes_from(values or {})
-        shown = {k: v for k, v in node.attributes.items() if isinstance(v, str) and v != "NOTSET"}
-        settings = "".join(f", {key}={value}" for key, value in shown.items())
+        settings = "".join(f", {key}={value}" for key, value in _unusual_attributes(node).items())
         self.update(
             op_type=node.op_type, node=node.name, node_details=f"{settings}   {node.signature}"
         )
@@ -241,3 +242,13 @@ class Investigation:
 
     def update(self, **fields: Any) -> None:
         self.diagnosis = replace(self.diagnosis, **fields)
+
+
+def _unusual_attributes(node: Node) -> dict[str, Any]:
+    known = onnx.defs.get_schema(node.op_type).attributes if onnx.defs.has(node.op_type) else {}
+    defaults = {name: onnx.helper.get_attribute_value(a.default_value) for name, a in known.items()}
+    return {
+        name: f"{value:g}" if isinstance(value, float) else value
+        for name, value in sorted(node.attributes.items())
+        if not isinstance(value, list) and defaults.get(name) not in (value, str(value).encode())
+    }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import ml_dtypes
@@ -10,7 +11,7 @@ import torch
 
 from ..compare import Array
 from ..result import mistake
-from .tree import Path, leaves, map_leaves, name_of, unique_names
+from .tree import Path, leaves, map_leaves, name_of, split, unique_names
 
 SCALARS = (bool, int, float)
 
@@ -63,9 +64,29 @@ def output_arrays(outputs: Any) -> dict[str, Array]:
         if isinstance(leaf, torch.Tensor):
             check_tensor(leaf, f"output '{name}'")
             arrays[name] = to_array(leaf)
+        elif np.iscomplexobj(leaf):
+            arrays[name] = np.stack([leaf.real, leaf.imag], -1)
         else:
             arrays[name] = np.array(leaf, np.float32 if type(leaf) is float else None)
     return arrays
+
+
+def postprocessed_arrays(result: Any) -> dict[str, Array]:
+    """As `output_arrays`, but text counts too, and a list of plain values is one output."""
+
+    def gathered(value: Any) -> Any:
+        is_plain = isinstance(value, list) and all(
+            isinstance(x, (str, *SCALARS)) for _, x in leaves(value)
+        )
+        if is_plain or isinstance(value, str):
+            with contextlib.suppress(ValueError):  # rows of different lengths
+                array = np.array(value)
+                # Python's floats are float64, but those that come from a model rarely were.
+                return array.astype(np.float32) if array.dtype == float else array
+        branch = split(value)
+        return {key: gathered(child) for key, child in branch.children.items()} if branch else value
+
+    return output_arrays(gathered(result))
 
 
 def restructure(arrays: dict[str, Array], template: Any) -> Any:

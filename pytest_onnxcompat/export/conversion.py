@@ -18,13 +18,13 @@ import torch
 
 from ..case import Case, Trace
 from ..collector import collector_paused
-from ..compare import Array, Arrays, Comparison, compare_outputs
+from ..compare import Array, Arrays, Comparison, compare_outputs, is_float
 from ..graph.model import Graph
 from ..graph.validate import check_graph
 from ..result import EXAMPLE, Cause, Fault, Stage, mistake
 from ..text import describe_error, plural
 from ..tolerance import Tolerance
-from .arrays import output_arrays, output_leaves, restructure, to_array
+from .arrays import output_arrays, output_leaves, postprocessed_arrays, restructure, to_array
 from .axes import read_axes
 from .binding import Binding, bind_export, bind_foreign
 from .call import Call, Inputs
@@ -63,6 +63,10 @@ class Conversion:
             raise mistake("probes must be a list, each entry a tuple, a dict or Inputs")
         inputs = {EXAMPLE: call.tensors}
         for index, probe in enumerate(request.probes):
+            if isinstance(probe, torch.Tensor) and len(call.tensors) > 1:
+                raise mistake(
+                    "each probe is a whole call: write probes=[(x, y)], not probes=(x, y)"
+                )
             inputs[f"probes[{index}]"] = call.tensors_of(probe, f"probes[{index}]")
         self.eager = Eager(request.model, call, seed)
         self.probes = []
@@ -168,7 +172,8 @@ class Conversion:
                 for axis in axes
                 if len({p.tensors[axis.input].shape[axis.index :][:1] for p in self.probes}) == 1
             ]
-        probes, notes = automatic_probes(self.eager, self.probes, axes, binding)
+        may_be_traced = getattr(self.request.source, "exporter", None) != "dynamo"
+        probes, notes = automatic_probes(self.eager, self.probes, axes, binding, may_be_traced)
         for probe in probes:
             try:
                 with warnings.catch_warnings(action="ignore"):
@@ -187,6 +192,8 @@ class Conversion:
 
         @functools.cache
         def in_float64() -> Arrays:
+            if self.is_random:  # its noise would pass for rounding
+                return {}
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 return self._compared(self.eager.run_in_float64(probe.tensors), probe)
             return {}
@@ -232,6 +239,13 @@ class Conversion:
                 message=f"{fault.message}\nthe indices differ only because their scores tie",
                 hint="either order is right: use postprocess= to compare the scores, or to sort",
             )
+        weights = [t.dtype for t in self.eager.state.tensors if t.is_floating_point()]
+        if is_float(expected) and weights and max(d.itemsize for d in weights) < expected.itemsize:
+            hint = (
+                f"the output is {expected.dtype.name}, and is held to that, but the weights are "
+                f"{weights[0]}: return it in that type, or set an onnx_tolerance"
+            )
+            return replace(fault, hint=hint)
         if self.eager.changes_its_buffers(probe.tensors):
             hint = (
                 "the model changes its buffers in place, and a trace saves them as they are after "
@@ -247,7 +261,9 @@ class Conversion:
         copies = map_leaves(
             lambda _, leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, outputs
         )
-        return output_arrays(self.request.postprocess(copies, self.call.with_copies(probe.tensors)))
+        return postprocessed_arrays(
+            self.request.postprocess(copies, self.call.with_copies(probe.tensors))
+        )
 
     def _requested_names(self, settings: ExportSettings) -> tuple[list[str], list[str]]:
         """The graph's names: the model's own, unless the export options give others."""

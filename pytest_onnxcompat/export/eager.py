@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from ..compare import are_identical
 from ..cores import threads_per_worker
+from .arrays import output_arrays
 from .call import Call, Tensors
 from .randomness import seeded
 from .state import ModelState, modules_behind
@@ -25,7 +28,7 @@ class Eager:
         self.seed = seed
         self.modules = modules_behind(model)
         self.state = ModelState(self.modules)
-        self.is_random = False  # whether a run drew from torch's generator
+        self._has_drawn = False
 
     @property
     def root(self) -> torch.nn.Module:
@@ -63,6 +66,17 @@ class Eager:
             return self.run(tensors)
         return None
 
+    @cached_property
+    def is_random(self) -> bool:
+        """Some models draw numbers even in eval mode and then ignore them, which is harmless."""
+        if not self._has_drawn:
+            return False
+        results = []
+        for seed in (0, 1):
+            with self.prepared(), seeded(seed), warnings.catch_warnings(action="ignore"):
+                results.append(output_arrays(self._forward(self.call.tensors)))
+        return not are_identical(*results)
+
     def changes_its_buffers(self, tensors: Tensors) -> bool:
         with self.prepared():
             self._forward(tensors)
@@ -85,7 +99,7 @@ class Eager:
         generator = torch.get_rng_state()
         with self.inference(tensors):
             outputs = self.model(*inputs.args, **inputs.kwargs)
-            self.is_random |= not torch.equal(generator, torch.get_rng_state())
+            self._has_drawn |= not torch.equal(generator, torch.get_rng_state())
             # Copied, because an output may be a buffer that is about to be restored.
             return map_leaves(
                 lambda _, leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, outputs

@@ -2,14 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-import io
-import logging
-import re
-import traceback
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import Parameter
 from pathlib import Path
@@ -18,17 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..graph.nodes import WRAPPED, frames_in, users_line
-from ..result import EXPORTERS, Cause, Fault, Stage, StageError, mistake
-from ..text import excerpt, unknown_name
+from ..graph.nodes import WRAPPED
+from ..result import EXPORTERS, StageError, mistake
+from ..text import unknown_name
 from .axes import Axis
+from .chatter import baked_constants, export_fault, quietly
 from .eager import Eager
 from .tree import containers, leaves, map_leaves
 
-_TORCH_OPERATOR = re.compile(
-    r"(?:Exporting the operator '|No ONNX function found for <OpOverload\(op=')([\w:.]+)"
-)
-_BAKING_WARNINGS = ("Python number", "Python list", "Python float", "NumPy array")
 _OWN_PARAMETERS = {
     "dynamo": "exporter",
     "opset_version": "opset",
@@ -119,33 +110,14 @@ def export(
         try:
             program = torch.onnx.export(model, args, path, **options)
         except Exception as error:
-            raise StageError(_export_fault(error, settings)) from None
+            raise StageError(export_fault(error, settings.exporter)) from None
         if program is not None and _rename_namesakes(program.model.graph):
             program.save(path, external_data=True)
     notes = [f"exported through a wrapper that takes and returns only tensors: {obstacle}"]
-    return [*(notes if obstacle and isinstance(eager.model, nn.Module) else ()), *_baked(caught)]
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[list[warnings.WarningMessage]]:
-    """Keep torch's chatter out of the run, and its warnings away from `filterwarnings = error`."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    # torch writes its structured trace, at some cost, as soon as this logger has a handler, and
-    # pytest gives every logger one. Only the handler behind TORCH_TRACE is meant to listen.
-    trace = logging.getLogger("torch.__trace")
-    handlers = trace.handlers
-    trace.handlers = [h for h in handlers if type(h).__module__.startswith("torch")]
-    try:
-        with (
-            warnings.catch_warnings(record=True, action="always") as caught,
-            contextlib.redirect_stdout(io.StringIO()),
-            contextlib.redirect_stderr(io.StringIO()),
-        ):
-            yield caught
-    finally:
-        trace.handlers = handlers
-        logging.disable(disabled)
+    return [
+        *(notes if obstacle and isinstance(eager.model, nn.Module) else ()),
+        *baked_constants(caught),
+    ]
 
 
 def _obstacle(eager: Eager, outputs: Any, is_dynamo: bool, is_dynamic: bool) -> str | None:
@@ -218,61 +190,13 @@ def _dynamic_axes(
 def _rename_namesakes(graph: Any) -> bool:
     """Dynamo lets an inner value keep a name, such as `mean`, that we asked for as an output's."""
     interface = {value.name: value for value in (*graph.inputs, *graph.outputs)}
-    namesakes = [
-        value
-        for node in graph.all_nodes()
-        for value in node.outputs
-        if interface.get(value.name, value) is not value
-    ]
+    inner = [*graph.initializers.values(), *(v for n in graph.all_nodes() for v in n.outputs)]
+    namesakes = [value for value in inner if interface.get(value.name, value) is not value]
     for number, value in enumerate(namesakes):
+        is_weight = graph.initializers.get(value.name) is value
+        if is_weight:
+            del graph.initializers[value.name]
         value.name = f"{value.name}__inner{number}"
+        if is_weight:
+            graph.register_initializer(value)
     return bool(namesakes)
-
-
-def _baked(caught: Sequence[warnings.WarningMessage]) -> list[str]:
-    places = [
-        users_line([(warning.filename, warning.lineno)])
-        for warning in caught
-        if warning.category.__name__ == "TracerWarning"
-        and any(words in str(warning.message) for words in _BAKING_WARNINGS)
-    ]
-    return [
-        f"the trace turned a tensor into a constant at {place}"
-        for place in dict.fromkeys(filter(None, places))
-    ]
-
-
-def _export_fault(error: BaseException, settings: ExportSettings) -> Fault:
-    """The root cause and the user's own line, out of several screens of advice and graph."""
-    chain = [error]
-    while chain[-1].__cause__ is not None:
-        chain.append(chain[-1].__cause__)
-    frames = [
-        (frame.filename, frame.lineno or 0)
-        for link in chain
-        for frame in traceback.extract_tb(link.__traceback__)
-    ]
-    text = "\n".join(map(str, chain))
-    # A failure after tracing has the user's line only in the text, as the node's recorded stack.
-    source = users_line(frames) or users_line(frames_in(text))
-    message = _cause(chain[-1]) + (f"\nat {source}" if source else "")
-    operator = _TORCH_OPERATOR.search(text)
-    if "data-dependent" in text:
-        hint = "the model branches on a tensor's values: use torch.where or torch.cond there"
-    else:
-        other = next(name for name in EXPORTERS if name != settings.exporter)
-        hint = f"rewrite that line, or try another opset= or exporter={other!r}"
-    return Fault(
-        Stage.EXPORT,
-        Cause.ERROR,
-        message,
-        operator=operator[1] if operator else None,
-        about=type(chain[-1]).__name__,
-        hint=hint,
-    )
-
-
-def _cause(error: BaseException) -> str:
-    """torch puts the cause in a first paragraph, and advice for its own developers after it."""
-    paragraph = str(error).strip().partition("\n\n")[0]
-    return excerpt(f"{type(error).__name__}: {paragraph}", lines=5)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 
-from ..compare import Arrays, compare_outputs
+from ..compare import are_identical, compare_outputs
 from ..graph.model import invalid
 from ..graph.validate import misfit
 from ..result import Fault, StageError
@@ -75,24 +74,18 @@ def _matters(eager: Eager, given: Sequence[Probe], name: str) -> bool:
     tensor = example.tensors[name]
     others = [probe.tensors[name] for probe in given[1:]]
     # Some GPU kernels differ from run to run, and then only a clear change counts.
-    is_repeatable = _identical(output_arrays(eager.attempt(example.tensors)), expected)
+    is_repeatable = are_identical(output_arrays(eager.attempt(example.tensors)), expected)
     for changed in [*others, *_variations(tensor, derive_seed(eager.seed, name))]:
         if changed.shape != tensor.shape:
             continue
         outputs = eager.attempt({**example.tensors, name: changed})
         if outputs is not None:
             actual = output_arrays(outputs)
-            if not _identical(actual, expected) and (
+            if not are_identical(actual, expected) and (
                 is_repeatable or compare_outputs(actual, expected).faults
             ):
                 return True
     return False
-
-
-def _identical(actual: Arrays, expected: Arrays) -> bool:
-    return actual.keys() == expected.keys() and all(
-        np.array_equal(actual[name], array, equal_nan=True) for name, array in expected.items()
-    )
 
 
 def _variations(tensor: torch.Tensor, seed: int) -> Iterator[torch.Tensor]:

@@ -48,7 +48,11 @@ class _Group:
 
 
 def automatic_probes(
-    eager: Eager, given: Sequence[Probe], axes: Sequence[Axis], binding: Binding
+    eager: Eager,
+    given: Sequence[Probe],
+    axes: Sequence[Axis],
+    binding: Binding,
+    may_be_traced: bool,
 ) -> tuple[list[Probe], list[str]]:
     """The probes that eager torch accepts, and notes on what could not be probed."""
     example = given[0]
@@ -59,6 +63,14 @@ def automatic_probes(
             probes.append(probe)
         else:
             notes.append("eager torch rejects redrawn values, so other values were not probed")
+    elif len(given) == 1:
+        notes += [
+            f"input '{name}' is constant, so no other values were probed: use a random example"
+            for name, tensor in example.tensors.items()
+            if tensor.is_floating_point() and tensor.numel() > 1
+        ]
+    if may_be_traced:
+        probes += filter(None, (_nudged(eager, example, name) for name in binding.inputs))
     groups = _groups([axis for axis in axes if not is_fixed(axis, binding)], example, binding)
     for group in groups:
         found = _probe_sizes(eager, given, group, groups)
@@ -165,6 +177,26 @@ def _sizes(probe: Probe, group: _Group) -> list[tuple[int, ...]]:
     return [probe.tensors[axis.input].shape[axis.index :][:1] for axis in group.axes]
 
 
+def _nudged(eager: Eager, example: Probe, name: str) -> Probe | None:
+    """A single number has no range to redraw from, and is what a trace bakes in with `.item()`."""
+    tensor = example.tensors[name]
+    if tensor.numel() != 1:
+        return None
+    if tensor.dtype == torch.bool:
+        values = [~tensor]
+    elif tensor.is_floating_point() or tensor.is_complex():
+        values = [tensor * 0.75 if tensor.item() else tensor + 0.25]
+    else:
+        values = [
+            (tensor.long() + step).to(tensor.dtype)
+            for step in ((-1, 1) if tensor.item() > 1 else (1,))
+        ]
+    tries = (
+        _accepted(eager, example, f"other {name}", {**example.tensors, name: v}) for v in values
+    )
+    return next(filter(None, tries), None)
+
+
 def _accepted(eager: Eager, example: Probe, name: str, tensors: Tensors) -> Probe | None:
     outputs = eager.attempt(tensors)
     # A NaN is how most operators reject an input that is outside their domain.
@@ -206,8 +238,20 @@ def _redrawn(
     finite = values[values.isfinite()]
     low, high = (finite.min(), finite.max()) if len(finite) else (values[0], values[0])
     if ((finite == low) | (finite == high)).all() and (len(finite) == len(values) or low == high):
-        drawn = values[torch.randint(len(values), shape, generator=generator)]  # a mask
+        drawn = _redrawn_mask(values.reshape(-1, *tensor.shape[-1:] or [1]), shape, generator)
     else:
         share = torch.rand(shape, generator=generator, dtype=torch.float64)
         drawn = (low * (1 - share) + high * share).clamp(low, high)
     return drawn.to(tensor.device, tensor.dtype)
+
+
+def _redrawn_mask(
+    rows: torch.Tensor, shape: Sequence[int], generator: torch.Generator
+) -> torch.Tensor:
+    drawn = rows.flatten()[torch.randint(rows.numel(), shape, generator=generator)]
+    # A row that is all masked is outside the domain of attention, so a value that every row of
+    # the example has stays in every row.
+    common = [value for value in rows.unique().flip(0) if (rows == value).any(1).all()]
+    for column, value in zip(range(shape[-1] if shape else 0), common, strict=False):
+        drawn[..., column] = value
+    return drawn

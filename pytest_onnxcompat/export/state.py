@@ -32,8 +32,8 @@ def modules_behind(model: Callable[..., Any], depth: int = 3) -> list[nn.Module]
                 referred.append(cell.cell_contents)
     elif not inspect.ismodule(model) and not isinstance(model, type):
         referred = list(getattr(model, "__dict__", {}).values())
-    if isinstance(model, list | tuple):
-        referred = list(model)
+    if isinstance(model, list | tuple | dict):
+        referred = list(model.values() if isinstance(model, dict) else model)
     found = [
         module
         for value in referred
@@ -48,7 +48,9 @@ class ModelState:
 
     def __init__(self, roots: Iterable[nn.Module]) -> None:
         modules = {id(module): module for root in roots for module in root.modules()}.values()
-        self._modules = [(module, module.training, dict(vars(module))) for module in modules]
+        self._modules = [
+            (module, getattr(module, "training", None), dict(vars(module))) for module in modules
+        ]
         # These include the tables of parameters and buffers, whose entries `forward` may rebind.
         self._containers = [
             (value, copy.copy(value))
@@ -59,6 +61,8 @@ class ModelState:
         tensors = {id(tensor): tensor for module in modules for tensor in _own_tensors(module)}
         if any(map(nn.parameter.is_lazy, tensors.values())):
             raise mistake("the model has lazy modules without weights yet: call it once first")
+        if any(tensor.is_meta for tensor in tensors.values()):
+            raise mistake("the model has weights on the meta device: load real ones first")
         self._tensors = [(t, t.data, t.detach().clone()) for t in tensors.values()]
 
     @property
@@ -66,17 +70,14 @@ class ModelState:
         return [tensor for tensor, _, _ in self._tensors]
 
     def has_changed_tensors(self) -> bool:
-        return any(
-            data.layout == torch.strided and not torch.equal(data.nan_to_num(), values.nan_to_num())
-            for _, data, values in self._tensors
-            if not data.is_quantized
-        )
+        return not all(_is_same(data, values) for _, data, values in self._tensors)
 
     def restore(self) -> None:
         for module, training, attributes in self._modules:
             vars(module).clear()
             vars(module).update(attributes)
-            module.training = training  # TorchScript keeps it elsewhere
+            if training is not None:  # TorchScript keeps it elsewhere, and drops it when frozen
+                module.training = training
         for container, content in self._containers:
             if isinstance(container, list):
                 container[:] = content
@@ -85,9 +86,17 @@ class ModelState:
                 container.update(content)
         for tensor, data, values in self._tensors:
             tensor.data = data
-            if data.layout == torch.strided and not torch.equal(data, values):
+            if not _is_same(data, values):
                 with torch.inference_mode(data.is_inference()):
                     data.copy_(values)
+
+
+def _is_same(now: torch.Tensor, before: torch.Tensor) -> bool:
+    if now.layout != torch.strided or torch.equal(now, before):
+        return True
+    return now.is_floating_point() and bool(
+        ((now == before) | (now.isnan() & before.isnan())).all()
+    )
 
 
 def _differs(now: Any, before: Any) -> bool:

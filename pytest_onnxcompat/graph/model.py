@@ -79,7 +79,10 @@ def tensor_info(value: onnx.ValueInfoProto) -> TensorInfo:
 
 
 def dtype_name(onnx_type: int) -> str | None:
-    return onnx.helper.tensor_dtype_to_np_dtype(onnx_type).name if onnx_type else None
+    try:
+        return onnx.helper.tensor_dtype_to_np_dtype(onnx_type).name
+    except KeyError:  # not a tensor, or a type that is newer than this onnx
+        return None
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

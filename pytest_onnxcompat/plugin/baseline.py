@@ -14,6 +14,7 @@ from ..report.baseline import (
     Baseline,
     Key,
     baseline_text,
+    has_run,
     parse_baseline,
     read_baseline,
     write_baseline,
@@ -21,7 +22,7 @@ from ..report.baseline import (
 from ..report.files import BadFile, check_writable
 from ..result import Cell, Status
 from ..text import plural
-from .keys import BASELINE_TEXT, SETTINGS
+from .keys import BASELINE_TEXT, ENDING, SETTINGS, WAS_FILTERED
 
 _FILTERS = ("keyword", "markexpr", "deselect", "lf", "stepwise", "ignore", "ignore_glob")
 _LISTED = 10
@@ -55,6 +56,7 @@ class BaselineRun:
         self._baseline = load_baseline(config)
         self._is_complete = True
         self._files_seen: set[str] = set()
+        self._finished: dict[str, bool] = {}  # by test: whether all its items got to their end
         self.lines: list[str] = []
         if self._settings.updates_baseline:
             try:
@@ -72,6 +74,15 @@ class BaselineRun:
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._files_seen.add(nodeid.partition("::")[0])
 
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if ending := getattr(report, ENDING, None):
+            test, has_finished = json.loads(ending)
+            self._finished[test] = has_finished and self._finished.get(test, True)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        self._is_complete &= not error and WAS_FILTERED not in getattr(node, "workeroutput", {})
+
     def pytest_deselected(self) -> None:
         self._is_complete = False
 
@@ -88,7 +99,11 @@ class BaselineRun:
         if not self._settings.updates_baseline:
             self.lines += _listing("in the baseline, but its test is gone", gone)
         elif is_finished or was_stopped:
-            self._update(cells, gone)
+            removed = self._removable(gone, cells)
+            self.lines += _listing(
+                "not in this run, but kept for other machines", sorted({*gone} - {*removed})
+            )
+            self._update(cells, removed)
         else:
             self.lines.append("the run did not finish, so the baseline is unchanged")
 
@@ -112,28 +127,44 @@ class BaselineRun:
         is_filtered = any(config.getoption(name, None) for name in _FILTERS)
         if is_filtered or not self._is_complete:
             return []
+        # Node ids are relative to the root folder, and this may be another one than the baseline's.
+        is_at_home = self._path.resolve().is_relative_to(config.rootpath.resolve())
+        if not is_at_home and not any(map(self._baseline.entry_for, cells)):
+            return []
         present = {without_variant(cell.model) for cell in cells}
         # A test that did not get to its end may have more checks than it has shown.
-        ended = (Status.PASS, Status.RAN, Status.BUILT, Status.GAP)
-        tests = {_test_of(cell) for cell in cells}
-        unfinished = tests - {_test_of(cell) for cell in cells if cell.status in ended}
-        unfinished |= {_test_of(c) for c in cells if c.status not in ended and not c.lacks_backend}
-        beginnings = tuple(f"{test}::" for test in unfinished)
-        # The test may make a check on some backends only.
-        backends = {cell.backend for cell in cells if cell.runtime}
-        gone = []
-        for model, backend, runtime in self._baseline.entries:
-            row = without_variant(model)
-            is_open = f"{row}::".startswith(beginnings) or (
-                backend not in backends and row.rpartition("::")[0] in tests
-            )
-            if row not in present and not is_open and self._was_collected(model):
-                gone.append((model, backend, runtime))
-        return gone
+        open_tests = [t for t in map(_test_of, cells) if not self._finished.get(t, False)]
+        beginnings = tuple(
+            # This is the id of a test whose list of parameters is empty here.
+            f"{test.partition('[')[0]}[" if "NOTSET" in test else f"{test}::"
+            for test in set(open_tests)
+        )
+        return [
+            key
+            for key in self._baseline.entries
+            if (row := without_variant(key[0])) not in present
+            and not f"{row}::".startswith(beginnings)
+            and self._was_collected(key[0])
+        ]
+
+    def _removable(self, gone: Collection[Key], cells: Sequence[Cell]) -> list[Key]:
+        """A row may exist only on machines with a GPU, or for backends that were not selected."""
+        judged = {(cell.backend, cell.runtime) for cell in cells}
+        hampered = {cell.backend for cell in cells if cell.cannot_run}
+        entries = self._baseline.entries
+        elsewhere = {key[0] for key in gone if key[1] in hampered and has_run(entries[key])}
+        return [
+            key
+            for key in gone
+            if (key[1:] in judged and key[0] not in elsewhere) or not self._file_of(key[0]).exists()
+        ]
+
+    def _file_of(self, model: str) -> Path:
+        return self._config.rootpath / model.partition("::")[0]
 
     def _was_collected(self, model: str) -> bool:
         config = self._config
-        file = config.rootpath / model.partition("::")[0]
+        file = self._file_of(model)
         start = (
             config.rootpath
             if config.args_source is pytest.Config.ArgsSource.TESTPATHS

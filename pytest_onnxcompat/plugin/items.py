@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import warnings
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping
@@ -22,7 +23,7 @@ from ..result import CannotGoOn, CheckFailed, StageError, Status, worst
 from ..text import one_line
 from ..workshop import Workshop
 from .baseline import load_baseline
-from .keys import CELLS, CELLS_IF_CRASHED, SETTINGS, TRIAL
+from .keys import CELLS, CELLS_IF_CRASHED, ENDING, SETTINGS, TRIAL, WAS_FILTERED
 from .options import cache_folder
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class ItemHooks:
         plans: Mapping[pytest.Item, Plan],
         backends: Mapping[str, Backend],
     ) -> None:
+        self._config = config
         self._plans = plans
         self._seed = config.stash[SETTINGS].seed
         self._workshop = Workshop(
@@ -54,6 +56,9 @@ class ItemHooks:
         self._items_left: Counter[str] = Counter()
         self._to_launch: set[str] = set()
         config.add_cleanup(self._workshop.close)
+
+    def pytest_deselected(self) -> None:
+        getattr(self._config, "workeroutput", {})[WAS_FILTERED] = True
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         plans = [self._plans[item] for item in session.items if item in self._plans]
@@ -139,6 +144,8 @@ class ItemHooks:
         # On the report, not the item, where they would pile up over reruns.
         report.user_properties.extend(properties(trial.cells))
         if call.when == "teardown":
+            if not any(cell.lacks_backend for cell in trial.cells):
+                setattr(report, ENDING, json.dumps([trial.plan.test, trial.has_finished]))
             del item.stash[TRIAL]
         return report
 
@@ -176,7 +183,7 @@ def _concluding(item: pytest.Item, *, is_last_phase: bool) -> Iterator[None]:
     except (StageError, CannotGoOn) as error:
         caught = error
         if trial.plan.has_cells:
-            trial.conclude(error if isinstance(error, StageError) else None)
+            trial.conclude(error)
     except (pytest.skip.Exception, pytest.xfail.Exception):
         if not any(cell.status.is_red for cell in trial.cells):
             raise

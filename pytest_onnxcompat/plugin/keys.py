@@ -19,4 +19,7 @@ FIXTURES = frozenset({VARIANT, "onnx_export"})
 # Attributes of test reports. Each is one JSON string, since xdist can send few other types.
 CELLS = "onnx_cells"
 CELLS_IF_CRASHED = "onnx_cells_if_crashed"
+ENDING = "onnx_ending"  # the test, and whether it got to its end
+
+WAS_FILTERED = "onnx_was_filtered"  # in the output of an xdist worker
 BASELINE_TEXT = "onnx_baseline"  # in the input of an xdist worker

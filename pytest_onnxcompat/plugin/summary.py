@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from ..report.files import BadFile
 from ..report.formats import check_report_path, write_report
 from ..report.json_report import from_json
 from ..report.markdown import to_markdown
+from ..report.merge import spread_skips, with_known_runtimes
 from ..report.remarks import unmet_requirements
 from ..report.terminal import terminal_lines, wrapped
 from ..result import Cell, Status, worst
@@ -139,21 +139,7 @@ class Summary:
         for cells in self._reported.values():
             for cell in from_json(cells):
                 alike.setdefault((cell.model, cell.backend), []).append(cell)
-        gathered = [worst(cells) for cells in alike.values()]
-        # The cell of a process that died was prepared before its backend had started.
-        runtimes = {cell.backend: cell for cell in gathered if cell.runtime}
-        return [
-            replace(
-                cell,
-                runtime=known.runtime,
-                runtime_version=known.runtime_version,
-                runtime_edition=known.runtime_edition,
-                cannot_run=known.cannot_run,
-            )
-            if cell.faults and not cell.runtime and (known := runtimes.get(cell.backend))
-            else cell
-            for cell in gathered
-        ]
+        return spread_skips(with_known_runtimes([worst(cells) for cells in alike.values()]))
 
     def _prepare_reports(self) -> None:
         try:

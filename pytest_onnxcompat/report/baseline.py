@@ -55,6 +55,7 @@ class Entry:
     backend: str
     runtime: str
     status: Status
+    stage: Stage | None = None  # of a failure that a marker covers
     error: float | None = None  # the largest scaled error of a pass, to one digit
     failures: tuple[Failure, ...] = ()
 
@@ -71,7 +72,12 @@ class Baseline:
 
     @cached_property
     def checked_cells(self) -> set[tuple[str, str]]:
-        return {(model, backend) for model, backend, _ in self.entries}
+        """Rows and backends. A row with a check's name also stands for its test."""
+        return {
+            (row, backend)
+            for model, backend, _ in self.entries
+            for row in (model, model.rpartition("::")[0])
+        }
 
     def entry_for(self, cell: Cell) -> Entry | None:
         return self.entries.get((cell.model, cell.backend, cell.runtime or ""))
@@ -103,10 +109,8 @@ def grown_error(before: float | None, now: float | None) -> bool:
 
 
 def has_run(entry: Entry) -> bool:
-    stages = (Stage.RUN, Stage.COMPARE)
-    return entry.status in (Status.PASS, Status.RAN) or any(
-        f.stage in stages for f in entry.failures
-    )
+    stages = {entry.stage, *(failure.stage for failure in entry.failures)}
+    return entry.status in (Status.PASS, Status.RAN) or bool(stages & {Stage.RUN, Stage.COMPARE})
 
 
 def read_baseline(path: Path) -> Baseline:
@@ -166,7 +170,12 @@ def _entry(cell: Cell, before: Entry | None) -> Entry | None:
         # A failure that a marker covers is listed, but not excused should the marker be removed.
         failures = {Failure.of(fault) for fault in cell.faults if not fault.has_marker}
         status = Status.FAIL if failures else Status.GAP
-        return replace(entry, status=status, failures=tuple(sorted(failures, key=str)))
+        return replace(
+            entry,
+            status=status,
+            stage=None if failures else cell.stage,
+            failures=tuple(sorted(failures, key=str)),
+        )
     if (error := largest_error(cell)) is None:
         return entry
     error = float(f"{max(error, _ROUNDING):.0e}")

@@ -41,7 +41,7 @@ def diff(old: Sequence[Cell], new: Sequence[Cell]) -> Difference:
         cell = after or before
         assert cell is not None
         line = f"{cell.model} on {cell.backend}: {cell_text(before)} -> {cell_text(after)}"
-        if section := _section(found, before, after):
+        if (section := _section(found, before, after)) is not None:
             failures = ", ".join(sorted(map(str, _failures(after) - _failures(before))))
             section.append(
                 f"{line}   [{failures}]" if failures and before and before.faults else line
@@ -71,7 +71,9 @@ def _section(found: Difference, before: Cell | None, after: Cell | None) -> list
         ):
             return found.other
         is_new = not _failures(after) <= _failures(before)
-        if not before.faults or (after.status is Status.FAIL and is_new):
+        is_earlier = before.stage and after.stage and after.stage.order < before.stage.order
+        turned_red = after.status is Status.FAIL and (is_new or before.status is Status.GAP)
+        if not before.faults or is_earlier or turned_red:
             return found.regressions
         return (
             found.other
@@ -97,7 +99,12 @@ def _pairs(old: Sequence[Cell], new: Sequence[Cell]) -> Iterator[tuple[Cell | No
         for cell in later:
             same_column = [c for c in earlier if column_key(c) == column_key(cell)]
             same_runtime = [c for c in earlier if c.runtime == cell.runtime]
-            partner = (same_column or same_runtime or earlier)[-1] if earlier else None
+            same_version = [c for c in same_runtime if c.runtime_version == cell.runtime_version]
+            # After an upgrade, the partner is a column that has no successor of its own.
+            versions = {c.runtime_version for c in later}
+            replaced = [c for c in same_runtime if c.runtime_version not in versions]
+            choices = same_column or same_version or replaced or same_runtime or earlier
+            partner = choices[-1] if choices else None
             left = [c for c in left if c is not partner]
             yield partner, cell
         yield from ((cell, None) for cell in left)

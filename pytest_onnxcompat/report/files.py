@@ -31,7 +31,7 @@ def read_json(path: Path, kind: str, newest_format: int) -> dict[str, Any]:
         raise BadFile(f"the {kind} {path} has merge-conflict markers at line {line}: resolve them")
     try:
         document = json.loads(text, object_pairs_hook=_without_duplicates)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise BadFile(f"the {kind} {path} is not valid JSON: {error}") from None
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:

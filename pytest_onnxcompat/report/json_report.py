@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..result import Cell
+from ..result import Cell, Fault, Status
 from .files import BadFile, read_json
 from .matrix import in_order
 from .records import from_plain, to_plain
@@ -47,7 +48,18 @@ def _cells(document: dict[str, Any]) -> list[Cell]:
         if type(index) is not int or not 0 <= index < len(environments):
             raise ValueError(f"cell {number} names no environment")
         try:
-            cells.append(from_plain(Cell, {**entry, "environment": environments[index]}))
+            cells.append(
+                _with_fault(from_plain(Cell, {**entry, "environment": environments[index]}))
+            )
         except ValueError as error:
             raise ValueError(f"cell {number}: {error}") from None
     return cells
+
+
+def _with_fault(cell: Cell) -> Cell:
+    """A report from another tool may give a failure's stage and cause, but no list of faults."""
+    if cell.faults or cell.status not in (Status.FAIL, Status.GAP):
+        return cell
+    if cell.stage is None or cell.cause is None:
+        raise ValueError(f"a {cell.status} needs a stage and a cause")
+    return replace(cell, faults=(Fault(cell.stage, cell.cause, cell.message),))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ..result import Cell, Stage, Status
 from .baseline import Failure
@@ -19,7 +20,7 @@ def merge(reports: Mapping[str, Sequence[Cell]]) -> list[Cell]:
     """Reports are keyed by a name for messages. The result does not depend on their order."""
     candidates: dict[tuple[object, ...], list[tuple[str, Cell]]] = {}
     for name, cells in sorted(reports.items()):
-        for cell in cells:
+        for cell in with_known_runtimes(cells):
             candidates.setdefault((cell.model, *column_key(cell)), []).append((name, cell))
     merged, conflicts = [], []
     for found in candidates.values():
@@ -27,10 +28,12 @@ def merge(reports: Mapping[str, Sequence[Cell]]) -> list[Cell]:
         if len({outcome(cell) for _, cell in standing}) > 1:
             results = " but ".join(f"{cell_text(cell)} in {name}" for name, cell in standing)
             conflicts.append(f"{standing[0][1].model} on {standing[0][1].backend}: {results}")
-        merged.append(standing[0][1])
+        warnings = dict.fromkeys(warning for _, cell in standing for warning in cell.warnings)
+        merged.append(replace(standing[0][1], warnings=tuple(warnings)))
     if conflicts:
         more = [f"and {len(conflicts) - _LISTED} more"] if len(conflicts) > _LISTED else []
         raise Conflict("; ".join([*conflicts[:_LISTED], *more]))
+    merged = spread_skips(merged)
     # A runner without the backend says nothing where another one has it.
     judged = {(cell.model, cell.backend) for cell in merged if cell.runtime}
     return [
@@ -38,6 +41,41 @@ def merge(reports: Mapping[str, Sequence[Cell]]) -> list[Cell]:
         for c in merged
         if c.runtime or c.status is not Status.SKIP or (c.model, c.backend) not in judged
     ]
+
+
+def with_known_runtimes(cells: Sequence[Cell]) -> list[Cell]:
+    """Cells that were skipped, or died, before their backend had started get the run's runtime."""
+    runtimes: dict[str, dict[object, Cell]] = {}
+    for cell in cells:
+        if cell.runtime:
+            runtimes.setdefault(cell.backend, {})[column_key(cell)] = cell
+
+    def completed(cell: Cell) -> Cell:
+        if cell.runtime or cell.lacks_backend or len(runtimes.get(cell.backend, ())) != 1:
+            return cell
+        [known] = runtimes[cell.backend].values()
+        fields = ("runtime", "runtime_version", "runtime_edition", "cannot_run", "environment")
+        return replace(cell, **{field: getattr(known, field) for field in fields})
+
+    return list(map(completed, cells))
+
+
+def spread_skips(cells: Sequence[Cell]) -> list[Cell]:
+    """A skipped test never names its checks. Where another backend has, the skip is for those."""
+    names: dict[str, dict[str, None]] = {}
+    for cell in cells:
+        if cell.name:
+            names.setdefault(cell.model.removesuffix(f"::{cell.name}"), {})[cell.name] = None
+    judged = {cell.model for cell in cells if cell.status is not Status.SKIP}
+    taken = {(cell.model, *column_key(cell)) for cell in cells}
+    spread = []
+    for cell in cells:
+        is_early_skip = cell.status is Status.SKIP and not cell.seconds
+        own = names.get(cell.model, {}) if is_early_skip else {}
+        copies = [replace(cell, model=f"{cell.model}::{name}", name=name) for name in own]
+        copies = [copy for copy in copies if (copy.model, *column_key(copy)) not in taken]
+        spread += [*copies, *([cell] if not copies or cell.model in judged else [])]
+    return spread
 
 
 def outcome(cell: Cell) -> tuple[object, ...]:

@@ -1,6 +1,5 @@
 """Real parses and builds with TensorRT-RTX, with any GPU hidden."""
 
-import contextlib
 import shutil
 import subprocess
 
@@ -9,9 +8,8 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.harness import open_workshop
 from pytest_onnxcompat import TrtBackend
-from pytest_onnxcompat.settings import Settings
-from pytest_onnxcompat.workshop import Workshop
 from tests.fakes import ConfigEcho
 from tests.helpers import TS, needs_rtx, verdict
 
@@ -27,7 +25,7 @@ def workshop():
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        with contextlib.closing(Workshop(Settings(diagnose_seconds=0), backends)) as workshop:
+        with open_workshop(backends, diagnose_seconds=0) as workshop:
             yield workshop
 
 
@@ -96,7 +94,7 @@ def test_plugin_libraries_are_loaded(check, tmp_path):
     backends = {
         name: TrtBackend(plugin_libraries=[tmp_path / name]) for name in ("plugin.so", "no.so")
     }
-    with contextlib.closing(Workshop(Settings(diagnose_seconds=0), backends)) as shop:
+    with open_workshop(backends, diagnose_seconds=0) as shop:
         good, bad = (
             check(torch.neg, torch.ones(1), exporter=TS, backend=b, workshop=shop) for b in backends
         )

@@ -2,29 +2,23 @@
 
 import contextlib
 
-import onnx.parser
 import pytest
 import torch
 
+from benchmarks.harness import open_workshop
 from pytest_onnxcompat.plan import Plan, Variant
 from pytest_onnxcompat.plugin.fixtures import Exporter
-from pytest_onnxcompat.settings import Settings
 from pytest_onnxcompat.trial import Trial
-from pytest_onnxcompat.workshop import Workshop
 from tests.backends.host_gpu import POISON, HostTrt
-from tests.helpers import TS, module, needs_rtx, verdict
+from tests.helpers import TS, graph, module, needs_rtx, verdict
 
 pytestmark = needs_rtx
 
 
 @pytest.fixture(scope="module")
 def workshop():
-    with contextlib.closing(Workshop(Settings(diagnose_seconds=0), {"trt": HostTrt()})) as workshop:
+    with open_workshop({"trt": HostTrt()}, diagnose_seconds=0) as workshop:
         yield workshop
-
-
-def graph(text):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]>\n{text}')
 
 
 def test_binding_order_and_changing_shapes(check):

@@ -165,8 +165,9 @@ def test_functions_put_the_modules_behind_them_in_eval_mode(check, exporter):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_other_callables(check):
     net = nn.Sequential(nn.Linear(3, 3), nn.Dropout())
+    nets, frozen = {"a": net}, torch.jit.freeze(torch.jit.script(copy.deepcopy(net).eval()))
     callables = [net.forward, functools.partial(nn.Sequential.forward, net), torch.tanh]
-    for model in [*callables, torch.jit.script(net)]:
+    for model in [*callables, torch.jit.script(net), frozen, lambda x: nets["a"](x)]:
         assert verdict(check(model, x(), exporter=TS)) == "pass"
 
 
@@ -200,6 +201,8 @@ class DynamicCache:
         ({"args": (x(), x())}, "does not fit the model's parameters 'x'"),
         ({"model": "model.pt"}, "must be a torch module or a function"),
         ({"model": nn.LazyLinear(2)}, "call it once first"),
+        ({"model": nn.Linear(3, 3, device="meta")}, "load real ones first"),
+        ({"model": torch.add, "args": (x(), x()), "probes": (x(), x())}, "is a whole call"),
         ({"model": lambda x: None}, "the model returns no tensor"),
         ({"model": lambda x: {"past": DynamicCache()}}, "Pass kwargs={'use_cache': False}"),
         ({"postprocess": lambda outputs, inputs: None}, "postprocess returns no tensor"),
@@ -220,3 +223,8 @@ def test_anything_else_names_the_argument_and_the_remedy(check, options, message
     cell = check(**{"model": lambda x: x * 2, "args": (x(),), **options})
     assert verdict(cell) == "fail reference error"
     assert message in cell.message
+
+
+def test_output_named_like_a_weight(check):
+    model = module(lambda self, x: {"scale": x * self.scale}, scale=nn.Parameter(torch.randn(3)))
+    assert verdict(check(model, x())) == "pass"

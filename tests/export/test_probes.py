@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from tests.helpers import TS, both_exporters, module, verdict
+from tests.helpers import TS, both_exporters, graph, module, verdict
 
 BATCH = ({0: "batch"},)
 
@@ -91,8 +91,15 @@ def test_auto_axis_is_frozen_only_if_it_could_vary(check):
     assert [note.split()[:4] for note in healthy.notes] == [["axis", "1", "of", "'input'"]]
     baked = check(module(lambda self, x: x / len(x)), torch.randn(4, 3), dynamic_shapes=shapes)
     assert [fault.probe for fault in baked.faults] == ["x.0=1", "x.0=9"]
-    special = check(nn.Linear(3, 2), torch.randn(1, 3), dynamic_shapes=shapes)
-    assert special.message.startswith("axis 0 of 'input' was declared dynamic, but is frozen")
+    fixed = graph("g (float[2,3] x) => (float[2,3] y) {y = Neg(x)}")
+    frozen = check(
+        lambda x: -x, torch.ones(2, 3), dynamic_shapes=({0: Dim.AUTO},), onnx_model=fixed
+    )
+    assert frozen.message.startswith("axis 0 of 'x' was declared dynamic, but is frozen")
+    rigid = check(
+        lambda x: -x.view(2, 3), torch.ones(2, 3), dynamic_shapes=shapes, onnx_model=fixed
+    )
+    assert verdict(rigid) == "pass"
 
 
 def test_opset_that_the_exporter_ignores(check):
@@ -157,3 +164,25 @@ def test_probe_that_the_graph_cannot_take(check):
     cell = check(torch.tanh, torch.randn(2), probes=[(torch.randn(3),)], exporter=TS)
     assert verdict(cell) == "fail run error"
     assert "is float32[2], and cannot take float32[3]" in cell.message
+
+
+@pytest.mark.parametrize("step", [torch.tensor(3), torch.tensor(0.5)])
+def test_number_that_is_both_read_and_baked_in(check, step):
+    cell = check(lambda x, t: (x + t) * t.item(), (torch.randn(3), step), exporter=TS)
+    assert [fault.probe for fault in cell.faults] == ["other t"]
+
+
+def test_constant_example_is_noted(check):
+    cell = check(nn.Linear(3, 2), torch.zeros(1, 3), exporter=TS)
+    assert cell.notes[0].startswith("input 'input' is constant, so no other values were probed")
+
+
+@pytest.mark.parametrize("attempt", range(4))
+def test_redrawn_mask_has_no_fully_masked_row(check, attempt):
+    cell = check(
+        lambda q, mask: nn.functional.scaled_dot_product_attention(q, q, q, mask),
+        (torch.randn(1, 2, 4, 8), nn.Transformer.generate_square_subsequent_mask(4)),
+        dynamic_shapes=({2: "t"}, {0: "t", 1: "t"}),
+        exporter=TS,
+    )
+    assert (verdict(cell), probes(cell)) == ("pass", ["example", "redrawn", "t=1", "t=9"])

@@ -96,3 +96,34 @@ def test_tf32_is_off_for_the_reference_and_then_restored():
         assert convolutions.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
     assert convolutions.fp32_precision == "tf32"
     assert torch.backends.cudnn.allow_tf32
+
+
+def test_slight_noise_is_not_rounding_but_unused_noise_is_harmless(check):
+    noisy = check(lambda x: x + 2e-3 * torch.randn_like(x), torch.randn(64), exporter=TS)
+    assert "the model is random" in noisy.message
+    model = module(lambda self, x: (torch.rand(()), self.norm(x))[1], norm=nn.LayerNorm(8))
+    cell = check(model, torch.randint(-4, 5, (2, 8)) + 16384.0, auto_probes=False)
+    assert verdict(cell) == "pass"
+
+
+def test_postprocess_may_return_text_and_lists(check):
+    def decode(scores, inputs):
+        return {"labels": ["abc"[k] for k in scores.argmax(1)], "sizes": scores.abs().tolist()}
+
+    options = {"args": torch.randn(4, 3), "exporter": TS, "postprocess": decode}
+    healthy = check(torch.tanh, **options)
+    assert (verdict(healthy), {output.name for output in healthy.outputs}) == (
+        "pass",
+        {"labels", "sizes"},
+    )
+    flipped = check(lambda x: -x if torch.onnx.is_in_onnx_export() else x, **options)
+    assert {fault.output for fault in flipped.faults} == {"labels"}
+
+
+def test_operator_without_a_translation_is_named_with_its_line(check):
+    def forward(self, x):
+        return torch.special.airy_ai(x + 1)
+
+    cell = check(module(forward), torch.rand(3))
+    assert (verdict(cell), cell.operator) == ("fail export error", "aten.special_airy_ai")
+    assert cell.message.endswith(f"test_verdicts.py:{forward.__code__.co_firstlineno + 1}")

@@ -268,3 +268,20 @@ def test_own_assertions(project):
     assert len(result.cells) == 8
     result.assert_outcomes(passed=4, failed=3, skipped=2, xfailed=1)
     assert "at stage validate: input 'x' was lost" in result.text
+
+
+def test_backend_that_stops_early_still_fills_the_rows(project):
+    project.backends(builds="Fake(cannot_run='no GPU')", gone="Fake(installed=False)")
+    project.tests("""
+        def test_mixed(onnx_compat, onnx_export, onnx_backend):
+            onnx_backend.load(onnx_export(torch.neg, X, exporter="torchscript"))(X)
+            quick(onnx_compat, name="a")
+
+        def test_named(onnx_compat): quick(onnx_compat, name="a")
+    """)
+    assert project.run("--onnx-backends=builds,gone").statuses == {
+        ("test_mixed", "builds"): "built",
+        ("test_mixed", "gone"): "skip",
+        ("test_named::a", "builds"): "built",
+        ("test_named::a", "gone"): "skip",
+    }

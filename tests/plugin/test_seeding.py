@@ -113,3 +113,16 @@ def test_exports_are_deleted_after_their_last_backend(project, monkeypatch):
         def test_after(): assert not list(Path("scratch").rglob("*.onnx"))
     """)
     project.run().assert_outcomes(passed=2)
+
+
+def test_two_checks_never_share_an_export(project):
+    project.tests("""
+        class Flatten(nn.Module):
+            def forward(self, x):
+                return x.reshape(len(x), -1) if self.bakes else x.flatten(1)
+
+        def test_a(onnx_compat):
+            for Flatten.bakes in (False, True):
+                quick(onnx_compat, Flatten(), dynamic_shapes=({0: "n"},), name=str(Flatten.bakes))
+    """)
+    assert [cell["status"] for cell in project.run().cells.values()] == ["pass", "fail"]

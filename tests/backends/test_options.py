@@ -1,0 +1,53 @@
+"""The options of the built-in backends."""
+
+import onnx
+import pytest
+import torch
+
+from benchmarks.harness import open_workshop
+from pytest_onnxcompat import OrtBackend, TvmBackend
+from tests.helpers import TS, graph, needs_tvm, verdict
+
+
+@pytest.fixture
+def check_on(check):
+    def check_on(backend, *args, **options):
+        with open_workshop({"variant": backend}, diagnose_seconds=0) as workshop:
+            return check(*args, backend="variant", workshop=workshop, exporter=TS, **options)
+
+    return check_on
+
+
+@pytest.mark.parametrize(
+    ("backend", "message"),
+    [
+        (
+            OrtBackend(providers=["NoSuchProvider", "CPUExecutionProvider"]),
+            "'NoSuchProvider' is missing",
+        ),
+        (OrtBackend(custom_op_libraries=["no_such.so"]), "no_such.so"),
+        pytest.param(TvmBackend(pipeline="no_such"), "no_such", marks=needs_tvm),
+    ],
+)
+def test_what_is_asked_for_is_never_silently_replaced(check_on, backend, message):
+    cell = check_on(backend, torch.neg, torch.ones(2))
+    assert cell.status == "fail"
+    assert message in cell.message
+    assert not cell.faults[0].is_excusable
+
+
+def test_optimization_level_reaches_the_session(tmp_path):
+    onnx.save(graph("g (float x) => (float y) {y = Neg(x)}"), tmp_path / "m.onnx")
+    session = OrtBackend(optimization="basic").load(tmp_path / "m.onnx")
+    assert session.get_session_options().graph_optimization_level.name == "ORT_ENABLE_BASIC"
+
+
+@needs_tvm
+def test_tvm_with_static_shapes_takes_what_it_refuses_with_symbolic_ones(check, check_on):
+    args = (
+        lambda x: torch.nn.functional.interpolate(x[..., ::2], x.shape[2:]),
+        torch.randn(1, 1, 4, 4),
+    )
+    shapes = ({3: "width"},)
+    assert check(*args, dynamic_shapes=shapes, exporter=TS, backend="tvm").status == "fail"
+    assert verdict(check_on(TvmBackend(static_shapes=True), *args, dynamic_shapes=shapes)) == "pass"

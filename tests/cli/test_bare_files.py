@@ -1,0 +1,106 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from pytest_onnxcompat.cli import doctor
+from tests.helpers import graph, needs_tvm
+
+X = np.float32([[1, 2, 3]])
+
+
+@pytest.fixture(autouse=True)
+def _model(cli):
+    # As old files do, it lists its weight among the inputs.
+    text = """g (float[n,3] x, float[3] w) => (float[n,3] y) <float[3] w = {1, 0, -1}> {
+        [scale] s = Mul(x, w) [clip] y = Relu(s)
+    }"""
+    onnx.save(graph(text), "m.onnx")
+
+
+def test_generated_inputs_against_an_independent_reference(cli):
+    status, text = cli("check m.onnx --shape n=5 --report r.json")
+    assert status == 0
+    assert "on generated (x float32[5,3])" in text
+    assert "the expected outputs are those of the ONNX reference" in text
+    assert json.loads(Path("r.json").read_text())["cells"][0]["status"] == "pass"
+
+
+def test_runtime_is_never_its_own_reference(cli):
+    status, text = cli("check m.onnx --reference ort")
+    assert status == 2
+    assert "m.onnx skip" in text
+    assert "nothing was checked" in text
+
+
+def test_given_inputs_and_outputs(cli):
+    for number, y in enumerate(([[1, 0, 0]], [[1, 0, 3]])):
+        folder = Path(f"data/test_data_set_{number}")
+        folder.mkdir(parents=True)
+        onnx.save_tensor(onnx.numpy_helper.from_array(X), folder / "input_0.pb")
+        onnx.save_tensor(onnx.numpy_helper.from_array(np.float32(y)), folder / "output_0.pb")
+    status, text = cli("check m.onnx --inputs data --diagnose off")
+    assert status == 1
+    assert "got 0.0, expected 3.0" in text
+    assert "on test_data_set_1" in text
+    np.savez("in.npz", X)
+    np.savez("out.npz", y=np.float32([[1, 0, 0.01]]))
+    assert cli("check m.onnx --inputs in.npz --outputs out.npz --rtol 0 --atol 0.1")[0] == 0
+
+
+@needs_tvm
+def test_failure_is_diagnosed(cli):
+    np.savez("in.npz", x=X * np.nan)
+    status, text = cli("check m.onnx --backends tvm --inputs in.npz")
+    assert status == 1
+    assert "fault: the backend (the ONNX reference agrees with the expected outputs)" in text
+    assert "operator: Relu 'clip'" in text
+    assert "reproduce: python onnx-artifacts/" in text
+
+
+def test_inspect(cli):
+    status, text = cli("inspect m.onnx")
+    assert status == 0
+    assert "opset 20, IR version 10" in text
+    assert "inputs: x float32[n,3] outputs: y float32[n,3]" in text
+    assert "Mul scale float32[n,3]" in text
+    onnx.save(graph("g () => (float y) {y = Constant<value_float=1.0>()}"), "none.onnx")
+    assert "the graph has no inputs" in cli("inspect none.onnx")[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("inspect no.onnx", "cannot read no.onnx"),
+        ("inspect wide.npz", "is not an ONNX model"),
+        ("check .", "cannot read ."),
+        ("check m.onnx --backends tmv", "did you mean 'tvm'?"),
+        ("check m.onnx --shape x=1,4", "cannot take float32[1,4]"),
+        ("check m.onnx --shape xx=1,3", "did you mean 'x'?"),
+        ("check m.onnx --shape x=big", "takes NAME=SIZES"),
+        ("check m.onnx --inputs wide.npz", "cannot take float64[1,3]"),
+        ("check m.onnx --inputs other.npz", "holds 'z', but the graph has 'x'"),
+        ("check m.onnx --inputs m.onnx", "is not an .npz file"),
+        ("check m.onnx --rtol 1", "come together"),
+        ("check m.onnx --report r.txt", "must end in"),
+        ("frobnicate", "invalid choice"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(cli, command, message):
+    np.savez("wide.npz", x=X.astype(float))
+    np.savez("other.npz", z=X)
+    status, text = cli(command)
+    assert status == 2
+    assert message in text
+
+
+def test_doctor(cli, monkeypatch):
+    real = doctor.installed_version
+    monkeypatch.setattr(doctor, "installed_version", lambda n: n == "onnxruntime-gpu" or real(n))
+    status, text = cli("doctor")
+    assert status == 1
+    assert "runs a tiny model correctly takes opsets up to" in text
+    assert text.count("PROBLEM") == 1
+    assert "onnxruntime-gpu and onnxruntime are installed over each other" in text

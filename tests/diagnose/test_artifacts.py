@@ -1,0 +1,96 @@
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+
+from pytest_onnxcompat.diagnose.artifacts import Folder
+from tests.helpers import make_cell
+
+
+def test_failed_cell_leaves_a_reproducer_that_stands_alone(project, tmp_path):
+    project.tests("""
+        class Tail(nn.Module):
+            def forward(self, file):
+                return (file * 2).sigmoid().log() + 1
+
+        def test_tail(onnx_compat): quick(onnx_compat, Tail(), (torch.tensor([0, -8, -12.0]),))
+
+        @pytest.mark.onnx_gap(reason="known")
+        def test_gap(onnx_compat): quick(onnx_compat, Tail(), (torch.tensor([0, -8, -12.0]),))
+
+        def test_green(onnx_compat): quick(onnx_compat)
+    """)
+    cells = project.run("--onnx-diagnose=auto").cells
+    assert [row for (row, _), cell in cells.items() if "diagnose" in cell["seconds"]] == [
+        "test_tail"
+    ]
+    script = project.path / cells["test_tail", "ort"]["diagnosis"]["reproducer"]
+    folder = script.parent.rename(tmp_path / "moved")
+    assert [file.name for file in sorted(folder.glob("[a-z]*"))] == [
+        *("actual.npz", "expected.npz", "failure.txt", "inputs.npz", "model.onnx", "reduced.onnx"),
+        *("reduced_expected.npz", "reduced_inputs.npz", "reproduce.py", "runtime.log"),
+    ]
+    with np.load(folder / "inputs.npz") as inputs:
+        assert inputs["file"].tolist() == [0, -8, -12]
+    text = (folder / "reproduce.py").read_text()
+    assert "torch" not in text
+    assert "pytest_onnxcompat" not in text
+
+    def reproduce():
+        done = subprocess.run(
+            [sys.executable, folder / "reproduce.py"], capture_output=True, cwd="/"
+        )
+        return done.returncode, done.stdout.decode().splitlines()[0]
+
+    assert reproduce() == (1, "Sigmoid '/Sigmoid': mismatch at stage compare")
+    mended = onnx.load(folder / "reduced.onnx")
+    x, y = mended.graph.input[0].name, mended.graph.output[0].name
+    steps = [("Neg", x, "a"), ("Softplus", "a", "b"), ("Neg", "b", y)]
+    del mended.graph.node[:]
+    mended.graph.node.extend(onnx.helper.make_node(op, [a], [b]) for op, a, b in steps)
+    onnx.save(mended, folder / "reduced.onnx")
+    assert reproduce() == (0, "Sigmoid '/Sigmoid': the fault is gone")
+
+
+def test_backends_that_share_a_fault_share_its_diagnosis(project):
+    project.backends(same="OrtBackend(optimization='basic')")
+    project.tests("""
+        exports = []
+
+        def test_a(onnx_compat, monkeypatch):
+            export = torch.onnx.export
+            spy = lambda *args, **options: exports.append(export(*args, **options))
+            monkeypatch.setattr(torch.onnx, "export", spy)
+            quick(onnx_compat, lambda a, b: a // b, (torch.tensor([-7]), torch.tensor([2])))
+
+        def test_count(): assert len(exports) == 2  # the second is without optimisation
+    """)
+    result = project.run("--onnx-diagnose=auto", "--onnx-backends=ort,same")
+    result.assert_outcomes(failed=2, passed=1)
+    assert [cell["diagnosis"]["op_type"] for cell in result.cells.values()] == ["Div", "Div"]
+
+
+def test_folder_names_are_safe_and_distinct(tmp_path):
+    ids = [
+        "t[../../x]",
+        "t[a/b]",
+        "t[a-b]",
+        "t[A-B]",
+        "t[\0:*?]",
+        "t[" + "x" * 999 + "]",
+        "[日本語]",
+    ]
+    folders = [Folder(tmp_path, make_cell(f"test.py::{name}")).path for name in ids]
+    assert {folder.parent for folder in folders} == {tmp_path}
+    assert len({folder.name.lower() for folder in folders}) == len(ids)
+    assert all(folder.name.isascii() and len(folder.name) < 100 for folder in folders)
+
+
+def test_only_our_own_files_are_deleted(tmp_path):
+    first = Folder(tmp_path, make_cell())
+    first.write_text("stale.txt", "")
+    (first.path / "notes.txt").write_text("mine")
+    assert [file.name for file in Folder(tmp_path, make_cell()).path.glob("*.txt")] == ["notes.txt"]
+    (first.path / ".onnxcompat-files").unlink()
+    assert Folder(tmp_path, make_cell()).path != first.path
