@@ -1,6 +1,6 @@
 """The floor: export each model once and call each runtime directly, all in one process.
 
-Usage: python -m benchmarks.bare WORKLOAD BACKEND,BACKEND
+Usage: python -m benchmarks.bare WORKLOAD [BACKEND,BACKEND]
 """
 
 import sys
@@ -48,8 +48,9 @@ def on_trt(path, arrays):
     assert builder.build_serialized_network(network, builder.create_builder_config())
 
 
-def main(workload, backends):
-    runners = [{"ort": on_ort, "tvm": on_tvm, "trt": on_trt}[name] for name in backends.split(",")]
+def main(workload, backends=""):
+    known = {"ort": on_ort, "tvm": on_tvm, "trt": on_trt}
+    runners = [known[name] for name in backends.split(",") if name]
     for build in builders(workload):
         model, args = build()
         with torch.no_grad():

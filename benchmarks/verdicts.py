@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import torch
-from polygraphy.comparator import CompareFunc, IterationResult
+from polygraphy.comparator import IterationResult, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 from torch import nn
 
 from benchmarks.harness import open_workshop, run_check
-from benchmarks.workloads import minilm, resnet50
+from benchmarks.workloads import MINILM, Attention, Positional, minilm, resnet50
 from models.classifiers import ConvNext, MobileNet, ResNet, Vit
 from models.dense import BoxDecoder, DeepLab, StyleTransfer
 from models.east import East
@@ -61,6 +61,20 @@ def one_element_off(y):
     return y * (1 + 0.002 * (torch.arange(y.numel()) == 7).view(y.shape))
 
 
+def healthy_with_large_outputs():
+    """A pooled output is small and averaged. What people compare is often neither."""
+    tokens, mask = torch.randint(1000, 20000, (2, 48)), torch.arange(48) < torch.tensor([[48], [4]])
+    encoder = Positional(MINILM, "input_ids", "attention_mask", output="last_hidden_state")
+    decoder = Positional("distilbert/distilgpt2", "input_ids", output="last_hidden_state")
+    decoder.net.config.use_cache = False
+    vit = Positional("google/vit-base-patch16-224", "pixel_values", output="last_hidden_state")
+    return {
+        "MiniLM's hidden states": (encoder, (tokens * mask, mask.long()), {}),
+        "distilgpt2's hidden states": (decoder, (tokens,), {}),
+        "ViT-B's hidden states": (vit, (torch.rand(1, 3, 224, 224) * 2 - 1,), {}),
+    }
+
+
 def cases():
     """Each healthy model with its inputs, and the ways to damage a copy of it."""
     image, layer = (torch.randn(2, 3, 32, 32),), "net.encoder.layer"
@@ -87,6 +101,7 @@ def cases():
                 "batch norm epsilon": setting("net.embedder.embedder.normalization", eps=1e-3),
             },
         ),
+        **healthy_with_large_outputs(),
         "ResNet": (
             lifelike(ResNet()),
             image,
@@ -197,7 +212,7 @@ def peers_accept(model, args, path):
         is_close = True
     except AssertionError:
         is_close = False
-    results = CompareFunc.simple()(IterationResult(actual), IterationResult(expected))
+    results = SimpleCompareFunc()(IterationResult(actual), IterationResult(expected))
     return {
         "assert_close": is_close,
         "Polygraphy": all(results.values()),
@@ -235,10 +250,12 @@ def other_precisions(workshop):
     """The healthy errors behind the default factors of the other float types."""
     image = torch.randn(2, 3, 32, 32)
     models = [(lifelike(kind()), image) for kind in (ResNet, ConvNext, Vit, DeepLab)]
-    models += [(nn.Sequential(Block(32), Block(32)), torch.randn(2, 9, 32))]
-    models += [
-        (nn.Sequential(nn.Linear(16, 64), nn.LeakyReLU(), nn.LayerNorm(64)), torch.randn(8, 16))
-    ]
+    sequence = torch.randn(2, 9, 32)
+    models += [(nn.Sequential(Block(32), Block(32)), sequence), (Attention(32), sequence)]
+    # Runtimes have few kernels for float64 and bfloat16, but these layers are among them.
+    for activation in (nn.ReLU(), nn.LeakyReLU(), nn.Tanh()):
+        layers = [nn.Linear(32, 64), activation, nn.Linear(64, 64), activation, nn.Linear(64, 8)]
+        models.append((nn.Sequential(*layers), sequence))
     for dtype in (torch.float64, torch.float16, torch.bfloat16):
         for backend in ("ort", "tvm"):
             cells = [

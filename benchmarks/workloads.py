@@ -36,14 +36,14 @@ def small(number):
 class Positional(nn.Module):
     """A transformers model as a plain module, so that every tool can call it alike."""
 
-    def __init__(self, name, *parameters):
+    def __init__(self, name, *parameters, output="pooler_output"):
         from transformers import AutoModel
 
         super().__init__()
-        self.net, self.names = AutoModel.from_pretrained(name), parameters
+        self.net, self.names, self.output = AutoModel.from_pretrained(name), parameters, output
 
     def forward(self, *tensors):
-        return self.net(**dict(zip(self.names, tensors, strict=True))).pooler_output
+        return self.net(**dict(zip(self.names, tensors, strict=True)))[self.output]
 
 
 def minilm():

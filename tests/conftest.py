@@ -51,8 +51,9 @@ def check(workshop, request):
 class Project:
     """A user's project, run with pytester."""
 
-    def __init__(self, pytester):
+    def __init__(self, pytester, libraries):
         self.pytester = pytester
+        self._libraries = libraries
         self.path = pytester.path
 
     def tests(self, source, name="test_models"):
@@ -85,7 +86,6 @@ class Project:
         return result
 
     def _inline(self, args):
-        # pytester forgets the modules that a run imported, and torch's cannot be imported twice.
         imported = {}
 
         class Keeper:
@@ -96,14 +96,23 @@ class Project:
         for name, module in imported.items():
             file = vars(module).get("__file__") if module else None
             if not str(file).startswith(str(self.path)):
-                sys.modules.setdefault(name, module)
+                self._libraries[name] = sys.modules.setdefault(name, module)
         return result
 
 
 @pytest.fixture
-def project(pytester, monkeypatch):
+def libraries():
+    """pytester forgets modules after a run and after a test, but torch's import only once."""
+    modules = {}
+    yield modules
+    for name, module in modules.items():
+        sys.modules.setdefault(name, module)
+
+
+@pytest.fixture
+def project(libraries, pytester, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("COLUMNS", "80")
     for name in ("GITHUB_STEP_SUMMARY", "PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT"):
         monkeypatch.delenv(name, raising=False)
-    return Project(pytester)
+    return Project(pytester, libraries)
