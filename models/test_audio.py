@@ -8,6 +8,13 @@ from models.marks import BATCH, fixed_and_dynamic
 @pytest.mark.onnx_gap(
     "tvm", stage="load", match="GRU", affects="apache-tvm<0.28", reason="Relax has no GRU importer"
 )
+@pytest.mark.onnx_gap(
+    "ort",
+    stage="compare",
+    cause="mismatch",
+    affects="onnxscript<0.7.1",
+    reason="the export leaves out the GRU's linear_before_reset",
+)
 def test_keyword_spotter(onnx_compat):
     onnx_compat.check(KeywordSpotter(), (torch.randn(2, 10, 11),))
 

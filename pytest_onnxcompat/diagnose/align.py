@@ -40,7 +40,7 @@ class Alignment:
         pending = [parent for index in astray for parent in self._steps[index].parents]
         while pending:
             index = pending.pop()
-            if index not in astray and not self.twins(index):
+            if index not in astray and not self.twins(index) and not self._is_folded(index):
                 astray.add(index)
                 pending += self._steps[index].parents
         # A step can also lack a twin because the export fused it away. Then what follows is right.
@@ -94,6 +94,14 @@ class Alignment:
             if deviation(other.reshape(value.shape), wanted) <= self._threshold:
                 twins.append(name)
         return twins
+
+    def _is_folded(self, index: int) -> bool:
+        """Whether the graph holds a step's value as a weight, as it does a first state of zeros."""
+        step = self._steps[index]
+        weights = self._cutter.weights_of_size(step.value.size)
+        return not step.parents and any(
+            np.array_equal(weight.ravel(), step.value.ravel()) for weight in weights
+        )
 
     def _leading_to_twins(self, astray: set[int]) -> set[int]:
         """The steps that some step with a twin was computed from, other than by chance."""

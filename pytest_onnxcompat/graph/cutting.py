@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,10 @@ class Cutter:
                 found.add(index)
                 pending += self._reads[index]
         return sorted(found)
+
+    def weights_of_size(self, size: int) -> Iterator[NDArray[Any]]:
+        weights = self._weights.values()
+        return (numpy_helper.to_array(w) for w in weights if math.prod(w.dims) == size)
 
     def is_data(self, name: str) -> bool:
         return name not in self._constants and name not in self._sizes

@@ -49,6 +49,18 @@ def test_known_fault(check, name, backend, operator, remark):
     assert found.source is None or found.source.startswith("benchmarks/known_faults.py:")
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_constant_that_became_a_weight_is_not_blamed(check):
+    model = module(lambda self, x: self.gru(x)[1], gru=nn.GRU(4, 4)).eval()
+    x = torch.randn(5, 2, 4)
+    damaged = torch.onnx.export(model, (x,), verbose=False).model_proto
+    [gru] = [node for node in damaged.graph.node if node.op_type == "GRU"]
+    gru.attribute.remove(next(a for a in gru.attribute if a.name == "linear_before_reset"))
+    found = check(model, x, onnx_model=damaged).diagnosis
+    assert (found.blame, found.op_type, found.module) == ("exporter", "GRU", "gru")
+    assert found.notes == ("the graph first parts from eager torch at its call of gru",)
+
+
 def test_fault_that_needs_two_nodes(check):
     def step(x):
         return -x.tanh()
