@@ -5,8 +5,8 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import onnx
 import torch
@@ -14,12 +14,12 @@ from torch import nn
 
 from benchmarks.harness import open_workshop, run_check
 from benchmarks.known_faults import CULPRIT, known_faults
+from benchmarks.planted import PLANTED, TanhGeluRuntime
 from benchmarks.with_polygraphy import POLYGRAPHY, prepare
 from benchmarks.workloads import minilm
 from pytest_onnxcompat import OrtBackend
+from pytest_onnxcompat.diagnose.investigate import Investigation
 from pytest_onnxcompat.export.chatter import quietly
-
-PLANTED = "net.encoder.layer.3.intermediate.intermediate_act_fn"
 
 
 def accuracy():
@@ -51,38 +51,37 @@ class TanhGeluWhenExported(nn.Module):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
-class TanhGeluRuntime(OrtBackend):
-    """onnxruntime with one wrong kernel."""
+class TimedInvestigation(Investigation):
+    """Tells when the fault is located. Trying without optimisation and the reproducer follow."""
 
-    def load(self, path):
-        model = onnx.load(path)
-        for node in model.graph.node:
-            if node.op_type == "Gelu" and any(
-                PLANTED in entry.value for entry in node.metadata_props
-            ):
-                node.ClearField("attribute")
-                node.attribute.append(onnx.helper.make_attribute("approximate", "tanh"))
-        import onnxruntime
+    seconds_to_locate = None
 
-        return onnxruntime.InferenceSession(model.SerializeToString())
+    def run(self):
+        self.started = time.perf_counter()
+        super().run()
+
+    def update(self, **fields):
+        super().update(**fields)
+        if "module" in fields:
+            TimedInvestigation.seconds_to_locate = time.perf_counter() - self.started
 
 
+@mock.patch("pytest_onnxcompat.diagnose.clinic.Investigation", TimedInvestigation)
 def speed():
-    from benchmarks.diagnosis import TanhGeluRuntime  # a worker cannot import __main__
-
     healthy, args = minilm()
     faulty = copy.deepcopy(healthy)
     faulty.set_submodule(PLANTED, TanhGeluWhenExported())
     backends = {"ort": OrtBackend(), "planted": TanhGeluRuntime()}
+    with quietly():
+        torch.onnx.export(healthy.eval(), args, verbose=False)  # the first export is the slowest
     for backend, model in (("ort", faulty), ("planted", healthy)):
         with open_workshop(backends) as workshop:
             cell = run_check(workshop, "::minilm", backend, model, args, auto_probes=False)
         found, seconds = cell.diagnosis, cell.seconds
         print(
-            f"MiniLM, {found.blame}'s fault: {found.op_type} in {found.module}, in "
-            f"{seconds['diagnose']:.1f} s = {seconds['diagnose'] / seconds['export']:.2f} exports",
-            found.notes,
+            f"MiniLM, {found.blame}'s fault: {found.op_type} in {found.module}, located in "
+            f"{TimedInvestigation.seconds_to_locate / seconds['export']:.1f} exports, done in "
+            f"{seconds['diagnose'] / seconds['export']:.1f}, of {seconds['export']:.1f} s each",
             flush=True,
         )
     with tempfile.TemporaryDirectory() as name:
@@ -97,7 +96,9 @@ def polygraphy_reduce(healthy, faulty, args, folder, export_seconds):
             prepare(model, args, folder / name)
 
     def polygraphy(*arguments):
-        subprocess.run([*POLYGRAPHY, *arguments], cwd=folder, capture_output=True, check=True)
+        command = [*POLYGRAPHY, *arguments]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
 
     started = time.perf_counter()
     polygraphy(
@@ -112,7 +113,7 @@ def polygraphy_reduce(healthy, faulty, args, folder, export_seconds):
         "--save-outputs",
         "golden.json",
     )
-    polygraphy("data", "to-input", "good/in.json", "golden.json", "-o", "layerwise.json")
+    polygraphy("data", "merge", "good/in.json", "golden.json", "-o", "layerwise.json")
     polygraphy(
         "debug",
         "reduce",

@@ -1,5 +1,6 @@
 """Merging and rendering as the number of cells grows."""
 
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -48,7 +49,8 @@ def seconds_for(cells, folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        few, many = (min(seconds_for(n, Path(name)) for _ in range(3)) for n in (1_000, 10_000))
+        rounds = [[seconds_for(n, Path(name)) for n in (1_000, 10_000)] for _ in range(7)]
+        few, many = map(statistics.median, zip(*rounds, strict=True))
         size = Path(name, "merged.html").stat().st_size / 1e6
     print(
         f"1,000 cells {few:.2f} s; 10,000 cells {many:.2f} s, "

@@ -83,7 +83,7 @@ class Alignment:
             other = self._values[name]
             if is_float(other) and is_float(value):
                 allowed = slack * max(default_factor(other), default_factor(value))
-                if not np.allclose(other_sample, sample, 0, allowed + 1e-6, equal_nan=True):
+                if (np.abs(other_sample - sample) > allowed + 1e-6).any():
                     continue
                 # A graph may have been converted to half precision since its export.
                 wanted = value.astype(other.dtype) if other.itemsize == 2 else value
