@@ -30,10 +30,16 @@ class Refusal(Exception):
     """A runtime's failure, already put into words."""
 
     def __init__(
-        self, message: str, operators: Sequence[str] = (), *, spoils_process: bool = False
+        self,
+        message: str,
+        operators: Sequence[str] = (),
+        *,
+        about: str | None = None,
+        spoils_process: bool = False,
     ) -> None:
         super().__init__(message)
         self.operator = ", ".join(sorted(set(operators))) or None
+        self.about = about
         self.spoils_process = spoils_process
 
 

@@ -35,6 +35,7 @@ class Trouble:
 
     message: str
     operator: str | None = None
+    about: str | None = None
     is_unavailable: bool = False
     is_about_model: bool = True
     spoils_process: bool = False
@@ -47,7 +48,9 @@ class Trouble:
             return Trouble(excerpt(str(error)), is_about_model=False)
         if isinstance(error, Refusal):
             message = excerpt(str(error))
-            return Trouble(message, error.operator, spoils_process=error.spoils_process)
+            return Trouble(
+                message, error.operator, error.about, spoils_process=error.spoils_process
+            )
         return Trouble(
             describe_error(error),
             is_about_model=not isinstance(error, ImportError),

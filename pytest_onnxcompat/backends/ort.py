@@ -34,6 +34,12 @@ _OPERATOR_IN_MESSAGE = re.compile(
 _CPP_ORIGIN = re.compile(
     r"\S+\.(?:h|cc):\d+ [^()\n]*::[^()\n]*\((?:[^()]|\([^()]*\))*\)(?: const)? "
 )
+# It begins most errors, and holds a temporary path.
+_PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : Load model from .*? failed:")
+_TOO_NEW = {
+    "opset": re.compile(r"Opset (\d+) is under development.* ai\.onnx is till opset (\d+)"),
+    "IR version": re.compile(r"model IR version: (\d+), max supported IR version: (\d+)"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,9 +121,15 @@ class OrtBackend(Backend):
 
 
 def _refusal(error: Exception) -> Refusal:
+    for what, pattern in _TOO_NEW.items():
+        if versions := pattern.search(str(error)):
+            message = (
+                f"the model has {what} {versions[1]}; this onnxruntime takes up to {versions[2]}"
+            )
+            return Refusal(message, about="version")
     found = _OPERATOR_IN_MESSAGE.search(str(error))
     operators = [name for name in found.groups() if name] if found else []
-    message = _CPP_ORIGIN.sub("", str(error))
+    message = _CPP_ORIGIN.sub("", _PREAMBLE.sub("", str(error)))
     return Refusal(message, operators, spoils_process="CUDA" in message)
 
 

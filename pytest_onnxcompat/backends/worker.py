@@ -117,6 +117,7 @@ class Worker:
             Cause.ERROR,
             reply.message,
             operator=reply.operator,
+            about=reply.about,
             is_about_model=reply.is_about_model,
         )
         raise StageError(fault)

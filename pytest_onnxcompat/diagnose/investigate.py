@@ -56,6 +56,8 @@ class Investigation:
             return
         blame = assign_blame(subject, self._lab, *self._voters, self._remember)
         self.update(blame=blame.party, evidence=blame.evidence)
+        if fault.about == "version":  # every piece of the graph would be refused alike
+            return
         refusing = [v for v in blame.votes if v.objects and v.attempt.fault]
         if fault.cause is not Cause.MISMATCH or (
             blame.party == "backend" and subject.outputs is not None

@@ -99,6 +99,8 @@ def _findings(found: Diagnosis) -> Iterator[tuple[str, str]]:
 
 def _general_hint(cell: Cell) -> str | None:
     faults, blame = cell.faults, cell.diagnosis.blame if cell.diagnosis else "unknown"
+    if faults[0].about == "version":
+        return "upgrade the runtime, or save the graph with a version that it takes"
     if blame == "backend" and faults[0].stage.order >= Stage.RUN.order:
         return "write that step in other terms, or report it to the runtime's makers"
     if blame == "exporter" and faults[0].probe == EXAMPLE:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -118,3 +119,14 @@ def test_spent_budget_or_a_bug_of_ours_leaves_the_verdict(check, monkeypatch):
     cell = check(**arguments)
     assert (verdict(cell), cell.diagnosis.blame) == ("fail compare mismatch", "exporter")
     assert "broke off: TypeError" in cell.diagnosis.notes[0]
+
+
+def test_no_operator_is_blamed_for_an_opset_that_is_too_new(check):
+    proto = graph("g (float[2] x) => (float[2] y) { y = Relu(x) }")
+    proto.opset_import[0].version = newest = onnx.defs.onnx_opset_version()
+    cell = check(torch.relu, torch.randn(2), onnx_model=proto)
+    if cell.status == "pass":
+        pytest.skip("this onnxruntime takes the newest opset")
+    assert (verdict(cell), cell.diagnosis.op_type) == ("fail load error", None)
+    assert f"the model has opset {newest}; this onnxruntime takes up to" in account(cell)
+    assert "upgrade the runtime" in account(cell)

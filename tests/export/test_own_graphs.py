@@ -5,6 +5,8 @@ import pytest
 import torch
 from torch import nn
 
+from pytest_onnxcompat import OrtBackend
+from pytest_onnxcompat.backends.base import Refusal
 from pytest_onnxcompat.tolerance import Tolerance
 from tests.helpers import module, needs_rtx, needs_tvm, verdict
 
@@ -140,3 +142,16 @@ def test_versions_from_the_future(check, model, args, export):
     message = check(model, args, onnx_model=proto).message
     assert "has IR version 77" in message
     assert message.endswith(f"knows up to {onnx.IR_VERSION}")
+
+
+@pytest.mark.parametrize("what", ["opset", "IR version"])
+def test_onnxruntime_names_both_versions(export, what):
+    path = export()
+    proto = onnx.load(path)
+    if what == "opset":
+        proto.opset_import[0].version = 77
+    else:
+        proto.ir_version = 77
+    onnx.save(proto, path)
+    with pytest.raises(Refusal, match=rf"^the model has {what} 77; this onnxruntime .* to \d+$"):
+        OrtBackend().load(path)
