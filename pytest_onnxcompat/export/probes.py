@@ -237,7 +237,12 @@ def _redrawn(
     values = tensor.cpu().double().flatten()
     finite = values[values.isfinite()]
     low, high = (finite.min(), finite.max()) if len(finite) else (values[0], values[0])
-    if ((finite == low) | (finite == high)).all() and (len(finite) == len(values) or low == high):
+    has_two_values = ((finite == low) | (finite == high)).all() and (
+        len(finite) == len(values) or low == high
+    )
+    # Any two random numbers are two values, but those of a mask are whole.
+    is_random_pair = len(values) == 2 and low != high and finite.frac().any()
+    if has_two_values and not is_random_pair:
         drawn = _redrawn_mask(values.reshape(-1, *tensor.shape[-1:] or [1]), shape, generator)
     else:
         share = torch.rand(shape, generator=generator, dtype=torch.float64)

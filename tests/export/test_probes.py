@@ -172,6 +172,12 @@ def test_number_that_is_both_read_and_baked_in(check, step):
     assert [fault.probe for fault in cell.faults] == ["other t"]
 
 
+def test_two_random_numbers_are_not_taken_for_a_mask(check):
+    cell = check(lambda scale: scale * scale[0].item(), torch.tensor([0.8, 0.3]), exporter=TS)
+    assert verdict(cell) == "fail compare mismatch"
+    assert [fault.probe for fault in cell.faults] == ["redrawn"]
+
+
 def test_constant_example_is_noted(check):
     cell = check(nn.Linear(3, 2), torch.zeros(1, 3), exporter=TS)
     assert cell.notes[0].startswith("input 'input' is constant, so no other values were probed")
