@@ -45,14 +45,19 @@ class EarlyExit(nn.Module):
         )
 
 
+@torch.jit.script_if_tracing  # a trace would unroll the loop
+def refine(x, steps, weight, bias):
+    for _ in range(int(steps)):
+        x = nn.functional.linear(x, weight, bias).tanh()
+    return x
+
+
 class Refiner(nn.Module):
-    """Repeats a step as often as an input says. It has to be scripted: a trace would unroll it."""
+    """Repeats a step as often as an input says."""
 
     def __init__(self):
         super().__init__()
         self.step = nn.Linear(4, 4)
 
     def forward(self, x, steps):
-        for _ in range(int(steps)):
-            x = self.step(x).tanh()
-        return x
+        return refine(x, steps, self.step.weight, self.step.bias)

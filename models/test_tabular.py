@@ -32,7 +32,6 @@ def test_early_exit(onnx_compat):
     onnx_compat.check(EarlyExit(), (x,), probes=[(-x,)])
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.onnx_gap(
     "tvm",
     stage="load",
@@ -42,7 +41,7 @@ def test_early_exit(onnx_compat):
 )
 def test_scripted_loop(onnx_compat):
     onnx_compat.check(
-        torch.jit.script(Refiner()),
+        Refiner(),
         (torch.randn(2, 4), torch.tensor(3)),
         probes=[{"steps": torch.tensor(1)}],
         exporter="torchscript",

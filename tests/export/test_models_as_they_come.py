@@ -162,12 +162,20 @@ def test_functions_put_the_modules_behind_them_in_eval_mode(check, exporter):
     assert net.training
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_other_callables(check):
     net = nn.Sequential(nn.Linear(3, 3), nn.Dropout())
-    nets, frozen = {"a": net}, torch.jit.freeze(torch.jit.script(copy.deepcopy(net).eval()))
+    nets = {"a": net}
     callables = [net.forward, functools.partial(nn.Sequential.forward, net), torch.tanh]
-    for model in [*callables, torch.jit.script(net), frozen, lambda x: nets["a"](x)]:
+    for model in [*callables, lambda x: nets["a"](x)]:
+        assert verdict(check(model, x(), exporter=TS)) == "pass"
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot script modules")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_modules(check):
+    net = nn.Sequential(nn.Linear(3, 3), nn.Dropout())
+    frozen = torch.jit.freeze(torch.jit.script(copy.deepcopy(net).eval()))
+    for model in (torch.jit.script(net), frozen):
         assert verdict(check(model, x(), exporter=TS)) == "pass"
 
 
