@@ -34,7 +34,7 @@ _OPERATOR_IN_MESSAGE = re.compile(
 _CPP_ORIGIN = re.compile(
     r"\S+\.(?:h|cc):\d+ [^()\n]*::[^()\n]*\((?:[^()]|\([^()]*\))*\)(?: const)? "
 )
-# It begins most errors, and holds a temporary path.
+# It begins errors of loading, and holds a temporary path.
 _PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : Load model from .*? failed:")
 _TOO_NEW = {
     "opset": re.compile(r"Opset (\d+) is under development.* ai\.onnx is till opset (\d+)"),

@@ -193,10 +193,5 @@ def _rename_namesakes(graph: Any) -> bool:
     inner = [*graph.initializers.values(), *(v for n in graph.all_nodes() for v in n.outputs)]
     namesakes = [value for value in inner if interface.get(value.name, value) is not value]
     for number, value in enumerate(namesakes):
-        is_weight = graph.initializers.get(value.name) is value
-        if is_weight:
-            del graph.initializers[value.name]
         value.name = f"{value.name}__inner{number}"
-        if is_weight:
-            graph.register_initializer(value)
     return bool(namesakes)

@@ -1,8 +1,7 @@
-import pytest
 import torch
 from torch import nn
 
-from tests.helpers import TS
+from tests.helpers import TS, both_exporters
 
 
 class Head(nn.Module):
@@ -19,7 +18,7 @@ class Net(nn.Module):
         return self.heads["best"](x), x.nonzero()
 
 
-@pytest.mark.parametrize("exporter", ["dynamo", TS])
+@both_exporters
 def test_node_table(onnx_export, exporter):
     exported = onnx_export(
         Net(), torch.ones(3, 5), dynamic_shapes=({0: "batch"},), exporter=exporter
