@@ -21,7 +21,7 @@ from ..graph.model import Graph, read_model
 from ..graph.validate import check_graph
 from ..progress import Progress
 from ..report.account import account
-from ..report.formats import check_report_path, write_report
+from ..report.formats import clear_report_paths, write_report
 from ..result import Cell, Stage, Status
 from ..settings import Settings, diagnose_seconds
 from ..text import one_line, unknown_name
@@ -38,9 +38,7 @@ _REFERENCES = {"ort": "unoptimised onnxruntime", "onnx": "the ONNX reference"}
 
 def check(options: Namespace) -> int:
     settings, tolerances = _settings(options), _tolerances(options)
-    for path in options.report:
-        check_report_path(path)
-        path.resolve().unlink(missing_ok=True)  # or it could be taken for this run's
+    clear_report_paths(options.report)
     graph = open_graph(options.model)
     for value in read_model(graph.path).graph.output:
         if value.type.WhichOneof("value") not in (None, "tensor_type"):

@@ -11,7 +11,7 @@ import pytest
 
 from ..report.account import account
 from ..report.files import BadFile
-from ..report.formats import check_report_path, write_report
+from ..report.formats import clear_report_paths, write_report
 from ..report.json_report import from_json
 from ..report.markdown import to_markdown
 from ..report.merge import spread_skips, with_known_runtimes
@@ -144,11 +144,8 @@ class Summary:
     def _prepare_reports(self) -> None:
         try:
             for path in self._settings.reports:
-                check_report_path(path)
                 if self._settings.baseline and path.resolve() == self._settings.baseline.resolve():
                     raise BadFile(f"{path} is the baseline, and a report would overwrite it")
+            clear_report_paths(self._settings.reports)
         except BadFile as error:
             raise pytest.UsageError(f"--onnx-report: {error}") from None
-        # Should this process crash, no earlier run's report may be taken for its own.
-        for path in self._settings.reports:
-            path.resolve().unlink(missing_ok=True)

@@ -24,5 +24,13 @@ def check_report_path(path: Path) -> None:
     check_writable(path)
 
 
+def clear_report_paths(paths: Sequence[Path]) -> None:
+    """Before a run. Should it crash, no earlier run's report may be taken for its own."""
+    for path in paths:
+        check_report_path(path)
+    for path in paths:
+        path.resolve().unlink(missing_ok=True)
+
+
 def write_report(path: Path, cells: Sequence[Cell]) -> None:
     write_atomically(path, _RENDERERS[path.suffix.lower()](cells))

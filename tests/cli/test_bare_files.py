@@ -96,6 +96,12 @@ def test_bad_input_is_one_line_and_status_2(cli, command, message):
     assert message in text
 
 
+def test_bad_report_path_leaves_the_other_reports(cli):
+    Path("r.json").write_text("earlier")
+    assert cli("check m.onnx --report r.json --report r.txt")[0] == 2
+    assert Path("r.json").read_text() == "earlier"
+
+
 def test_doctor(cli, monkeypatch):
     real = doctor.installed_version
     monkeypatch.setattr(doctor, "installed_version", lambda n: n == "onnxruntime-gpu" or real(n))
