@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from transformers import AutoModel, AutoModelForImageClassification, AutoTokenizer, T5EncoderModel
 
-from pytest_onnxcompat.pipeline.shipping import Shipper
+from pytest_onnxcompat.transforms.applying import Shipper
 from tests.harness import open_resources, run_check
 
 SENTENCES = ["A conversion can break without a sound.", "Test it."]

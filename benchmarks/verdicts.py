@@ -27,8 +27,8 @@ from models.east import East
 from models.transformer import Block
 from models.weights import lifelike
 from models.yolo import Yolo
-from pytest_onnxcompat.export.arrays import output_arrays
 from pytest_onnxcompat.export.messages import quietly
+from pytest_onnxcompat.model.arguments.arrays import output_arrays
 from pytest_onnxcompat.report.matrix import status_word
 from tests.blind_spots import FAULTY, HEALTHY, STARRED
 from tests.harness import open_resources, run_check

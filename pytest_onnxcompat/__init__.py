@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .backends.tensorrt.backend import TrtBackend
     from .backends.tvm import TvmBackend
     from .core.result import BackendUnavailable, Cell, Runtime
-    from .export.call import Inputs
+    from .model.arguments.call import Inputs
     from .pipeline.own_assertions import ExportedModel
 
 _HOMES = {
@@ -21,7 +21,7 @@ _HOMES = {
     "BackendUnavailable": ".core.result",
     "Cell": ".core.result",
     "ExportedModel": ".pipeline.own_assertions",
-    "Inputs": ".export.call",
+    "Inputs": ".model.arguments.call",
     "OrtBackend": ".backends.ort",
     "Runtime": ".core.result",
     "TrtBackend": ".backends.tensorrt.backend",

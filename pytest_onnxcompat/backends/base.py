@@ -13,7 +13,7 @@ from ..core.result import Runtime, TensorInfo
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from .cache import EngineCache
+    from ..cache.disk import EngineCache
 
 Feed = Mapping[str, "NDArray[Any]"]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ..cache.disk import EngineCache
 from ..core.settings import Settings
 from .base import Backend
-from .cache import EngineCache
 from .evaluator import EvaluatorBackend
 from .isolation.worker import Worker
 from .ort import OrtBackend

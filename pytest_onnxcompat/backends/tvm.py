@@ -13,11 +13,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..cache.disk import EngineCache, engine_key, graph_digest
 from ..core.environment import installed_version
 from ..core.result import Runtime
 from ..core.text import describe_error
 from .base import Backend, Feed, Refusal
-from .cache import EngineCache, engine_key, graph_digest
 from .gpu import describe_gpu
 
 if TYPE_CHECKING:

@@ -19,8 +19,8 @@ from ..graph.model import read_model
 from ..pipeline import stages
 from ..pipeline.bare import BareGraph
 from ..pipeline.resources import Resources
-from ..pipeline.shipping import read_in_order
 from ..report.formats import clear_report_paths
+from ..transforms.applying import read_in_order
 from ..verdict.judge import Judge
 from . import BadInput
 from .inputs import from_files, generated

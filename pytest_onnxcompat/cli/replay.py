@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..backends.base import Backend
-from ..backends.cache import EngineCache
 from ..backends.gpu import NoGpu, visible_gpus
+from ..cache.disk import EngineCache
 from ..core.files import BadFile, check_writable, write_atomically
 from ..core.machine import machine_share
 from ..core.progress import Progress
@@ -21,10 +21,10 @@ from ..core.result import Cell
 from ..core.row import Row
 from ..core.settings import Settings
 from ..core.text import natural_order, plural
-from ..pipeline.replay import Replayed, replay_test
 from ..pipeline.resources import Resources
-from ..pipeline.without_code import Metrics
 from ..recordings.reading import OpenRow, StoredRow, find_rows, open_row
+from ..replay.items import Replayed, replay_test
+from ..replay.without_code import Metrics
 from ..report.formats import append_step_summary, clear_report_paths
 from ..report.junit import to_junit
 from ..report.merge import gathered, has_no_backend

@@ -13,7 +13,7 @@ from ..core.attribution import call_users
 from ..core.recording import Array
 from ..core.result import Cause, Fault, Metric, Stage, mistake
 from ..core.text import describe_error
-from ..core.tolerance import Tolerance
+from ..core.tolerance import NamedMetric, Tolerance
 from .blocks import Floats
 from .outputs import is_float
 
@@ -76,7 +76,7 @@ class Tally:
                 is_off = self.least_slice < limit - 1e-12 or self.farthest > slack + 1e-7
                 problem = f"{self.where} (limits {limit}, and 1 +- {slack:.2g})" if is_off else None
                 yield Metric("cosine", self.output, self.least_slice, limit), problem
-        if tolerance.metric and tolerance.at_least is not None:
+        if tolerance.at_least is not None and not isinstance(tolerance.metric, NamedMetric):
             yield self._users(tolerance, tolerance.at_least)
 
     def faults(self) -> Iterator[tuple[Metric, Fault | None]]:

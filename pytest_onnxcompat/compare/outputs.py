@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..core.recording import Array, Arrays
-from ..core.result import EXAMPLE, Cause, Fault, OutputResult, Stage, Symptom
+from ..core.result import EXAMPLE, Cause, Fault, OnlyRounding, OutputResult, Stage, Symptom
 from ..core.text import quoted
 from ..core.tolerance import Tolerance, tolerance_for
 from .blocks import Floats, Mask, blocks
@@ -32,7 +32,9 @@ _FLOAT_TYPES = {
 class Comparison:
     results: tuple[OutputResult, ...] = ()
     faults: tuple[Fault, ...] = ()
-    notes: tuple[str, ...] = ()
+    only_rounding: tuple[OnlyRounding, ...] = ()
+    # False where the expected outputs are in doubt, so that the faults count against no backend.
+    is_binding: bool = True
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class _Finding:
     result: OutputResult
     problem: str | None = None
     hint: str | None = None
-    note: str | None = None
+    only_rounding: OnlyRounding | None = None
     about: str | None = None  # what is wrong, if not the values
     symptom: Symptom | None = None
 
@@ -73,7 +75,7 @@ def compare_outputs(
 
     `types` has the float type that an output was computed in, where that is not its own.
     """
-    results, faults, notes = [], [], []
+    results, faults, only_rounding = [], [], []
     if extra := [name for name in actual if name not in expected]:
         problem = f"unexpected outputs {quoted(extra)}, beside {quoted(expected)}"
         faults.append(Fault(Stage.COMPARE, Cause.MISMATCH, problem, probe))
@@ -86,9 +88,9 @@ def compare_outputs(
         if found.problem:
             fault = Fault(Stage.COMPARE, Cause.MISMATCH, found.problem, probe, name)
             faults.append(replace(fault, about=found.about, hint=found.hint, symptom=found.symptom))
-        if found.note:
-            notes.append(found.note)
-    return Comparison(tuple(results), tuple(faults), tuple(notes))
+        if found.only_rounding:
+            only_rounding.append(found.only_rounding)
+    return Comparison(tuple(results), tuple(faults), tuple(only_rounding))
 
 
 def are_identical(actual: Arrays, expected: Arrays) -> bool:
@@ -241,12 +243,8 @@ def _compare_by_default(
         )
         return replace(found, problem=f"{found.problem}\n{doubt}")
     if opinion.is_rounding:
-        note = (
-            f"'{blank.name}' is over the default tolerance by rounding alone: against float64, "
-            f"the backend is off by {opinion.backend_error:.1g} "
-            f"and eager torch by {opinion.eager_error:.1g}"
-        )
-        return _Finding(replace(found.result, error_map=()), note=note)
+        excuse = OnlyRounding(blank.name, blank.probe, opinion.backend_error, opinion.eager_error)
+        return _Finding(replace(found.result, error_map=()), only_rounding=excuse)
     return found
 
 

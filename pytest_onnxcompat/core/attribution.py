@@ -12,7 +12,7 @@ from .text import describe_error
 
 _PACKAGE = __name__.partition(".")[0]
 # All that we do for a test goes through these. The hooks are left out, since they wrap the test.
-_OUR_WORK = (f"{_PACKAGE}.pipeline.", f"{_PACKAGE}.report.")
+_OUR_WORK = tuple(f"{_PACKAGE}.{room}." for room in ("pipeline", "execute", "replay", "report"))
 
 
 def call_users(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

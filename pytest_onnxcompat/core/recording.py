@@ -116,7 +116,6 @@ class Recording:
     reference: str | None = None  # the runtime that the expected outputs are from, if any
     unchecked: tuple[str, ...] = ()
     casts: bool = False  # whether the graph may have another float type than the model at its ends
-    stays_in_range: bool = False  # whether automatic probes must, for a reduced precision
     transform: str | None = None
     untransformed: Recording | None = None
     # What was found before any backend: faults that fail them all, and float16's headroom.

@@ -180,6 +180,16 @@ class OutputResult:
 
 
 @dataclass(frozen=True)
+class OnlyRounding:
+    """An output that is over the default tolerance, and passes because of its float64 result."""
+
+    output: str
+    probe: str
+    backend_error: float  # both are scaled errors against float64
+    eager_error: float
+
+
+@dataclass(frozen=True)
 class Metric:
     """A figure over all the calls of a check, and the least that it may be."""
 

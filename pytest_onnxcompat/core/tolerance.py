@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from .text import name_matches, transform_matches
 
@@ -71,6 +72,22 @@ class Tolerance:
 
     def is_for(self, transform: str | None) -> bool:
         return transform_matches(transform, self.transform)
+
+
+@dataclass(frozen=True)
+class NamedMetric:
+    """Stands for a `metric=` function in a recording, which holds no code. It is never measured."""
+
+    name: str
+    is_plain: bool  # unlike a lambda, a partial or a closure, of which a name says too little
+
+    @staticmethod
+    def of(function: Callable[..., Any]) -> NamedMetric:
+        is_plain = inspect.isfunction(function) and function.__qualname__.isidentifier()
+        return NamedMetric(function_name(function), is_plain)
+
+    def __call__(self, *arguments: object) -> NoReturn:
+        raise LookupError(f"a recording holds no code, and so no function {self.name}")
 
 
 def function_name(function: object) -> str:

@@ -1,1 +1,1 @@
-"""The torch side: arguments, the eager reference and the exporters."""
+"""Turning a torch model into an ONNX file, or taking the user's own file."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.result import Cause, StageError
-from .eager import Eager
+from ..model.eager.runs import Eager
 
 _HINT = 'load the model with attn_implementation="eager": with that, it was exported'
 

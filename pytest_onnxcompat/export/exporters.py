@@ -15,20 +15,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..backends.cache import show_once
+from ..cache.disk import show_once
 from ..core.result import StageError, mistake
 from ..core.text import plural, some_of
 from ..core.time_limit import TimeIsUp, time_limit
 from ..graph.nodes import WRAPPED
-from .axes import Axis
-from .capture import capture
-from .eager import Eager
+from ..model.arguments.axes import Axis
+from ..model.arguments.containers import containers, leaves, map_leaves, unique_names
+from ..model.eager.runs import Eager
+from ..model.reference import Reference
+from ..model.request import ExportSettings
 from .messages import baked_constants, export_fault, overdue_fault, quietly
-from .patches import noting_imports
-from .reference import Reference
-from .request import ExportSettings
-from .reuse import Translated, may_reuse, reuse_or_translate
-from .tree import containers, leaves, map_leaves, unique_names
+from .reuse.cached import Translated, may_reuse, reuse_or_translate
+from .reuse.capture import capture
+from .reuse.patches import noting_imports
 
 _NO_LIMIT = 2**24  # torch also keeps sizes within what its kernels can index
 

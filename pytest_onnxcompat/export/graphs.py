@@ -15,11 +15,11 @@ from ..core.machine import gc_paused
 from ..core.recording import Graph, Recording
 from ..core.result import StageError, mistake
 from ..graph.binding import bind_export, bind_foreign
-from .arrays import output_leaves
+from ..model.arguments.arrays import output_leaves
+from ..model.reference import Reference
+from ..model.request import ExportSettings
 from .attention import with_attention_hint
 from .exporters import Written, export, requested_names
-from .reference import Reference
-from .request import ExportSettings
 
 
 def write_graph(reference: Reference, folder: Path) -> Written:

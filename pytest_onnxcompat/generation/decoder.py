@@ -9,10 +9,10 @@ from typing import Any
 
 from ..core.attribution import call_users
 from ..core.result import mistake
-from ..export.arrays import output_leaves
-from ..export.caches import emptied, is_cache
-from ..export.call import Call, Tensors
-from ..export.eager import Eager, cloned
+from ..model.arguments.arrays import output_leaves
+from ..model.arguments.caches import emptied, is_cache
+from ..model.arguments.call import Call, Tensors
+from ..model.eager.runs import Eager, cloned
 
 CACHE, STATES = "past_key_values", "encoder_hidden_states"
 ECHOED_STATES = "encoder_last_hidden_state"

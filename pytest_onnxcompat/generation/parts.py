@@ -13,11 +13,11 @@ from ..core.attribution import call_users
 from ..core.recording import Graph
 from ..core.result import EXAMPLE, mistake
 from ..core.text import some_of
-from ..export.caches import cache_tensors, without_encoder_side
-from ..export.call import Tensors
-from ..export.eager import Eager
-from ..export.part import Part
-from ..export.request import Request
+from ..model.arguments.caches import cache_tensors, without_encoder_side
+from ..model.arguments.call import Tensors
+from ..model.eager.runs import Eager
+from ..model.part import Part
+from ..model.request import Request
 from . import prompts
 from .decoder import CACHE, SPELLINGS, STATES, decoder_of, driven, eager_of, encoder_of, running
 from .layout import Layout, layout_of

@@ -15,11 +15,11 @@ import torch
 from ..core.recording import Array
 from ..core.result import mistake
 from ..core.text import describe_error, some_of
-from ..export.arrays import to_array
-from ..export.caches import is_cache
-from ..export.call import Tensors
-from ..export.eager import Eager
-from ..export.request import Request
+from ..model.arguments.arrays import to_array
+from ..model.arguments.caches import is_cache
+from ..model.arguments.call import Tensors
+from ..model.eager.runs import Eager
+from ..model.request import Request
 from .decoder import running
 
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}

@@ -14,11 +14,11 @@ from ..core.files import BadFile
 from ..core.outcome import Outcome
 from ..core.recording import Array, Case, Graph, Recording
 from ..core.result import Cause, Stage
+from ..execute.witnesses import Witnesses
 from ..graph.binding import bind_transformed
 from ..graph.validate import check_graph, fits
+from ..transforms.applying import Shipper, audited
 from ..transforms.audit import Audit
-from .shipping import Shipper, audited
-from .witnesses import Witnesses
 
 
 @dataclass

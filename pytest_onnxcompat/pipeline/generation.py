@@ -7,21 +7,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..cache.shared import Shared
 from ..core.outcome import Outcome
 from ..core.progress import Progress
 from ..core.recording import Graph, Recording
 from ..core.result import Stage, StageError, mistake
 from ..core.text import unknown_name
 from ..export.graphs import write_own_graph
-from ..export.live import TorchModel
-from ..export.request import Request
 from ..generation.parts import PARTS, Generation
 from ..graph.model import read_graph
+from ..model.request import Request
+from ..transforms.applying import Shipper
 from ..transforms.builtin import BUILT_IN, MayMiss
 from ..transforms.chain import Transform
-from .record import record
-from .shipping import Shipper
-from .store import Shared
+from .live import TorchModel
+from .prepare import record
 
 
 def record_generation(

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..backends.isolation.worker import Session
+from ..cache.shared import Shared
 from ..compare.cases import Comparer
 from ..core.attribution import fault_of
 from ..core.outcome import Outcome
@@ -24,23 +25,22 @@ from ..core.result import (
     mistake,
 )
 from ..core.tolerance import Tolerance
-from ..export.randomness import derive_seed
-from ..export.request import ExportSettings, Request
-from ..export.weights import redrawn_weights
 from ..generation.script import check_can_generate, one_call
+from ..model.eager.randomness import derive_seed
+from ..model.request import ExportSettings, Request
+from ..model.weights import redrawn_weights
 from ..report.account import account
+from ..transforms.applying import Shipper
 from ..transforms.builtin import BUILT_IN
 from ..transforms.chain import chain_name, read_chain
 from .cells import Cells
 from .generation import record_generation
 from .own_assertions import ExportedModel, LoadedModel, concluded, time_last_called
 from .plan import Plan, unknown_outputs
-from .record import record
+from .prepare import record
 from .recorder import Recorder
 from .resources import Resources
-from .shipping import Shipper
 from .stages import check, diagnosed
-from .store import Shared
 
 
 class Item:

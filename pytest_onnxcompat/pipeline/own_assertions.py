@@ -25,16 +25,16 @@ from ..core.result import (
     TensorInfo,
 )
 from ..diagnose.runner import Runner
-from ..export.arrays import restructure, to_array
-from ..export.call import Inputs
-from ..export.live import TorchModel
+from ..execute.calls import build, run
+from ..execute.timing import time_example
 from ..graph.cutting import Cutter
 from ..graph.model import read_model
 from ..graph.nodes import Node, node_table
+from ..model.arguments.arrays import restructure, to_array
+from ..model.arguments.call import Inputs
 from ..report.remarks import NEVER_CALLED
 from ..verdict.judge import Judge
-from .execute import build, run
-from .timing import time_example
+from .live import TorchModel
 
 
 class ExportedModel:

@@ -8,8 +8,8 @@ from ..compare.outputs import default_factor
 from ..compare.probes import largest_difference
 from ..core.recording import Recording, Role
 from ..core.text import some_of
-from ..export.part import Part
 from ..graph.validate import misfit
+from ..model.part import Part
 
 
 def as_part(recording: Recording, part: Part) -> Recording:

@@ -16,10 +16,10 @@ from ..core.recording import Recording
 from ..core.result import BackendUnavailable, StageError
 from ..core.tolerance import Tolerance
 from ..diagnose.runner import Runner
+from ..execute.calls import build, run_cases
+from ..transforms.applying import Shipper, audited
 from ..transforms.builtin import BUILT_IN, MayMiss
 from ..transforms.chain import Transform
-from .execute import build, run_cases
-from .shipping import Shipper, audited
 
 _Shipped = tuple[Recording, Sequence[str]] | None
 

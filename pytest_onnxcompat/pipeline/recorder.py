@@ -19,6 +19,7 @@ from ..core.result import Cell, Stage, StageError
 from ..core.row import Row
 from ..core.text import describe_error
 from ..core.tolerance import Tolerance
+from ..execute.timing import with_eager_time
 from ..recordings.manifest import Answers, Check, Manifest
 from ..recordings.writing import RowWriter
 from ..verdict.judge import Judge
@@ -26,8 +27,8 @@ from . import stages
 from .cells import Cells
 from .plan import Plan, unknown_outputs
 from .resources import Resources
-from .timing import with_eager_time
-from .without_code import OWN_ASSERTIONS
+
+OWN_ASSERTIONS = "the test has its own assertions, which need its code: run it with pytest"
 
 
 class Recorder:

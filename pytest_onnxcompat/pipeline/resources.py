@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from ..backends.base import Backend
-from ..backends.cache import EngineCache
 from ..backends.pool import WorkerPool
+from ..cache.disk import EngineCache
+from ..cache.shared import ExportStore
 from ..core.settings import Settings
 from ..verdict.baseline import Baseline
 from ..verdict.expectations import Expectations
-from .store import ExportStore
 
 
 class Resources:

@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ..backends.isolation.worker import Session, Worker
+from ..cache.shared import Shared
 from ..compare.cases import Comparer
 from ..core.outcome import Outcome
 from ..core.progress import Progress
 from ..core.recording import LiveModel, Recording
 from ..core.result import Cause, Cell, Fault, Stage, StageError, Status
 from ..core.tolerance import Tolerance
+from ..execute.calls import build, run_cases
+from ..execute.carried import Carried
+from ..execute.timing import time_example
+from ..transforms.applying import Shipper
 from ..verdict.judge import Judge
-from .carried import Carried
-from .execute import build, run_cases
 from .resources import Resources
-from .shipping import Shipper
-from .store import Shared
-from .timing import time_example
 
 Source = Callable[[], tuple[Recording, LiveModel | None]]
 

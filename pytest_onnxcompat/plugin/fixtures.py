@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from ..core.result import Cell
-    from ..export.call import Inputs
+    from ..model.arguments.call import Inputs
     from ..pipeline.item import Item
     from ..pipeline.own_assertions import ExportedModel
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from ..backends.base import Backend
-from ..backends.cache import EngineCache
+from ..cache.disk import EngineCache
 from ..core.machine import gc_paused
 from ..core.result import CannotGoOn, CheckFailed, StageError, Status, worst
 from ..core.text import one_line, printable
@@ -86,7 +86,7 @@ class ItemHooks:
         while self._to_launch:  # they start while torch is imported and the first model exported
             self._resources.pool.workers[self._to_launch.pop()].launch()
         with warnings.catch_warnings(action="ignore"), gc_paused():  # torch warns on import
-            from ..export.eager import fair_share_of_cores
+            from ..model.eager.runs import fair_share_of_cores
             from ..pipeline.item import Item
             from ..pipeline.recorder import Recorder
         root = self._resources.settings.record
@@ -173,7 +173,7 @@ class ItemHooks:
 
     def _seeded(self, name: str) -> contextlib.AbstractContextManager[None]:
         with warnings.catch_warnings(action="ignore"):
-            from ..export.randomness import derive_seed, seeded
+            from ..model.eager.randomness import derive_seed, seeded
         return seeded(derive_seed(self._seed, name))
 
     def _release(self, item: pytest.Item) -> None:

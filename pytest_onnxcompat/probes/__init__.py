@@ -1,1 +1,1 @@
-"""More inputs for one export, and what eager torch shows that the graph has lost."""
+"""The search for more inputs for one export. Start in `automatic.py`."""

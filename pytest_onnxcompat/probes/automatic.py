@@ -9,16 +9,16 @@ import torch
 
 from ..core.recording import Case, Recording
 from ..core.text import some_of
-from ..export.axes import Axis
-from ..export.reference import Reference
-from .domains import Floats
-from .forks import probe_forks, unchecked_forks
-from .groups import Group, is_fixed, layout_of, symbolic_axes
-from .hidden import unchecked_modules
-from .observation import Observation
+from ..model.arguments.axes import Axis
+from ..model.reference import Reference
+from .domains.kinds import Floats
+from .generate.axis_groups import Group, is_fixed, layout_of, symbolic_axes
+from .generate.decisions import probe_forks, unchecked_forks
+from .generate.sizes import SizeProbes
+from .generate.values import REFUSED, probe_near_example, probe_widely
+from .hidden_modules import unchecked_modules
+from .observe.observation import Observation
 from .search import Search, are_equal
-from .sizes import SizeProbes
-from .values import REFUSED, probe_near_example, probe_widely
 
 
 class Probes(NamedTuple):
@@ -27,15 +27,18 @@ class Probes(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def find_probes(reference: Reference, recording: Recording) -> Probes:
-    """The probes that eager torch accepts, and what they and the user's own leave unchecked."""
+def find_probes(reference: Reference, recording: Recording, *, stays_in_range: bool) -> Probes:
+    """The probes that eager torch accepts, and what they and the user's own leave unchecked.
+
+    With `stays_in_range`, values stay within the example's range unless `ranges=` gives another.
+    """
     request = reference.request
     if request.auto_probes is None:
         return Probes()
     axes = reference.axes or ([] if request.settings or request.part else symbolic_axes(recording))
     axes = [axis for axis in axes if not axis.is_stepped]
     varying = [axis for axis in axes if axis.is_understood and not is_fixed(axis, recording)]
-    sizes = _size_probes(reference, recording, varying)
+    sizes = _size_probes(reference, recording, varying, stays_in_range)
     search = sizes.search
     if request.auto_probes:
         probe_near_example(search)
@@ -67,9 +70,13 @@ def varying_in_eager(
     return [axis for group in sizes.layout.free if sizes.probe_near(group) for axis in group.axes]
 
 
-def _size_probes(reference: Reference, recording: Recording, axes: Sequence[Axis]) -> SizeProbes:
+def _size_probes(
+    reference: Reference, recording: Recording, axes: Sequence[Axis], stays_in_range: bool = False
+) -> SizeProbes:
     dynamic = {axis.input: {a.index for a in axes if a.input == axis.input} for axis in axes}
-    return SizeProbes(Search(reference, recording, dynamic), layout_of(axes, recording))
+    return SizeProbes(
+        Search(reference, recording, dynamic, stays_in_range), layout_of(axes, recording)
+    )
 
 
 def _unchecked_inputs(sizes: SizeProbes, axes: Sequence[Axis]) -> Iterator[str]:

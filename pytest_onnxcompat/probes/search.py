@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..core.recording import Case, Origin, Recording, Role
-from ..export.call import Tensors
-from ..export.randomness import derive_seed
-from ..export.reference import Reference
-from .admission import Admission
-from .domains import Complex, Context, Domain, Draw, Flag, Floats, two_valued
-from .fields import as_fields
-from .flow import is_integer
-from .integers import Integers
-from .observation import Observation
-from .watch import observe
+from ..model.arguments.call import Tensors
+from ..model.eager.randomness import derive_seed
+from ..model.reference import Reference
+from .domains.fields import as_fields
+from .domains.integers import Integers
+from .domains.kinds import Complex, Context, Domain, Draw, Flag, Floats, two_valued
+from .observe.observation import Observation
+from .observe.observer import observe
+from .observe.taint import is_integer
+from .steadiness.admission import Admission
 
 # Above either, a probe costs a slow backend seconds: the elements that a call makes, and weights.
 _HEAVY_WORK, _HEAVY_WEIGHTS = 5e6, 2e7
@@ -34,7 +34,14 @@ class Trial:
 
 
 class Search:
-    def __init__(self, reference: Reference, recording: Recording, dynamic: Mapping[str, set[int]]):
+    def __init__(
+        self,
+        reference: Reference,
+        recording: Recording,
+        dynamic: Mapping[str, set[int]],
+        stays_in_range: bool,
+    ):
+        self._stays_in_range = stays_in_range
         self.reference, self.recording = reference, recording
         self.example = reference.call.tensors
         #: The user's cases, and then the probes that were kept.
@@ -68,7 +75,7 @@ class Search:
 
     def may_leave_range(self, name: str) -> bool:
         """A graph in reduced precision was made for the example's range, unless one is declared."""
-        return not self.recording.stays_in_range or name in self.reference.ranges
+        return not self._stays_in_range or name in self.reference.ranges
 
     def draws(self, *label: object) -> dict[str, Draw]:
         """For each input, at the example's size. The same label gives the same numbers."""

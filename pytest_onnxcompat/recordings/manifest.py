@@ -14,16 +14,13 @@ recordings/
 
 from __future__ import annotations
 
-import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
 
 from ..core.recording import Arrays, Graph, Recording
 from ..core.result import Fault, Stage
 from ..core.row import Row
-from ..core.tolerance import function_name
 from ..verdict.markers import Marker
 
 FORMAT = 1
@@ -75,19 +72,3 @@ class Manifest:
     has_crashed: bool = False
     has_finished: bool = False  # whether the test got to its end, and so made all its checks
     files: Mapping[str, str] = field(default_factory=dict)  # the SHA-256 of each, by its path
-
-
-@dataclass(frozen=True)
-class NamedMetric:
-    """All that is kept of a `metric=` function."""
-
-    name: str
-    is_plain: bool  # unlike a lambda, a partial or a closure, of which a name says too little
-
-    @staticmethod
-    def of(function: Callable[..., Any]) -> NamedMetric:
-        is_plain = inspect.isfunction(function) and function.__qualname__.isidentifier()
-        return NamedMetric(function_name(function), is_plain)
-
-    def __call__(self, *arguments: object) -> NoReturn:
-        raise LookupError(f"a recording holds no code, and so no function {self.name}")

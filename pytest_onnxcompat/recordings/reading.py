@@ -16,10 +16,11 @@ import onnx
 from ..core.files import BadFile, read_json, sha256
 from ..core.recording import Arrays, Graph, Recording, Role
 from ..core.result import StageError
+from ..core.tolerance import NamedMetric
 from ..graph.model import all_tensors, graph_of, nested, read_model
 from ..graph.stored import StoredArrays
 from .index import FOLDER, INDEX, Index, read_index
-from .manifest import FORMAT, MANIFEST, SHARED, WEIGHTS, Manifest, NamedMetric
+from .manifest import FORMAT, MANIFEST, SHARED, WEIGHTS, Manifest
 from .plain import Special, from_plain, read_fields
 
 _PATH = re.compile(r"(\w+/)*\w+\.\w+", re.ASCII)

@@ -16,10 +16,11 @@ import onnx
 from ..core.files import sha256
 from ..core.recording import Arrays, Case, Graph, Recording
 from ..core.result import TensorInfo
+from ..core.tolerance import NamedMetric
 from ..graph.model import all_tensors, read_model
 from ..graph.stored import StoredArrays
 from .index import STAGING, folder_name, remove_folder
-from .manifest import FORMAT, MANIFEST, MODEL, SHARED, Check, Manifest, NamedMetric
+from .manifest import FORMAT, MANIFEST, MODEL, SHARED, Check, Manifest
 from .plain import Special, to_plain
 
 _LARGE = 1 << 16  # bytes, from which on a tensor gets a file of its own

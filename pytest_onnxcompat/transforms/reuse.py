@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from ..backends.cache import EngineCache, engine_key, graph_digest, show_once
+from ..cache.disk import EngineCache, engine_key, graph_digest, show_once
+from ..cache.sources import source_digest
 from ..core.environment import installed_version
 from ..core.recording import Arrays
-from ..core.sources import source_digest
 from .builtin import BUILT_IN, int8, slim
 from .chain import Transform
 

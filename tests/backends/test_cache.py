@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from pytest_onnxcompat import TrtBackend, TvmBackend
-from pytest_onnxcompat.backends import cache as caching
-from pytest_onnxcompat.backends.cache import EngineCache, engine_key, graph_digest
+from pytest_onnxcompat.cache import disk as caching
+from pytest_onnxcompat.cache.disk import EngineCache, engine_key, graph_digest
 from pytest_onnxcompat.core.settings import Settings
 from pytest_onnxcompat.pipeline.resources import Resources
 from tests.fakes import compile_with_cache

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pytest_onnxcompat.compare import blocks
+from pytest_onnxcompat.report.wording import rounding_note
 from tests.compare.arrays import compare, normal
 
 
@@ -42,11 +43,14 @@ kinds = pytest.mark.parametrize(
 def test_size_of_blocks_changes_nothing(kind, shape, monkeypatch):
     arrays, tolerance = faulty(kind, shape)
     whole = compare(*arrays, **tolerance)
-    assert whole.notes if kind == "rounding" else whole.faults
+    assert whole.only_rounding if kind == "rounding" else whole.faults
     for elements in (3, 64):
         monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", elements)
         pieced = compare(*arrays, **tolerance)
-        assert (pieced.faults, pieced.notes) == (whole.faults, whole.notes)
+        assert pieced.faults == whole.faults
+        assert [*map(rounding_note, pieced.only_rounding)] == [
+            *map(rounding_note, whole.only_rounding)
+        ]
         ours, theirs = (asdict(found.results[0]) for found in (pieced, whole))
         assert ours.pop("error_map") == theirs.pop("error_map")
         assert ours == pytest.approx(theirs)

@@ -131,7 +131,7 @@ def test_second_opinion():
 
     forgiven = compare(off_by(-5e-3), off_by(1e-3), exact)
     assert not forgiven.faults
-    assert "by rounding alone" in forgiven.notes[0]
+    assert forgiven.only_rounding[0].backend_error < 10 * forgiven.only_rounding[0].eager_error
     assert problem(off_by(-2e-2), off_by(1e-3), exact)
     assert "ill-conditioned" in problem(off_by(0), off_by(0.1), exact)
     assert problem(off_by(-5e-3), off_by(1e-3), exact, rtol=0, atol=1e-3)

@@ -75,7 +75,7 @@ def diagnose(check, monkeypatch):
     # These say nothing about the place, and take most of the time.
     monkeypatch.setattr("pytest_onnxcompat.diagnose.diagnosis._leave", lambda *_: None)
     monkeypatch.setattr(
-        "pytest_onnxcompat.export.live.TorchModel.write_unoptimized_graph", lambda *_: None
+        "pytest_onnxcompat.pipeline.live.TorchModel.write_unoptimized_graph", lambda *_: None
     )
 
     def diagnose(model, **options):

@@ -6,13 +6,13 @@ import sys
 import pytest
 import torch
 
-from pytest_onnxcompat.export.call import Call
-from pytest_onnxcompat.export.eager import Eager
+from pytest_onnxcompat.model.arguments.call import Call
+from pytest_onnxcompat.model.eager.runs import Eager
 
 # In a process of its own, since torch cannot put all of these back.
 SCRIPT = """
 import torch
-from pytest_onnxcompat.export.tf32 import without_tf32
+from pytest_onnxcompat.model.eager.tf32 import without_tf32
 
 backends = torch.backends
 cudnn, matmul = backends.cudnn, backends.cuda.matmul

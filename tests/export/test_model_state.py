@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from pytest_onnxcompat.export.state import ModelState
+from pytest_onnxcompat.model.eager.state import ModelState
 
 
 def test_a_series_puts_back_counted_writes_at_once_and_all_others_at_its_end():

@@ -12,16 +12,16 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-from pytest_onnxcompat.backends.cache import EngineCache, graph_digest
+from pytest_onnxcompat.cache.disk import EngineCache, graph_digest
 from pytest_onnxcompat.core.machine import gc_paused
 from pytest_onnxcompat.core.result import StageError
-from pytest_onnxcompat.export.capture import can_capture
 from pytest_onnxcompat.export.graphs import write_graph
 from pytest_onnxcompat.export.messages import quietly
-from pytest_onnxcompat.export.patches import is_customised
-from pytest_onnxcompat.export.reference import Reference
-from pytest_onnxcompat.export.request import ExportSettings, Request
-from pytest_onnxcompat.export.toolchain import toolchain
+from pytest_onnxcompat.export.reuse.capture import can_capture
+from pytest_onnxcompat.export.reuse.patches import is_customised
+from pytest_onnxcompat.export.reuse.toolchain import toolchain
+from pytest_onnxcompat.model.reference import Reference
+from pytest_onnxcompat.model.request import ExportSettings, Request
 
 pytestmark = pytest.mark.skipif(not can_capture(), reason="no reuse with this version of torch")
 

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_onnxcompat.export.arrays import output_arrays, restructure
-from pytest_onnxcompat.export.tree import leaves, map_leaves
+from pytest_onnxcompat.model.arguments.arrays import output_arrays, restructure
+from pytest_onnxcompat.model.arguments.containers import leaves, map_leaves
 
 Pair = collections.namedtuple("Pair", "a b")
 

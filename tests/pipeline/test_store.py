@@ -2,7 +2,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from pytest_onnxcompat.pipeline.store import ExportStore
+from pytest_onnxcompat.cache.shared import ExportStore
 
 
 def test_threads_make_each_answer_once_and_different_ones_together():

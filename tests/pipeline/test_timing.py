@@ -9,7 +9,7 @@ from pytest_onnxcompat.core.machine import describe_machine
 from pytest_onnxcompat.core.outcome import Outcome
 from pytest_onnxcompat.core.recording import Case, EagerTime, Recording
 from pytest_onnxcompat.core.result import Latency
-from pytest_onnxcompat.pipeline.timing import time_example
+from pytest_onnxcompat.execute.timing import time_example
 from tests.fakes import Fake, Tiring
 from tests.harness import open_resources
 from tests.helpers import TS, module, verdict

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from pytest_onnxcompat.export.eager import without_tf32
+from pytest_onnxcompat.model.eager.runs import without_tf32
 from tests.helpers import TS, module, needs_tvm, verdict
 
 

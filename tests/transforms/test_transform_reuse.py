@@ -10,9 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_onnxcompat.backends.cache import EngineCache
-from pytest_onnxcompat.pipeline import shipping
-from pytest_onnxcompat.transforms import reuse
+from pytest_onnxcompat.cache.disk import EngineCache
+from pytest_onnxcompat.transforms import applying, reuse
 from pytest_onnxcompat.transforms.builtin import BUILT_IN
 from pytest_onnxcompat.transforms.chain import read_chain
 from tests.helpers import TS
@@ -78,7 +77,7 @@ def test_backends_share_a_transform_though_the_test_overwrites_its_input(project
 
 def test_reused_transform_gives_the_same_cell(check, resources, tmp_path, monkeypatch):
     monkeypatch.setattr(resources, "cache", EngineCache(tmp_path))
-    monkeypatch.setattr(shipping, "apply", apply := mock.Mock(wraps=shipping.apply))
+    monkeypatch.setattr(applying, "apply", apply := mock.Mock(wraps=applying.apply))
     model, x = nn.Linear(600, 600), torch.randn(2, 600)  # large enough for a file of weights
     first, again = (
         check(model, x, transform="fp16", auto_probes=False, exporter=TS) for _ in range(2)

@@ -21,13 +21,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from ...cache.disk import EngineCache
 from ...core.exhaustion import machine_fault
 from ...core.machine import gc_paused, own_share
 from ...core.result import BackendUnavailable, Cause, Fault, Latency, Runtime, Stage, TensorInfo
 from ...core.stopwatch import latency_of, sample
 from ...core.text import describe_error, excerpt
 from ..base import Backend, BrokenInstallation, Feed, Refusal
-from ..cache import EngineCache
 from ..gpu import NoGpu, claim_gpu
 
 GREETING = b"onnxcompat worker ready\n"  # whatever came before it was printed by Python's start-up

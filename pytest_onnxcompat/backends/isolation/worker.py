@@ -15,6 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from ...cache.disk import EngineCache
 from ...core.exhaustion import NO_MEMORY, exhausted, exhaustion_in, machine_fault
 from ...core.machine import worker_environment
 from ...core.result import (
@@ -31,7 +32,6 @@ from ...core.result import (
 from ...core.stopwatch import longest_sampling
 from ...core.text import describe_error, excerpt, one_line
 from ..base import Backend, Feed
-from ..cache import EngineCache
 from .child import Reply, Trouble
 from .process import Process, ProcessDied
 

@@ -11,9 +11,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...cache.disk import EngineCache, engine_key, file_digest, graph_digest
 from ...core.result import Runtime, TensorInfo
 from ..base import Backend, Feed, Refusal
-from ..cache import EngineCache, engine_key, file_digest, graph_digest
 from .execution import Execution
 from .library import CLASSIC, RTX, Library, load_library
 

@@ -1,0 +1,1 @@
+"""Reusing the export of an earlier run. Start in `cached.py`."""

@@ -1,0 +1,118 @@
+"""Reusing the export of an earlier run.
+
+The model is captured in every run, so whatever decides what it does has had its say. The rest of
+an export depends on the captured program, the options and the toolchain, and those are the key.
+"""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+from torch.export import ExportedProgram
+
+from ...cache.disk import EngineCache, engine_key
+from ...graph.model import subgraphs
+from .capture import can_capture
+from .patches import is_customised
+from .program_digest import program_digest, stack_traces
+from .toolchain import toolchain
+
+# Any other brings code of the user's own, or asks for something besides the graph.
+_PLAIN_OPTIONS = (
+    "input_names",
+    "output_names",
+    "opset_version",
+    "optimize",
+    "external_data",
+    "export_params",
+    "keep_initializers_as_inputs",
+    "do_constant_folding",
+    "dynamo",
+)
+_CAPTURED_OPTIONS = ("kwargs", "dynamic_shapes")
+_FACTS = "facts.json"
+_STACK_TRACE = "pkg.torch.onnx.stack_trace"
+
+
+class Translated(NamedTuple):
+    """What an export found out, beyond the graph that it wrote."""
+
+    renamed: Sequence[str] = ()
+    narrowed: Sequence[tuple[tuple[str, int], int]] = ()
+    is_reused: bool = False
+
+
+def may_reuse(options: Mapping[str, Any]) -> bool:
+    others = options.keys() - {*_PLAIN_OPTIONS, *_CAPTURED_OPTIONS, "verbose"}
+    if not options["dynamo"] or options["verbose"] is not False or others or not can_capture():
+        return False
+    try:
+        return not is_customised()
+    except Exception:  # a private name is gone, so there is no telling
+        return False
+
+
+def reuse_or_translate(
+    cache: EngineCache,
+    program: ExportedProgram,
+    options: Mapping[str, Any],
+    axes: object,
+    path: Path,
+    translate: Callable[[Path], Translated],
+) -> Translated:
+    """`axes` are the dynamic axes as they were declared, in plain containers."""
+    if not may_reuse(options):  # any more: the model may have patched something while it ran
+        return translate(path)
+    try:
+        plain = {name: options[name] for name in _PLAIN_OPTIONS if name in options}
+        key = engine_key(program_digest(program, plain, axes), "export", path.name, toolchain())
+    except Exception:  # something that cannot be described, or a private name that is gone
+        return translate(path)
+    traces = stack_traces(program)
+    # A folder to itself, since which files an export writes is the exporter's choice.
+    with tempfile.TemporaryDirectory(dir=path.parent) as name:
+        folder = Path(name)
+        found = _reused(folder / path.name, traces) if cache.get_folder(key, folder) else None
+        if found is None:
+            for file in folder.iterdir():
+                file.unlink()
+            found = translate(folder / path.name)
+            (folder / _FACTS).write_text(json.dumps([found.renamed, found.narrowed, traces]))
+            cache.put_folder(key, folder)
+        (folder / _FACTS).unlink()
+        for file in folder.iterdir():
+            file.replace(path.with_name(file.name))
+    return found
+
+
+def _reused(path: Path, traces: Sequence[str]) -> Translated | None:
+    renamed, narrowed, earlier = json.loads(path.with_name(_FACTS).read_text())
+    if earlier != traces and not _move_lines(path, earlier, traces):
+        return None
+    limits = [((name, index), most) for (name, index), most in narrowed]
+    return Translated(renamed, limits, is_reused=True)
+
+
+def _move_lines(path: Path, earlier: Sequence[str], traces: Sequence[str]) -> bool:
+    """Give each node today's stack trace. False where the earlier one does not tell which."""
+    moves = {("", ""), *zip(earlier, traces, strict=True)}
+    moved = dict(moves)
+    if len(moved) < len(moves):
+        return False
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    nodes = [node for graph in (model.graph, *model.functions) for node in graph.node]
+    while nodes:
+        node = nodes.pop()
+        nodes += [inner for graph in subgraphs(node) for inner in graph.node]
+        for entry in node.metadata_props:
+            if entry.key == _STACK_TRACE:
+                if entry.value not in moved:
+                    return False
+                entry.value = moved[entry.value]
+    path.write_bytes(model.SerializeToString())
+    return True

@@ -1,0 +1,143 @@
+"""What one of a library's modules holds at this moment: functions, constants, rules and tables."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import sysconfig
+from collections import OrderedDict, defaultdict
+from functools import cache, partial
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+from unittest.mock import ANY
+
+import torch
+
+from ...cache.sources import location
+
+_LIBRARIES = (
+    *("torch", "torchgen", "onnx", "onnx_ir", "onnxscript"),
+    *("numpy", "sympy", "google.protobuf", "typing_extensions"),
+)
+_PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype})
+_STANDARD = sysconfig.get_path("stdlib")
+_OF_RULES = ("_matcher", "_target_pattern")
+_REMADE = "_pt_onnx_signature"  # by every export before it is used, and slow to compare
+_DEEPEST = 6  # enough to get from a registry to the function that it holds
+
+
+class Survey:
+    """Without `with_data`, only of the module's functions and of its classes' methods."""
+
+    def __init__(self, module: ModuleType, *, with_data: bool) -> None:
+        self._module, self._with_data = module, with_data
+        self._containers: list[Any] = []
+        self._copies: list[Any] = []
+        #: Whether it holds code from outside the libraries, which no digest describes.
+        self.is_foreign = False
+        described = self._namespace(vars(module), _DEEPEST)
+        self.digest = hashlib.sha256(ascii(described).encode()).hexdigest()
+
+    def is_current(self, module: ModuleType) -> bool:
+        """Far quicker than another survey, since `==` passes over what is identical."""
+        try:
+            return module is self._module and self._containers == self._copies
+        except Exception:  # something was replaced by a thing that cannot be compared
+            return False
+
+    def _watched(self, container: Any) -> Any:
+        self._containers.append(container)
+        self._copies.append(container.copy())
+        return self._copies[-1]
+
+    def _namespace(self, names: Any, depth: int) -> object:
+        copy = self._watched(names)
+        described = (
+            (name, self._value(value, depth))
+            for name, value in copy.items()
+            if callable(value)
+            or issubclass(type(value), classmethod | property)
+            or (self._with_data and not _is_scratch(name))
+        )
+        # Sorted, since undoing a patch may put a name back in another place.
+        found = sorted((name, value) for name, value in described if value is not None)
+        if _REMADE in copy:
+            copy[_REMADE] = ANY
+        return found
+
+    def _value(self, value: Any, depth: int) -> object:
+        kind: Any = type(value)
+        if kind in _PLAIN:
+            return repr(value)
+        if kind is FunctionType:
+            self.is_foreign |= not _is_library(value.__code__.co_filename)
+            inner = value.__dict__.get("__wrapped__")
+            return value.__code__.co_qualname, inner and self._value(inner, depth)
+        if kind is BuiltinFunctionType:
+            return value.__name__
+        if issubclass(kind, ModuleType):
+            return None  # each has its own survey, and they come and go with lazy imports
+        if issubclass(kind, logging.Logger):
+            return None  # transformers, for one, adds methods to them all
+        if issubclass(kind, type):
+            # The others import classes from optional libraries, such as tqdm.
+            self.is_foreign |= self._with_data and _is_foreign_class(value)
+            is_own = depth == _DEEPEST and value.__module__ == self._module.__name__
+            return value.__qualname__, self._namespace(vars(value), depth - 1) if is_own else None
+        if issubclass(kind, torch._ops.OpOverload):
+            for kernel in self._watched(value.py_kernels).values():
+                self._value(kernel, 1)  # only to see whose it is: importing adds some
+            return str(value)
+        self.is_foreign |= _is_foreign_class(kind)
+        return kind.__name__, self._contents(value, kind, depth) if depth else None
+
+    def _contents(self, value: Any, kind: Any, depth: int) -> object:
+        if kind in (staticmethod, classmethod, MethodType):
+            return self._value(value.__func__, depth)
+        if kind is property:
+            return self._value(value.fget, depth)
+        if kind is partial:
+            return self._value((value.func, value.args, value.keywords), depth)
+        if kind in (dict, defaultdict, OrderedDict):
+            items = [item for item in self._watched(value).items() if not _is_others(item[0])]
+            return sorted(ascii(self._value(item, depth)) for item in items)
+        if kind in (set, frozenset):
+            return sorted(ascii(self._value(item, depth - 1)) for item in self._watched(value))
+        if kind in (list, tuple):
+            items = self._watched(value) if kind is list else value
+            return [self._value(item, depth - 1) for item in items]
+        if kind.__module__.startswith(("onnxscript", "functools")) and hasattr(value, "__dict__"):
+            return self._namespace(vars(value), depth - 1)
+        return None
+
+
+def _is_scratch(name: str) -> bool:
+    """What changes by being used. A rewrite rule keeps its last match, and its name will do."""
+    return name.startswith("__") or "cache" in name.lower() or name in _OF_RULES
+
+
+def _is_others(key: Any) -> bool:
+    """Whether it is a custom operator. A program that has one is never reused."""
+    return issubclass(type(key), torch._ops.OpOverload) and key.namespace not in ("aten", "prims")
+
+
+@cache
+def _is_foreign_class(kind: type) -> bool:
+    methods = (value for value in vars(kind).values() if type(value) is FunctionType)
+    is_mock = kind.__module__ == "unittest.mock"
+    return is_mock or not all(_is_library(method.__code__.co_filename) for method in methods)
+
+
+@cache
+def _is_library(file: str) -> bool:
+    if file.startswith("<"):
+        return file.startswith(("<string>", "<frozen "))  # as the methods of a dataclass
+    is_standard = file.startswith(_STANDARD) and "-packages" not in file
+    return is_standard or file.startswith(_library_paths())
+
+
+@cache
+def _library_paths() -> tuple[str, ...]:
+    paths = map(location, _LIBRARIES)
+    return tuple(f"{path}{os.sep}" if path.is_dir() else str(path) for path in paths)

@@ -1,0 +1,145 @@
+"""Reading `dynamic_shapes`: which axes of which inputs may vary, and how far."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from ...core.result import mistake
+from ...core.text import plural, unknown_name
+from .caches import cache_tensors, is_cache
+from .call import Call
+from .containers import Path, name_of, split
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A dynamic axis. Its size is `factor * n + offset`, for an n from `least` to `most`."""
+
+    input: str
+    index: int
+    declared: Any = None  # the user's own Dim or string
+    symbol: str | None = None  # the name of n; None for Dim.AUTO and Dim.DYNAMIC
+    factor: int = 1
+    offset: int = 0
+    least: int = 0
+    most: int | None = None
+    may_be_fixed: bool = False  # Dim.AUTO
+    is_stepped: bool = False  # made dynamic for the steps, which are all that visits its sizes
+    is_understood: bool = True  # False where this torch hides the range from us
+
+    def __str__(self) -> str:
+        return f"axis {self.index} of '{self.input}'" + (f" ({self.symbol})" if self.symbol else "")
+
+
+def read_axes(dynamic_shapes: Any, call: Call) -> list[Axis]:
+    if dynamic_shapes is None:
+        return []
+    if hasattr(dynamic_shapes, "dynamic_shapes"):  # ShapesCollection, AdditionalInputs
+        raise mistake(
+            f"dynamic_shapes is a {type(dynamic_shapes).__name__}: "
+            "pass the result of its dynamic_shapes(model, args, kwargs)"
+        )
+    if isinstance(dynamic_shapes, Mapping | list | tuple):
+        dynamic_shapes = _spread_variadics(dynamic_shapes, call)
+    return list(_walk(dynamic_shapes, call.arguments, (), call))
+
+
+def _spread_variadics(spec: Any, call: Call) -> Any:
+    """torch wants the entries for *args and **kwargs nested; we keep each on its own."""
+    parameters = call.signature.parameters
+    if isinstance(spec, Mapping):
+        spread = {}
+        for name, entry in spec.items():
+            kind = parameters[name].kind if name in parameters else None
+            if kind is Parameter.VAR_POSITIONAL:
+                spread.update({f"{name}_{i}": item for i, item in enumerate(entry or ())})
+            elif kind is Parameter.VAR_KEYWORD:
+                spread.update(entry or {})
+            else:
+                spread[name] = entry
+        return spread
+    kinds = [parameter.kind for parameter in parameters.values()]
+    if Parameter.VAR_POSITIONAL in kinds and (at := kinds.index(Parameter.VAR_POSITIONAL)) < len(
+        spec
+    ):
+        nested = spec[at]
+        if isinstance(nested, list | tuple) and any(
+            isinstance(i, Mapping | Sequence) and not isinstance(i, str) for i in nested
+        ):
+            return [*spec[:at], *nested, *spec[at + 1 :]]
+    return spec
+
+
+def _walk(spec: Any, value: Any, path: Path, call: Call) -> Iterator[Axis]:
+    if spec is None:
+        return
+    where = f"dynamic_shapes for '{name_of(path)}'" if path else "dynamic_shapes"
+    if isinstance(value, torch.Tensor):
+        yield from _tensor_axes(spec, call.names[path], value.dim(), where)
+        return
+    if is_cache(value):
+        spec = _for_each_tensor(spec, value)
+    branch, entries = split(value), split(spec)
+    if branch is None:
+        raise mistake(f"{where}: only tensors can vary, so pass it as a tensor, or put None here")
+    keys = list(branch.children)
+    if isinstance(spec, Mapping):
+        by_key = dict(spec)
+    elif entries and len(entries.children) <= len(keys):
+        by_key = dict(zip(keys, entries.children.values(), strict=False))
+    else:
+        raise mistake(
+            f"{where} must be a dict by name, or a tuple with one entry for each of {keys}"
+        )
+    for key, entry in by_key.items():
+        if key not in branch.children:
+            example = ". Write ({0: 'batch'},) or {'x': {0: 'batch'}}" if not path else ""
+            raise mistake(f"{where}: {unknown_name('input', key, map(str, keys))}{example}")
+        yield from _walk(entry, branch.children[key], (*path, key), call)
+
+
+def _for_each_tensor(spec: Any, cache: Any) -> Any:
+    """One entry may stand for all of a cache's keys and values."""
+    if isinstance(spec, Mapping) and all(isinstance(key, int) for key in spec):
+        return {key: spec for key, tensor in cache_tensors(cache).items() if tensor.dim()}
+    return spec
+
+
+def _tensor_axes(spec: Any, name: str, rank: int, where: str) -> Iterator[Axis]:
+    if not isinstance(spec, Mapping | list | tuple):
+        raise mistake(f"{where} must be like {{0: 'batch'}}, not {spec!r}")
+    for index, dim in spec.items() if isinstance(spec, Mapping) else enumerate(spec):
+        if not isinstance(index, int) or not -rank <= index < rank:
+            raise mistake(f"{where} names axis {index!r}, but it has {plural(rank, 'dimension')}")
+        if axis := _axis(name, index % rank, dim, where):
+            yield axis
+
+
+def _axis(name: str, index: int, dim: Any, where: str) -> Axis | None:
+    if dim is None or isinstance(dim, int):
+        return None
+    if isinstance(dim, str):
+        return Axis(name, index, dim, dim)
+    if not isinstance(dim, Dim | type(Dim.AUTO)):
+        raise mistake(f"{where}: axis {index} must be a string, a Dim or None, not {dim!r}")
+    try:
+        return _read_dim(name, index, dim)
+    except AttributeError:  # torch promises none of the attributes that we read
+        return Axis(name, index, dim, may_be_fixed=True, is_understood=False)
+
+
+def _read_dim(name: str, index: int, dim: Any) -> Axis | None:
+    if isinstance(dim, type(Dim.AUTO)):
+        is_auto = dim.type == Dim.AUTO.type
+        axis = Axis(name, index, dim, least=dim.min or 0, most=dim.max, may_be_fixed=is_auto)
+        return None if dim.type == Dim.STATIC.type else axis
+    # A derived Dim has a name such as `2*n + 1`, and is linear in its root.
+    root, size_at = (dim, int) if dim.__name__.isidentifier() else (dim.root, dim.fn)
+    offset, most = int(size_at(0)), root.max if isinstance(root.max, int) else None
+    return Axis(name, index, dim, root.__name__, int(size_at(1)) - offset, offset, root.min, most)

@@ -1,0 +1,206 @@
+"""The arguments that a model is called with, and the graph inputs that they become."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from inspect import Parameter
+from typing import Any
+
+import torch
+
+from ...core.result import mistake
+from ...core.text import quoted
+from .arrays import SCALARS, check_tensor
+from .containers import Path, leaves, map_leaves, name_of, unique_names
+
+Tensors = Mapping[str, torch.Tensor]
+_CONSTANTS = (*SCALARS, str, type(None), enum.Enum, torch.dtype, torch.device)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Positional and keyword arguments. Index it by position, or by a parameter's name."""
+
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    _by_name: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __getitem__(self, key: int | str) -> Any:
+        if isinstance(key, str):
+            return {**self._by_name, **self.kwargs}[key]
+        return [*self.args, *self.kwargs.values()][key]
+
+
+class Call:
+    """The example's arguments. Its tensors are the inputs; all else is fixed at export."""
+
+    def __init__(self, model: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None):
+        if not callable(model):
+            raise mistake(f"model must be a torch module or a function, not {type(model).__name__}")
+        if not isinstance(kwargs, Mapping | None):
+            raise mistake(f"kwargs must be a dict, not {type(kwargs).__name__}")
+        self._model = model
+        self.signature = _signature(model)
+        given = self._interpret(args, kwargs or {}, self.signature.bind, "the example")
+        self._positional = len(given.args)
+        #: By parameter, in the signature's order, with *args and **kwargs spread out.
+        self.arguments = self._by_parameter(given)
+        found = dict(leaves(self.arguments))
+        for path, leaf in found.items():
+            _check_argument(name_of(path), leaf)
+        paths = [path for path, leaf in found.items() if isinstance(leaf, torch.Tensor)]
+        self.names: dict[Path, str] = dict(
+            zip(paths, unique_names(map(name_of, paths)), strict=True)
+        )
+        self.tensors: Tensors = {name: found[path].detach() for path, name in self.names.items()}
+        #: Where the example has sizes that an export would fix, another call's tensors.
+        self.exported_with: Tensors | None = None
+        first: dict[int, str] = {}
+        #: For an input whose example is the very tensor of an earlier one, that one.
+        self.aliases = {
+            name: twin
+            for path, name in self.names.items()
+            if (twin := first.setdefault(id(found[path]), name)) != name
+        }
+        self.constants = {path: leaf for path, leaf in found.items() if path not in self.names}
+
+    @property
+    def uses_variadics(self) -> bool:
+        parameters = self.signature.parameters
+        return any(n not in parameters or parameters[n].kind in _VARIADIC for n in self.arguments)
+
+    def with_tensors(self, tensors: Tensors) -> Inputs:
+        """The example's arguments around other tensors."""
+        arguments = map_leaves(
+            lambda path, leaf: tensors[self.names[path]] if path in self.names else leaf,
+            self.arguments,
+        )
+        items = list(arguments.items())
+        args = tuple(value for _, value in items[: self._positional])
+        return Inputs(args, dict(items[self._positional :]), arguments)
+
+    def replaced(self, arguments: Mapping[str, Any]) -> Call:
+        """The same call, but for these arguments."""
+        items = list({**self.arguments, **arguments}.items())
+        args = tuple(value for _, value in items[: self._positional])
+        return Call(self._model, Inputs(args, dict(items[self._positional :])), None)
+
+    def copies(self, tensors: Tensors) -> Tensors:
+        return {name: tensor.clone() for name, tensor in tensors.items()}
+
+    def with_copies(self, tensors: Tensors) -> Inputs:
+        return self.with_tensors(self.copies(tensors))
+
+    def for_export(self) -> Tensors:
+        """Copies that are one tensor where the example's are, as in the user's own export."""
+        if self.exported_with is not None:
+            return self.copies(self.exported_with)
+        copies = self.copies(self.tensors)
+        return {name: copies[self.aliases.get(name, name)] for name in copies}
+
+    def tensors_of(self, other: Any, what: str) -> Tensors:
+        """The tensors of another call. Arguments that it leaves out stay the example's."""
+        args, kwargs = (other.args, other.kwargs) if isinstance(other, Inputs) else (other, {})
+        given = self._interpret(args, kwargs or {}, self.signature.bind_partial, what)
+        found = dict(leaves({**self.arguments, **self._by_parameter(given)}))
+        expected = {**self.names, **self.constants}
+        if found.keys() != expected.keys():
+            raise mistake(
+                f"{what} has the inputs {quoted(map(name_of, found))}, but the model was exported "
+                f"with {quoted(map(name_of, expected))}. Another structure needs its own export"
+            )
+        for path, constant in self.constants.items():
+            if isinstance(found[path], torch.Tensor) or found[path] != constant:
+                raise mistake(
+                    f"{what} changes '{name_of(path)}', but only tensors are graph inputs, and "
+                    f"the export fixed it at {constant!r}. Pass a tensor, or write another check"
+                )
+        for path, name in self.names.items():
+            dtype = self.tensors[name].dtype
+            if not isinstance(found[path], torch.Tensor) or found[path].dtype != dtype:
+                raise mistake(f"in {what}, '{name}' must be a {dtype} tensor, as in the example")
+            check_tensor(found[path], f"in {what}, '{name}'")
+        return {name: found[path].detach() for path, name in self.names.items()}
+
+    def _interpret(
+        self, args: Any, kwargs: Mapping[str, Any], bind: Callable[..., Any], what: str
+    ) -> Inputs:
+        """A tuple is the arguments. A list or a dict may also be the one argument."""
+        readings = [Inputs((args,), kwargs)]
+        if isinstance(args, Inputs):
+            readings = [Inputs(args.args, {**args.kwargs, **kwargs})]
+        elif isinstance(args, tuple):
+            readings.insert(0, Inputs(tuple(args), kwargs))
+            del readings[1 + hasattr(args, "_fields") :]
+        elif isinstance(args, Mapping):
+            readings.insert(0, Inputs((), {**args, **kwargs}))
+        elif isinstance(args, list):
+            readings.append(Inputs(tuple(args), kwargs))
+        errors = []
+        for reading in readings:
+            try:
+                bind(*reading.args, **reading.kwargs)
+            except TypeError as error:
+                errors.append(error)
+            else:
+                return reading
+        raise mistake(
+            f"{what} does not fit the model's parameters {quoted(self.signature.parameters)}: "
+            f"{errors[0]}"
+        )
+
+    def _by_parameter(self, given: Inputs) -> dict[str, Any]:
+        arguments = {}
+        for name, value in self.signature.bind_partial(
+            *given.args, **given.kwargs
+        ).arguments.items():
+            kind = self.signature.parameters[name].kind
+            if kind is Parameter.VAR_POSITIONAL:
+                arguments.update({f"{name}_{index}": item for index, item in enumerate(value)})
+            elif kind is Parameter.VAR_KEYWORD:
+                arguments.update(value)
+            else:
+                arguments[name] = value
+        return arguments
+
+
+def _signature(model: Callable[..., Any]) -> inspect.Signature:
+    model = getattr(model, "_orig_mod", model)  # torch.compile hides it behind *args
+    function = model.forward if isinstance(model, torch.nn.Module) else model
+    if schema := getattr(function, "schema", None):  # TorchScript
+        return inspect.Signature(
+            [
+                Parameter(
+                    argument.name.replace(".", "_"),
+                    Parameter.POSITIONAL_OR_KEYWORD,
+                    default=argument.default_value
+                    if argument.has_default_value()
+                    else Parameter.empty,
+                )
+                for argument in schema.arguments
+                if argument.name != "self"
+            ]
+        )
+    try:
+        return inspect.signature(function)
+    except ValueError:  # torch's built-in functions have none
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _check_argument(name: str, leaf: Any) -> None:
+    if isinstance(leaf, torch.Tensor):
+        check_tensor(leaf, f"argument '{name}'")
+    elif not isinstance(leaf, _CONSTANTS):
+        remedy = (
+            "Convert it with torch.as_tensor()"
+            if hasattr(leaf, "__array__")
+            else "Pass tensors, numbers, strings or None, in tuples, lists, dicts or dataclasses, "
+            "or wrap the model in a function that builds it from those"
+        )
+        raise mistake(
+            f"argument '{name}' is a {type(leaf).__name__}, which cannot be exported. {remedy}"
+        )

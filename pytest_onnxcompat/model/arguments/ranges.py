@@ -1,0 +1,46 @@
+"""Reading `ranges`: what each input can be."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ...core.result import mistake
+from ...core.text import name_matches, unknown_name
+from .call import Call
+
+
+def read_ranges(ranges: Any, call: Call) -> dict[str, tuple[float, float]]:
+    """By input. A parameter's name stands for every tensor in it."""
+    if ranges is None:
+        return {}
+    if not isinstance(ranges, Mapping):
+        raise mistake(f"ranges must be like {{'image': (0, 255)}}, not {ranges!r}")
+    found = {}
+    for key, ends in ranges.items():
+        names = [n for path, n in call.names.items() if key == path[0] or name_matches(n, str(key))]
+        if not names:
+            raise mistake(f"ranges: {unknown_name('input', key, call.tensors)}")
+        is_pair = isinstance(ends, tuple | list) and len(ends) == 2
+        if not is_pair or not all(isinstance(end, numbers.Real) for end in ends):
+            raise mistake(f"ranges[{key!r}] must be two numbers, (low, high), not {ends!r}")
+        if not ends[0] <= ends[1]:
+            raise mistake(f"ranges[{key!r}] must have its low end first, not {ends!r}")
+        for name in names:
+            found[name] = float(ends[0]), float(ends[1])
+            _check_example(name, call.tensors[name], *found[name])
+    return found
+
+
+def _check_example(name: str, example: torch.Tensor, low: float, high: float) -> None:
+    if example.is_complex():
+        raise mistake(f"ranges: '{name}' is complex, and so has no low and high end")
+    values = example if example.is_floating_point() else example.double()
+    if ((values < low) | (values > high)).any():
+        raise mistake(
+            f"ranges says that '{name}' is from {low:g} to {high:g}, but its example goes from "
+            f"{float(values.min()):g} to {float(values.max()):g}"
+        )

@@ -1,0 +1,65 @@
+"""Reading `data=`: real calls, gone through once and kept on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core.attribution import call_users
+from ..core.progress import Progress
+from ..core.recording import Case, Recording, Role
+from ..core.result import StageError, mistake
+from ..core.text import describe_error
+from ..graph.stored import spooled
+from ..graph.validate import misfit
+from .arguments.call import Call, Tensors
+from .reference import Reference
+
+_END = object()
+
+
+def data_cases(
+    reference: Reference, recording: Recording, folder: Path, progress: Progress
+) -> tuple[Case, ...]:
+    __tracebackhide__ = True
+    cases = []
+    for number, batch in enumerate(_batches(reference.request.data)):
+        name = f"data[{number}]"
+        progress.show(f"eager torch is on {name}")
+        tensors = tensors_of(reference.call, batch, name)
+        try:
+            case = reference.case(name, tensors, reference.eager.run(tensors))
+        except StageError:
+            raise
+        except Exception as error:
+            raise mistake(f"eager torch fails on {name}: {describe_error(error)}") from error
+        if problem := misfit(recording.graph, recording.feed(case)):
+            raise mistake(
+                f"{name} does not fit the graph: {problem}. Declare the axes that vary in "
+                "dynamic_shapes=, or leave such batches out, as drop_last=True does"
+            )
+        cases.append(spooled(replace(case, role=Role.DATA), folder / str(number)))
+    if not cases:
+        raise mistake("data= is empty. If it is an iterator, something has used it up")
+    return tuple(cases)
+
+
+def tensors_of(call: Call, batch: Any, name: str) -> Tensors:
+    """A DataLoader makes a list of what its data set gives as a tuple."""
+    is_one_list = isinstance(next(iter(call.arguments.values()), None), list)
+    return call.tensors_of(tuple(batch) if type(batch) is list and not is_one_list else batch, name)
+
+
+def _batches(data: Any) -> Iterator[Any]:
+    is_one_call = isinstance(data, torch.Tensor | Mapping | str)
+    if is_one_call or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise mistake(
+            f"data must be an iterable of calls, such as a DataLoader, not a {type(data).__name__}"
+        )
+    batches = call_users(iter, data)
+    while (batch := call_users(next, batches, _END)) is not _END:
+        yield batch

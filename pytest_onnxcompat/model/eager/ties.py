@@ -1,0 +1,74 @@
+"""Recognising indices that differ only because the scores behind them are equal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch.overrides import TorchFunctionMode
+
+from ...compare.outputs import compare_outputs
+from ...core.recording import Array
+from ..arguments.arrays import to_array
+from ..arguments.call import Tensors
+from .runs import Eager
+
+# For each ranking function: the position of its `dim` argument, and the default.
+_RANKINGS = {
+    "argmax": (1, None),
+    "argmin": (1, None),
+    "max": (1, None),
+    "min": (1, None),
+    "argsort": (1, -1),
+    "sort": (1, -1),
+    "topk": (2, -1),
+}
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.rankings: list[tuple[Array, int | None, Array]] = []  # scores, axis, indices
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        if name in _RANKINGS and args and (isinstance(result, tuple) or name.startswith("arg")):
+            position, default = _RANKINGS[name]
+            axis = args[position] if len(args) > position else kwargs.get("dim", default)
+            indices = result[1] if isinstance(result, tuple) else result
+            self.rankings.append((to_array(args[0]), axis, to_array(indices)))
+        return result
+
+
+def differ_by_ties(eager: Eager, tensors: Tensors, actual: Array, expected: Array) -> bool:
+    if expected.dtype.kind != "i" or actual.shape != expected.shape:
+        return False
+    with _Recorder() as recorder:
+        eager.attempt(tensors)
+    return any(
+        _picks_equal_scores(scores, axis, actual, expected)
+        for scores, axis, indices in recorder.rankings
+        if np.array_equal(indices.ravel(), expected.ravel())
+    )
+
+
+def _picks_equal_scores(scores: Array, axis: int | None, actual: Array, expected: Array) -> bool:
+    if axis is None or not scores.ndim:
+        scores, axis = scores.ravel(), 0
+    shape = list(scores.shape)
+    shape[axis] = -1
+    actual, expected = actual.reshape(shape), expected.reshape(shape)
+    in_range = ((actual >= 0) & (actual < scores.shape[axis])).all()
+    if not in_range or not np.diff(np.sort(actual, axis), axis=axis).all():
+        return False
+    picked, wanted = (np.take_along_axis(scores, side, axis) for side in (actual, expected))
+    return not compare_outputs({"scores": picked}, {"scores": wanted}).faults

@@ -1,0 +1,99 @@
+"""The reference stage: what eager torch makes of the example and of each probe."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..core.attribution import call_users
+from ..core.recording import Arrays, Case
+from ..core.result import EXAMPLE, mistake
+from .arguments.arrays import output_arrays, postprocessed_arrays, to_array, to_tensor
+from .arguments.axes import read_axes
+from .arguments.call import Tensors
+from .arguments.ranges import read_ranges
+from .carry import call_with_caches, read_carry
+from .eager.runs import Eager, cloned
+from .eager.tensor_bytes import tensor_digest
+from .padding import left_padding
+from .request import Request
+
+
+class Reference:
+    def __init__(self, request: Request, seed: int, *, borrows: bool = False) -> None:
+        """If it `borrows`, the given cases share the test's tensors, and end with the check."""
+        __tracebackhide__ = True
+        self.request = request
+        self.call = call = call_with_caches(
+            request.model, request.args, request.kwargs, request.carry is not None, seed
+        )
+        if request.steps is not None and request.carry is None and not request.part:
+            raise mistake("steps= needs carry=. For calls that share no state, use probes=")
+        self.axes = read_axes(request.dynamic_shapes, call)
+        self.ranges = read_ranges(request.ranges, call)
+        if not isinstance(request.probes, list | tuple):
+            raise mistake("probes must be a list, each entry a tuple, a dict or Inputs")
+        probes = {}
+        for index, probe in enumerate(request.probes):
+            if isinstance(probe, torch.Tensor) and len(call.tensors) > 1:
+                raise mistake(
+                    "each probe is a whole call: write probes=[(x, y)], not probes=(x, y)"
+                )
+            probes[f"probes[{index}]"] = call.tensors_of(probe, f"probes[{index}]")
+        if part := request.part:
+            probes = {name: call.tensors_of(probe, name) for name, probe in part.probes.items()}
+            call.exported_with = probes.get(part.exported_from or "")
+        self.eager = eager = Eager(request.model, call, seed)
+        #: The example's outputs as the model returns them.
+        self.structure = eager.run(call.tensors)
+        case = partial(self.case, copy=not borrows)
+        self.example = case(part.example if part else EXAMPLE, call.tensors, self.structure)
+        self.carry = read_carry(request.carry, call, self.structure)
+        self.given = (self.example, *(case(n, t, eager.run(t)) for n, t in probes.items()))
+        if not self.example.outputs or not self.example.compared:
+            culprit = "postprocess" if self.example.outputs else "the model"
+            raise mistake(f"{culprit} returns no tensor or number, so there is nothing to compare")
+
+    def case(self, name: str, tensors: Tensors, outputs: Any, *, copy: bool = True) -> Case:
+        __tracebackhide__ = True
+        inputs = {key: to_array(tensor, copy=copy) for key, tensor in tensors.items()}
+        postprocessed = self.compared(outputs, tensors) if self.request.postprocess else None
+        arrays = output_arrays(outputs, copy=False)
+        padding = left_padding(inputs, arrays, is_decoder=bool(self.request.part))
+        return Case(name, inputs, arrays, postprocessed, undecided={} if postprocessed else padding)
+
+    def tensors(self, case: Case) -> Tensors:
+        """They share the case's memory, and so are not to be written to."""
+        likes = self.call.tensors.items()
+        return {name: to_tensor(case.inputs[name], like, copy=False) for name, like in likes}
+
+    def compared(self, outputs: Any, tensors: Tensors) -> Arrays:
+        __tracebackhide__ = True
+        if self.request.postprocess is None:
+            return output_arrays(outputs)
+        inputs = self.call.with_copies(tensors)
+        return postprocessed_arrays(call_users(self.request.postprocess, cloned(outputs), inputs))
+
+    def fingerprint(self) -> str | None:
+        """Equal for two checks that may share one export. None if it cannot be told."""
+        model, settings = self.request.model, self.request.settings
+        if settings is None:
+            return None
+        modules = [repr(module) for module in self.eager.modules]
+        code = getattr(model, "__qualname__", type(model).__qualname__)
+        inputs = (self.call.names, self.call.constants, self.call.aliases, self.axes, self.ranges)
+        described = (code, modules, inputs, settings, self.carry)
+        digest = hashlib.sha256(ascii(described).encode())
+        seen = [array for c in self.given for array in (*c.inputs.values(), *c.outputs.values())]
+        try:
+            for tensor in self.eager.state.tensors:
+                digest.update(f"{tensor.dtype}{tensor.shape}{tensor_digest(tensor)}".encode())
+            for array in seen:
+                digest.update(f"{array.dtype}{array.shape}".encode())
+                digest.update(array.reshape(-1).view("uint8").data)
+        except (TypeError, RuntimeError):  # weights that are not dense
+            return None
+        return digest.hexdigest()

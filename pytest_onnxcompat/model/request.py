@@ -1,0 +1,79 @@
+"""What a test asks for."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from inspect import Parameter
+from typing import Any
+
+import torch
+
+from ..cache.disk import EngineCache
+from ..core.result import EXPORTERS, mistake
+from ..core.text import unknown_name
+from .arguments.call import Inputs
+from .part import Part
+
+_OWN_PARAMETERS = {
+    "dynamo": "exporter",
+    "opset_version": "opset",
+    "dynamic_shapes": "dynamic_shapes",
+    "dynamic_axes": "dynamic_shapes",
+    "args": "args",
+    "kwargs": "kwargs",
+    "model": "model",
+    "f": "onnx_model",
+}
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    exporter: str
+    opset: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    timeout: float = math.inf
+    cache: EngineCache | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.exporter not in EXPORTERS:
+            raise mistake(unknown_name("exporter", self.exporter, EXPORTERS))
+        if not isinstance(self.opset, int | None):
+            raise mistake(f"opset must be a whole number, not {self.opset!r}")
+        known = inspect.signature(torch.onnx.export).parameters
+        takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in known.values())
+        for option in self.options:
+            if option in _OWN_PARAMETERS:
+                raise mistake(
+                    f"instead of export_options[{option!r}], use {_OWN_PARAMETERS[option]}="
+                )
+            if option not in known and not takes_any:
+                raise mistake(unknown_name("export option", option, known))
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `check`, with the run's settings filled in."""
+
+    model: Callable[..., Any]
+    args: Any
+    kwargs: Mapping[str, Any] | None
+    dynamic_shapes: Any
+    source: ExportSettings | Any  # or what `onnx_model=` takes
+    probes: Sequence[Any] = ()
+    auto_probes: bool | None = None  # None for a test with its own assertions
+    postprocess: Callable[[Any, Inputs], Any] | None = None
+    ranges: Any = None
+    data: Any = None
+    carry: Any = None
+    steps: Any = None
+    max_new_tokens: int | None = None  # for a generation, which becomes a request for each part
+    part: Part | None = None
+    is_transform_optional: bool = False  # where the run lists it, and the check did not ask
+
+    @property
+    def settings(self) -> ExportSettings | None:
+        """None for a graph from the user's own pipeline."""
+        return self.source if isinstance(self.source, ExportSettings) else None

@@ -1,0 +1,88 @@
+"""Lifelike weights for an untrained model, for the length of a check."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.result import mistake
+from .arguments.call import Call
+from .eager.randomness import derive_seed, seeded
+from .eager.runs import Eager
+from .request import Request
+
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+TINY = 1e-2  # a constant above this, such as a temperature, was chosen for what it means
+
+
+@contextlib.contextmanager
+def redrawn_weights(request: Request, seed: int) -> Iterator[None]:
+    """The model's own tensors are set aside untouched, and put back whatever happens."""
+    __tracebackhide__ = True
+    if request.settings is None:
+        raise mistake("redraw_weights cannot go with onnx_model=, whose weights are in its file")
+    call = Call(request.model, request.args, request.kwargs)
+    root = Eager(request.model, call, seed).root
+    originals = [(tensor, tensor.data) for tensor in (*root.parameters(), *root.buffers())]
+    try:
+        for tensor, data in originals:
+            tensor.data = data.clone()
+        with seeded(derive_seed(seed, "weights")), torch.no_grad():
+            for module in root.modules():
+                _redraw(module)
+        _level(Eager(request.model, call, seed))
+        yield
+    finally:
+        for tensor, data in originals:
+            tensor.data = data
+
+
+def _redraw(module: nn.Module) -> None:
+    is_layer = isinstance(module, _LAYERS + _TRANSPOSED)
+    own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    for name, tensor in own:
+        if not tensor.is_floating_point() or not tensor.numel():
+            continue
+        values, is_learned = tensor.data, isinstance(tensor, nn.Parameter)
+        is_matrix = sum(size > 1 for size in values.shape) > 1
+        if name == "running_var":
+            values.uniform_(0.7, 1.4)
+        elif name == "running_mean" or (name == "bias" and (is_learned or not values.any())):
+            values.normal_(std=0.2)
+        elif not is_learned:
+            continue
+        elif is_layer or (is_matrix and values.abs().max() < TINY):
+            values.normal_(std=math.sqrt(len(values) / values.numel()))
+        elif (values == 1).all():
+            values.uniform_(0.8, 1.2)
+        elif values.abs().max() < TINY:
+            values.uniform_(0.3, 0.8)
+
+
+def _level(eager: Eager) -> None:
+    """Scale each layer to results of about 1, or a deep network's signal dies or explodes."""
+    gains: dict[nn.Module, float] = {}
+
+    def levelled(layer: nn.Module, _: Any, output: Any) -> Any:
+        if not isinstance(output, torch.Tensor):
+            return None
+        size = float(output.double().square().mean().sqrt())
+        return output * gains.setdefault(layer, 1 / size if 0 < size < math.inf else 1)
+
+    layers = [
+        module for module in eager.root.modules() if isinstance(module, _LAYERS + _TRANSPOSED)
+    ]
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.callback(layer.register_forward_hook(levelled).remove)
+        eager.attempt(eager.call.tensors)
+    for module, gain in gains.items():
+        for name, parameter in module.named_parameters(recurse=False):
+            if name in ("weight", "bias"):
+                parameter.data.mul_(gain)

@@ -1,0 +1,78 @@
+"""The answers that need the torch model itself, and so cannot be part of a recording."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ..compare.cases import blamed_on_randomness
+from ..core.recording import Arrays, Case, Trace
+from ..core.result import Fault
+from ..core.stopwatch import latency_of
+from ..export.exporters import export
+from ..model.arguments.arrays import restructure
+from ..model.eager.ties import differ_by_ties
+from ..model.eager.trace import record_trace
+from ..model.reference import Reference
+
+
+@dataclass(frozen=True)
+class TorchModel:
+    reference: Reference
+    before: TorchModel | None = None
+    _in_float64: dict[str, Arrays] = field(default_factory=dict)
+
+    @property
+    def is_random(self) -> bool:
+        return self.reference.eager.is_random
+
+    def postprocessed(self, case: Case, outputs: Arrays) -> Arrays:
+        reference, tensors = self.reference, self.reference.tensors(case)
+        is_alike = case.outputs.keys() == reference.example.outputs.keys()
+        structure = reference.structure if is_alike else reference.eager.attempt(tensors)
+        return reference.compared(restructure(dict(outputs), structure), tensors)
+
+    def in_float64(self, case: Case) -> Arrays:
+        # A random model's noise would pass for rounding.
+        if case.name not in self._in_float64 and not self.is_random:
+            self._in_float64.clear()  # only the case at hand is asked about again
+            tensors, self._in_float64[case.name] = self.reference.tensors(case), {}
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                outputs = self.reference.eager.run_in_float64(tensors)
+                self._in_float64[case.name] = self.reference.compared(outputs, tensors)
+        return self._in_float64.get(case.name, {})
+
+    def explained(self, fault: Fault, case: Case, actual: Arrays) -> Fault:
+        if fault.output is None or fault.output not in actual:
+            return fault
+        eager, tensors = self.reference.eager, self.reference.tensors(case)
+        if eager.is_random:
+            return blamed_on_randomness(fault)
+        expected = case.compared[fault.output]
+        if differ_by_ties(eager, tensors, actual[fault.output], expected):
+            return replace(
+                fault,
+                message=f"{fault.message}\nthe indices differ only because their scores tie",
+                hint="either order is right: use postprocess= to compare the scores, or to sort",
+            )
+        return fault
+
+    def median_seconds(self, case: Case) -> float | None:
+        # A model that keeps state may refuse to be called again and again.
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            return latency_of(self.reference.eager.timings(self.reference.tensors(case))).median
+        return None
+
+    def trace(self, case: Case) -> Trace:
+        return record_trace(self.reference.eager, self.reference.tensors(case))
+
+    def write_unoptimized_graph(self, folder: Path) -> Path | None:
+        """None where the graph was not optimised by an export of ours."""
+        settings = self.reference.request.settings
+        option = "optimize" if settings and settings.exporter == "dynamo" else "do_constant_folding"
+        if settings is None or not settings.options.get(option, True):
+            return None
+        settings = replace(settings, options={**settings.options, option: False})
+        return export(self.reference, settings, folder / "unoptimized.onnx").path

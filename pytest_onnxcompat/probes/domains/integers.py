@@ -1,0 +1,214 @@
+"""The domain of an integer input: ids, lengths, offsets, positions or pixels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from .kinds import Context, Domain, Draw, order_of, row_axis
+
+_SAMPLE_TYPES = (torch.uint8, torch.int8, torch.int16)  # of pixels and sound, which use them whole
+_FAR = 2**31 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Integers(Domain):
+    context: Context
+
+    @cached_property
+    def rows(self) -> torch.Tensor:
+        rows: torch.Tensor = torch.atleast_1d(self.example.cpu().long()).movedim(self._axis, -1)
+        return rows.reshape(-1, rows.shape[-1])
+
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        return int(self.rows.min()), int(self.rows.max())
+
+    @property
+    def is_pinned(self) -> bool:
+        """A run that fills its range, or goes on where another input ends, has no other values."""
+        low, high = self.whole_range()
+        is_stuck = self.is_run and (self._is_anchored or high - low < self.rows.shape[1])
+        return super().is_pinned or is_stuck or low == high
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool(self.declared or self.context.lookups) or self.example.dtype in _SAMPLE_TYPES
+
+    def whole_range(self, draw: Draw | None = None) -> tuple[int, int]:
+        """All that the model is known to take."""
+        (low, high), moved = self.span, draw.moved if draw else {}
+        if self.context.lookups:
+            low = min(low, max(-shift for _, shift, _ in self.context.lookups))
+            high = min(moved.get(n, n) - 1 - shift for n, shift, _ in self.context.lookups)
+        elif self.example.dtype in _SAMPLE_TYPES:
+            low, high = torch.iinfo(self.example.dtype).min, torch.iinfo(self.example.dtype).max
+        elif self.is_run:
+            high += 0 if self._is_anchored else 3
+        else:
+            # Nothing says that more is legal, but a length can always be less.
+            low, high = min(low, 1), moved.get(high, self._fitted(high, draw))
+            # A lone 0 or 1 is a dummy for a step or an offset, and no claim that it never changes.
+            high += self.example.numel() == 1 and low == self.span[1] == high
+        if self.declared:
+            low = math.ceil(self.declared[0]) if math.isfinite(self.declared[0]) else low
+            if math.isfinite(self.declared[1]):
+                most = math.floor(self.declared[1])
+                high = min(most, high) if moved and high != self.span[1] else most
+        limits = torch.iinfo(self.example.dtype)
+        return max(low, limits.min), min(high, limits.max)
+
+    def like_example(self, draw: Draw) -> torch.Tensor | None:
+        (low, high), (least, most) = self.span, self.whole_range(draw)
+        if self.is_run:
+            starts = [draw.moved.get(s, s) if self._is_anchored else s for s in self._starts]
+            return self._runs(draw, starts)
+        if self._is_distinct or self._ends_at_a_size:
+            return self.between(draw, least if self._is_permutation else low, most)
+        return self.between(draw, min(low, most), min(high, most))
+
+    def between(
+        self, draw: Draw, low: int, high: int, end: int = -1, *, has_ends: bool = True
+    ) -> torch.Tensor | None:
+        """With both ends. Where there is room for only one, `end` says which."""
+        count, width = self._layout(draw)
+        if low > high:
+            return None
+        if self.is_run:
+            start = max(low, high - width + 1) if end else low
+            return self._runs(draw, [start])
+        # Labels can be a permutation by chance, and then their table does not grow with them.
+        if self._is_permutation and (high >= width - 1 or not self.context.lookups):
+            return self._shaped(draw.uniform(count, width).argsort(), draw)
+        if (total := self._total) is not None:
+            return self._parts(draw, draw.moved.get(total, total))
+        if self._is_distinct and high - low + 1 >= width:
+            rows = torch.stack([_distinct(draw, low, high, width) for _ in range(count)])
+        elif self._is_distinct and self._are_offsets:
+            return None
+        else:
+            rows = (draw.uniform(count, width) * (high - low + 1)).long().clamp(
+                max=high - low
+            ) + low
+        # The low end is often padding, which does not come first.
+        for place, value in [(-1, low), (0, high)][:: 1 if end else -1]:
+            if has_ends and not (rows == value).any():
+                rows[place, place] = value
+        if self._are_offsets:
+            rows.scatter_(1, rows.argmin(1, keepdim=True), 0)
+        if self._ends_at_a_size:
+            rows.scatter_(1, rows.argmax(1, keepdim=True), high)
+        return self._shaped(self._ordered(rows), draw)
+
+    def planted(self, new: Sequence[int]) -> torch.Tensor | None:
+        """The example with these amid its first row, whose ends may be tokens that it needs."""
+        values = self.example.cpu().long().flatten().clone()
+        start, new = max(0, (self.rows.shape[1] - len(new)) // 2), new[: len(values)]
+        values[start : start + len(new)] = torch.tensor(new)
+        return self.conformed(values.view(self.example.shape))
+
+    def conformed(self, values: torch.Tensor) -> torch.Tensor | None:
+        if self.is_run or self._is_permutation or self._are_offsets or self._total is not None:
+            return None
+        low, high = self.whole_range() if self.is_bounded else (-_FAR, _FAR)
+        values = values.cpu().double().nan_to_num().round().clamp(low, high).long()
+        if values.dim():
+            values = self._ordered(values.movedim(self._axis, -1)).movedim(-1, self._axis)
+        return self.cast(values)
+
+    @property
+    def _axis(self) -> int:
+        return row_axis(self.example.shape, self.context.dynamic)
+
+    @property
+    def _starts(self) -> list[int]:
+        return self.rows[:, 0].tolist()
+
+    @cached_property
+    def is_run(self) -> bool:
+        """Positions, each one more than the last."""
+        if self.rows.shape[1] == 1:
+            return self._is_anchored and "pos" in self.context.name.lower()
+        is_likely = self.rows.shape[1] > 2 or self.span[0] == 0 or self._is_anchored
+        return is_likely and bool((self.rows.diff() == 1).all())
+
+    @cached_property
+    def _is_anchored(self) -> bool:
+        """Whether it starts at the length of something else, as positions do after a cache."""
+        return len(set(self._starts)) == 1 and self._starts[0] in self.context.other_sizes
+
+    @cached_property
+    def _is_distinct(self) -> bool:
+        return self.rows.shape[1] > 1 and bool(self.rows.sort().values.diff().all())
+
+    @cached_property
+    def _is_permutation(self) -> bool:
+        width = self.rows.shape[1]
+        is_whole = bool((self.rows.sort().values == torch.arange(width)).all())
+        has_room = bool(self.context.lookups) and self.whole_range()[1] >= width
+        return self._is_distinct and is_whole and not self.is_run and not has_room
+
+    @cached_property
+    def _order(self) -> int:
+        return order_of(self.rows, 2)
+
+    @property
+    def _are_offsets(self) -> bool:
+        return self._order > 0 and not any(self._starts)
+
+    @cached_property
+    def _ends_at_a_size(self) -> bool:
+        """As the longest of some lengths does, or the last of some offsets."""
+        is_shared = (self.rows.amax(1) == self.span[1]).all() and self.rows.shape[1] > 1
+        is_bound = self.span[1] == self.whole_range()[1]
+        return bool(is_shared) and is_bound and self.span[1] in self.context.other_sizes
+
+    @cached_property
+    def _total(self) -> int | None:
+        """Sizes of the parts of something else add up to its length."""
+        totals = set(self.rows.sum(1).tolist())
+        is_parts = self.span[0] > 0 and self.rows.shape[1] > 1 and not self.context.lookups
+        is_parts = is_parts and len(totals) == 1 and not self._ends_at_a_size
+        return next((t for t in totals if is_parts and t in self.context.other_sizes), None)
+
+    def _fitted(self, high: int, draw: Draw | None) -> int:
+        """A length stays within every axis that it was within."""
+        moved = draw.moved.items() if draw else ()
+        return min([high, *(new for old, new in moved if old >= high)])
+
+    def _layout(self, draw: Draw) -> tuple[int, int]:
+        width = draw.shape[self._axis] if draw.shape else 1
+        return math.prod(draw.shape) // width, width
+
+    def _runs(self, draw: Draw, starts: list[int]) -> torch.Tensor:
+        count, width = self._layout(draw)
+        firsts = torch.tensor(starts).repeat(count)[:count, None]
+        return self._shaped(firsts + torch.arange(width), draw)
+
+    def _parts(self, draw: Draw, total: int) -> torch.Tensor | None:
+        count, width = self._layout(draw)
+        if total < width:
+            return None
+        cuts = draw.uniform(count, max(total - 1, 1)).argsort()[:, : width - 1].sort().values + 1
+        edges = torch.cat([cuts.new_zeros(count, 1), cuts, cuts.new_full((count, 1), total)], 1)
+        return self._shaped(self._ordered(edges.diff()), draw)
+
+    def _ordered(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.sort(descending=self._order < 0).values if self._order else rows
+
+    def _shaped(self, rows: torch.Tensor, draw: Draw) -> torch.Tensor:
+        if draw.shape:
+            shape = list(draw.shape)
+            width = shape.pop(self._axis)
+            rows = rows.reshape(*shape, width).movedim(-1, self._axis)
+        return rows.reshape(draw.shape).to(self.example).contiguous()
+
+
+def _distinct(draw: Draw, low: int, high: int, count: int) -> torch.Tensor:
+    """In memory that follows the count, however wide the range is."""
+    steps = (draw.uniform(count) * (high - low + 2 - count)).long().sort().values
+    return (low + steps + torch.arange(count))[draw.uniform(count).argsort()]

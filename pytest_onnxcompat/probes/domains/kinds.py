@@ -1,0 +1,262 @@
+"""What an input can be, as far as its example tells: a range, and a structure to keep."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from ..observe.observation import Lookup
+
+Range = tuple[float, float]
+UNLIMITED: Range = (-math.inf, math.inf)
+_MASK_FILL = -1e4  # within float16, and twice it too
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One input of a probe that is being made."""
+
+    shape: tuple[int, ...]
+    generator: torch.Generator
+    moved: Mapping[int, int] = field(default_factory=dict)  # the probe's size for the example's
+
+    def uniform(self, *shape: int) -> torch.Tensor:
+        return torch.rand(shape or self.shape, generator=self.generator, dtype=torch.float64)
+
+    def normal(self) -> torch.Tensor:
+        return torch.randn(self.shape, generator=self.generator, dtype=torch.float64)
+
+
+@dataclass(frozen=True)
+class Domain:
+    """By itself, that of an empty example, which gives nothing to go by."""
+
+    example: torch.Tensor
+    declared: Range | None = None
+
+    @property
+    def limits(self) -> Range:
+        return self.declared or UNLIMITED
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.limits[0] == self.limits[1] or not self.example.numel()
+
+    def like_example(self, draw: Draw) -> torch.Tensor | None:
+        """Other values within the example's range. None if its structure allows none."""
+        values = draw.normal() if self.example.is_floating_point() else torch.zeros(draw.shape)
+        return self.cast(values)
+
+    def conformed(self, values: torch.Tensor) -> torch.Tensor | None:
+        """The nearest thing to these values that has the structure."""
+        return None
+
+    def cast(self, values: torch.Tensor) -> torch.Tensor:
+        if self.declared:
+            values = values.double().clamp(*self.declared)
+        return values.to(self.example.device, self.example.dtype).contiguous()
+
+
+class Complex(Domain):
+    @property
+    def parts(self) -> tuple[Floats, Floats]:
+        return Floats(self.example.real), Floats(self.example.imag)
+
+    def like_example(self, draw: Draw) -> torch.Tensor:
+        return torch.complex(*(part.like_example(draw) for part in self.parts))
+
+
+class Flag(Domain):
+    """A single boolean."""
+
+    def like_example(self, draw: Draw) -> torch.Tensor:
+        return self.example
+
+    def conformed(self, values: torch.Tensor) -> torch.Tensor:
+        return self.cast(values > 0)
+
+
+class Floats(Domain):
+    @cached_property
+    def values(self) -> torch.Tensor:
+        return self.example.cpu().double()
+
+    @cached_property
+    def span(self) -> Range:
+        low, high = map(float, self.example.aminmax()) if self.example.numel() else (0, 0)
+        if math.isfinite(low) and math.isfinite(high):  # as usual, and with no float64 copy
+            return low, high
+        finite = self.values[self.values.isfinite()]
+        return (float(finite.min()), float(finite.max())) if len(finite) else (0, 0)
+
+    @property
+    def magnitude(self) -> float:
+        return max(map(abs, self.span)) or 1.0
+
+    @property
+    def is_constant(self) -> bool:
+        return self.span[0] == self.span[1]
+
+    def like_example(self, draw: Draw) -> torch.Tensor:
+        (low, high), share = self.span, draw.uniform()
+        return self.conformed((low * (1 - share) + high * share).clamp(low, high))
+
+    def conformed(self, values: torch.Tensor) -> torch.Tensor:
+        example, values = self.values, values.cpu().double()
+        if example.dim() and not self.is_constant:
+            if order := order_of(example, 3):
+                values = values.sort(descending=order < 0).values
+            elif self._are_boxes and values.shape[-1] == 4:
+                values = values.unflatten(-1, (2, 2)).sort(-2).values.flatten(-2)
+            if _is_square(example) and _is_square(values):
+                if torch.allclose(example, example.mT):
+                    values = values.triu() + values.triu(1).mT
+                elif not example.triu(1).any() or not example.tril(-1).any():
+                    values = values.triu() if example.triu(1).any() else values.tril()
+            if self._norm:
+                values = values.abs() if self.span[0] >= 0 else values
+                values = values / values.norm(self._norm, -1, keepdim=True)
+        return self.cast(values)
+
+    @cached_property
+    def _are_boxes(self) -> bool:
+        corners = self.values
+        return corners.shape[-1] == 4 and bool((corners[..., 2:] > corners[..., :2]).all())
+
+    @cached_property
+    def _norm(self) -> int | None:
+        """Rows of probabilities have the norm 1, and directions the norm 2."""
+        is_unit = {p: ((self.values.norm(p, -1) - 1).abs() < 1e-6).all() for p in (1, 2)}
+        return next((p for p in is_unit if is_unit[p] and self.values.shape[-1] > 1), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mask(Domain):
+    kept: float
+    hidden: float
+
+    def like_example(self, draw: Draw) -> torch.Tensor:
+        is_kept = self.example.cpu() == self.kept
+        if is_kept.all():
+            return self.of(torch.ones(draw.shape, dtype=torch.bool))
+        axis = row_axis(is_kept.shape)
+        if order := order_of(is_kept.movedim(axis, -1).int(), 2):
+            return self.padded(draw, on_left=order > 0, axis=axis)
+        drawn = draw.uniform() < is_kept.double().mean()
+        # A row that is all masked is outside the domain of attention, so a value that every row
+        # of the example has stays in every row.
+        common = [value for value in (True, False) if (is_kept == value).any(-1).all()]
+        for column, value in zip(range(draw.shape[-1]), common, strict=False):
+            drawn[..., column] = value
+        return self.of(drawn)
+
+    def padded(self, draw: Draw, *, on_left: bool, axis: int | None = None) -> torch.Tensor:
+        """No row is all padding. Of several, the first has none, as in a real batch."""
+        axis = row_axis(draw.shape) if axis is None else axis
+        shape = list(draw.shape)
+        width, shape[axis] = shape[axis], 1
+        lengths = (draw.uniform(*shape) * (width - 1)).long() + 1
+        if lengths.numel() > 1:
+            lengths.view(-1)[0] = width
+        shape = [width if other == axis % len(shape) else 1 for other in range(len(shape))]
+        is_kept = torch.arange(width).view(shape) < lengths
+        return self.of(is_kept.flip(axis) if on_left else is_kept)
+
+    def of(self, is_kept: torch.Tensor) -> torch.Tensor:
+        values = torch.tensor([self.hidden, self.kept], dtype=torch.float64)
+        return self.cast(values[is_kept.long()])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Causal(Domain):
+    """A triangular mask, which its shape alone decides."""
+
+    below: float
+    above: float
+    diagonal: int
+
+    @property
+    def is_pinned(self) -> bool:
+        return True
+
+    def like_example(self, draw: Draw) -> torch.Tensor:
+        values = torch.tensor([self.above, self.below], dtype=torch.float64)
+        return self.cast(values[_triangle(draw.shape, self.diagonal).long()])
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the rest of the call says about one input."""
+
+    name: str
+    declared: Range | None
+    lookups: Collection[Lookup]
+    other_sizes: Collection[int]  # of the axes of the other inputs
+    dynamic: Collection[int]  # its own axes that vary
+
+
+def two_valued(example: torch.Tensor, context: Context) -> Domain | None:
+    """The domain of a mask, if the example is one."""
+    if len(example.flatten()[:64].cpu().double().unique()) > 2:  # spares a copy of it all
+        return None
+    values, is_named = example.cpu().double(), "mask" in context.name.lower()
+    low, high = float(values.min()), float(values.max())
+    if not example.dim() or not ((values == low) | (values == high)).all():
+        return None
+    is_binary = {low, high} <= {0, 1}
+    if low != high and example.dim() > 1 and min(example.shape[-2:]) > 1:
+        below, above = float(values[..., -1, 0].max()), float(values[..., 0, -1].max())
+        for diagonal in (0, -1):
+            is_causal = values == torch.where(_triangle(values.shape, diagonal), below, above)
+            # Two rows can be a batch whose first is padded by one.
+            if is_causal.all() and (values.shape[-2] > 2 or _is_square(values) or values.dim() > 2):
+                return Causal(example, below=below, above=above, diagonal=diagonal)
+    if example.dtype == torch.bool or is_named:
+        if not is_binary and low == high:
+            return None
+    elif example.is_floating_point():
+        # Any two random numbers are two values, but those of a mask are whole.
+        if low == high or (values.numel() == 2 and values.nan_to_num(0, 0, 0).frac().any()):
+            return None
+    elif not is_binary or context.lookups or values.numel() == 1 or _is_blank_image(example):
+        return None
+    if context.declared and context.declared[1] > 1 and is_binary and not is_named:
+        return None
+    if low == high:
+        hidden = _MASK_FILL if example.is_floating_point() and not low else 1 - low
+        return Mask(example, context.declared, kept=low, hidden=hidden)
+    # Where padding is true, as in torch's own masks, it is the zeros that every row has.
+    rows = values.movedim(row_axis(values.shape), -1)
+    keeps_low = (rows == low).all(-1).any() and not (rows == high).all(-1).any()
+    kept, hidden = (low, high) if keeps_low and is_binary else (high, low)
+    return Mask(example, context.declared, kept=kept, hidden=hidden)
+
+
+def order_of(rows: torch.Tensor, least: int) -> int:
+    """1 if every row rises, -1 if every row falls. Shorter rows than `least` do so by chance."""
+    if rows.shape[-1] < least:
+        return 0
+    rises, falls = (rows[..., 1:] >= rows[..., :-1]).all(), (rows[..., 1:] <= rows[..., :-1]).all()
+    return int(rises) - int(falls)
+
+
+def row_axis(shape: Sequence[int], dynamic: Collection[int] = ()) -> int:
+    """The last axis that is or can be longer than 1."""
+    long = [axis for axis, size in enumerate(shape) if size > 1 or axis in dynamic]
+    return long[-1] if long else -1
+
+
+def _triangle(shape: Sequence[int], diagonal: int) -> torch.Tensor:
+    return torch.ones(tuple(shape), dtype=torch.bool).tril(shape[-1] - shape[-2] + diagonal)
+
+
+def _is_square(values: torch.Tensor) -> bool:
+    return values.dim() > 1 and values.shape[-1] == values.shape[-2] > 1
+
+
+def _is_blank_image(example: torch.Tensor) -> bool:
+    return example.dtype == torch.uint8 and example.dim() > 2 and len(example.unique()) == 1

@@ -1,0 +1,183 @@
+"""Which dynamic axes move together, and which are sums of others."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ...core.recording import Recording
+from ...model.arguments.axes import Axis
+
+_LINEAR = re.compile(r"(?:(\d+)\*)?([A-Za-z_]\w*)(?: ?([+-]) ?(\d+))?")
+Sizes = Mapping[tuple[str, int], int]  # by input and axis
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Axes that move together, as functions of one n."""
+
+    axes: tuple[Axis, ...]
+    n: int  # in the example
+    symbols: frozenset[str] = frozenset()  # the user's and the graph's names for n
+
+    def __str__(self) -> str:
+        others = len(self.axes) - 1
+        return str(self.axes[0]) + (f", with {others} more of that size," if others else "")
+
+    @property
+    def label(self) -> str:
+        first = self.axes[0]
+        named = (axis.symbol for axis in self.axes if axis.symbol)
+        return next(named, f"{first.input}.{first.index}")
+
+    @property
+    def inputs(self) -> set[str]:
+        return {axis.input for axis in self.axes}
+
+    @property
+    def least(self) -> int:
+        return max(max(1, a.least, -((a.offset - 1) // a.factor)) for a in self.axes)
+
+    @property
+    def most(self) -> int | None:
+        return min((axis.most for axis in self.axes if axis.most is not None), default=None)
+
+    def allows(self, n: int) -> bool:
+        return n >= self.least and (self.most is None or n <= self.most)
+
+    def n_in(self, shapes: Mapping[str, Sequence[int]]) -> int | None:
+        axis = self.axes[0]
+        sizes = shapes[axis.input][axis.index :]
+        return (sizes[0] - axis.offset) // axis.factor if sizes else None
+
+
+@dataclass(frozen=True)
+class Layout:
+    free: tuple[Group, ...]
+    sums: Mapping[Group, tuple[Group, ...]]  # each grows by as much as its parts do
+
+    def sizes(self, moved: Mapping[Group, int]) -> Sizes | None:
+        """None where a declared range forbids them."""
+        moved = dict(moved)
+        for total, parts in self.sums.items():
+            if growth := sum(moved.get(part, part.n) - part.n for part in parts):
+                moved[total] = total.n + growth
+        if not all(group.allows(n) for group, n in moved.items()):
+            return None
+        return {
+            (a.input, a.index): a.factor * n + a.offset for g, n in moved.items() for a in g.axes
+        }
+
+
+def layout_of(axes: Sequence[Axis], recording: Recording) -> Layout:
+    groups = groups_of(axes, recording)
+    sums: dict[Group, tuple[Group, ...]] = {}
+    # Beside an empty cache, the new tokens are as many as the mask is long.
+    for total in sorted(groups, key=lambda group: (-group.n, not _is_of_masks(group, recording))):
+        others = [group for group in groups if group is not total and group not in sums]
+        if parts := _named_parts(total, others, recording) or _likely_parts(
+            total, others, recording
+        ):
+            sums[total] = parts
+    # The shorter first, so that a sum of sums finds its parts.
+    return Layout(tuple(g for g in groups if g not in sums), dict(reversed(sums.items())))
+
+
+def is_fixed(axis: Axis, recording: Recording) -> bool:
+    return isinstance(_graph_size(axis, recording), int)
+
+
+def symbolic_axes(recording: Recording) -> list[Axis]:
+    """The axes that a graph from elsewhere declares dynamic by itself."""
+    return [
+        Axis(name, index, symbol=size if size and size.isidentifier() else None)
+        for name in recording.inputs
+        if (info := recording.input_info(name))
+        for index, size in enumerate(info.shape or ())
+        if not isinstance(size, int)
+    ]
+
+
+def groups_of(axes: Sequence[Axis], recording: Recording) -> list[Group]:
+    """Axes belong together where the user or the export gave them one symbol."""
+    groups: list[tuple[set[tuple[str, str, int]], list[Axis], int]] = []
+    for axis in axes:
+        size = recording.cases[0].inputs[axis.input].shape[axis.index]
+        symbols = [("declared", axis.symbol)] if axis.symbol else []
+        if linear := _LINEAR.fullmatch(str(_graph_size(axis, recording) or "")):
+            factor, offset = int(linear[1] or 1), int(f"{linear[3] or '+'}{linear[4] or 0}")
+            symbols.append(("graph", linear[2]))
+            if (axis.factor, axis.offset) == (1, 0):
+                axis = replace(
+                    axis,
+                    factor=factor,
+                    offset=offset,
+                    symbol=axis.symbol if (factor, offset) == (1, 0) else None,
+                    least=-((offset - axis.least) // factor),
+                    most=None if axis.most is None else (axis.most - offset) // factor,
+                )
+        n = (size - axis.offset) // axis.factor
+        keys, members = {(*symbol, n) for symbol in symbols}, [axis]
+        for other in [group for group in groups if group[0] & keys]:
+            groups.remove(other)
+            keys, members = keys | other[0], other[1] + members
+        groups.append((keys, members, n))
+    return [Group(tuple(axes), n, frozenset(key[1] for key in keys)) for keys, axes, n in groups]
+
+
+def _graph_size(axis: Axis, recording: Recording) -> int | str | None:
+    info = recording.input_info(axis.input)
+    return info.shape[axis.index] if info and info.shape and axis.index < len(info.shape) else None
+
+
+def _named_parts(total: Group, others: Sequence[Group], recording: Recording) -> tuple[Group, ...]:
+    """From a name such as "past+new". A term that names no dynamic axis is a constant."""
+    names = [axis.symbol or "" for axis in total.axes]
+    names += [str(_graph_size(axis, recording)) for axis in total.axes]
+    for name in filter(lambda name: "+" in name, names):
+        terms = [term.strip() for term in name.split("+")]
+        parts = [next((g for g in others if term in g.symbols), None) for term in terms]
+        if any(parts):
+            return tuple(filter(None, parts))
+    return ()
+
+
+def _likely_parts(total: Group, others: Sequence[Group], recording: Recording) -> tuple[Group, ...]:
+    """From the example: an axis as long as those of two other inputs together."""
+    example = recording.cases[0].inputs
+    # The parts of a batch are not what an input's first axis is made of, unless it has no other.
+    if any(axis.index == 0 and example[axis.input].ndim > 1 for axis in total.axes):
+        return ()
+    apart = [group for group in others if not _is_batch(group, total)]
+    for first, second in itertools.combinations(apart, 2):
+        are_apart = (
+            first.inputs != second.inputs and not total.inputs & first.inputs & second.inputs
+        )
+        if first.n + second.n == total.n and are_apart:
+            return first, second
+    # One new token at a time is usually a fixed axis.
+    varying = {(axis.input, axis.index) for group in (total, *others) for axis in group.axes}
+    for part in apart if _is_of_masks(total, recording) else ():
+        fixed = {
+            size
+            for name in example.keys() - total.inputs - part.inputs
+            for index, size in enumerate(example[name].shape)
+            if (name, index) not in varying
+        }
+        if total.n - part.n in fixed and not part.inputs & total.inputs:
+            return (part,)
+    return ()
+
+
+def _is_of_masks(group: Group, recording: Recording) -> bool:
+    examples = {name: recording.cases[0].inputs[name] for name in group.inputs}
+    return all(
+        "mask" in name.lower() or (values.any() and ((values == 0) | (values == 1)).all())
+        for name, values in examples.items()
+    )
+
+
+def _is_batch(group: Group, total: Group) -> bool:
+    return any(axis.index == 0 and axis.input in total.inputs for axis in group.axes)

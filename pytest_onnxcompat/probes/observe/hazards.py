@@ -1,0 +1,91 @@
+"""What operators demand of their operands, and do not always check."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .taint import is_integer
+
+RANKINGS = frozenset({"argmax", "argmin", "max", "min", "sort", "topk", "kthvalue", "median"})
+_BY_DIM = frozenset(
+    {"gather", "index_select", "index_add", "index_copy", "index_fill", "index_reduce"}
+    | {"scatter", "scatter_add", "scatter_reduce"}
+)
+
+
+def indices_of(name: str, args: Sequence[Any]) -> Iterator[tuple[torch.Tensor, int]]:
+    """Each tensor of indices that an operator takes, with the size that they must stay below."""
+    if name == "embedding":
+        yield args[1], len(args[0])
+    elif name.startswith("embedding_bag"):
+        yield args[1], len(args[0])
+        yield args[2], args[1].numel() + (len(args) > 7 and bool(args[7]))
+    elif name in _BY_DIM and args[0].dim():
+        yield args[2], args[0].shape[args[1]]
+    elif name.startswith("nll_loss"):
+        yield args[1], args[0].shape[args[0].dim() > 1]
+    elif name == "take":
+        yield args[1], args[0].numel()
+    elif name in ("index", "index_put", "index_put_impl"):
+        axis = 0
+        for index in args[1]:
+            if index is not None and is_integer(index):
+                yield index, args[0].shape[axis]
+            axis += index.dim() if index is not None and index.dtype == torch.bool else 1
+
+
+def hazard_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    """Why torch and a correct graph need not agree on this call."""
+    if name in ("searchsorted", "bucketize"):
+        edges = args[name == "bucketize"]
+        is_unsorted = kwargs.get("sorter") is None and (edges[..., 1:] < edges[..., :-1]).any()
+        return "unsorted edges" if is_unsorted else None
+    if name.startswith("embedding_bag"):
+        ends = torch.cat([args[2], args[2].new_tensor([args[1].numel()])])
+        steps = (args[2] if len(args) > 7 and args[7] else ends).diff()
+        return "falling offsets" if (steps < 0).any() else None
+    if name in RANKINGS and args[0].is_floating_point() and args[0].isnan().any():
+        return "a ranking of NaN"
+    if name == "to_copy" and args[0].is_floating_point():
+        return "a cast out of range" if _overflows(args[0], kwargs.get("dtype")) else None
+    if (shut := shut_rows(name, args, kwargs)) is not None:
+        return "attention to nothing" if shut.dim() > 1 and shut.all(-2).any() else None
+    return "repeated indices" if _writes_twice(name, args, kwargs) else None
+
+
+def shut_rows(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor | None:
+    """The queries of an attention that may see no key, as padding on the left may not.
+
+    Eager torch gives them zeros, and graphs give them whatever is cheapest.
+    """
+    mask = kwargs.get("attn_mask") if name.startswith("scaled_dot_product") else None
+    mask = args[0] if name == "safe_softmax" else mask
+    return None if mask is None else mask.isneginf().all(-1, keepdim=True)
+
+
+def _overflows(values: torch.Tensor, dtype: torch.dtype | None) -> bool:
+    if dtype is None or dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
+        return False
+    limits = torch.iinfo(dtype)
+    return not ((values > limits.min - 1.0) & (values < limits.max + 1.0)).all()
+
+
+def _writes_twice(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if name == "index_copy":
+        return bool(len(args[2].unique()) < args[2].numel())
+    if name == "scatter" and "reduce" not in kwargs and args[2].dim() and _varies(args[3]):
+        return bool((args[2].sort(args[1]).values.diff(dim=args[1]) == 0).any())
+    if name.startswith("index_put") and not (len(args) > 3 and args[3]) and _varies(args[2]):
+        indices = [index for index in args[1] if index is not None and is_integer(index)]
+        if indices and all(index.numel() for index in indices):
+            places = torch.stack([index.flatten() for index in torch.broadcast_tensors(*indices)])
+            return bool(places.unique(dim=1).shape[1] < places.shape[1])
+    return False
+
+
+def _varies(values: Any) -> bool:
+    """Writing one value twice is harmless."""
+    return isinstance(values, torch.Tensor) and bool((values != values.flatten()[:1]).any())

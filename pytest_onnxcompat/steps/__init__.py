@@ -1,0 +1,1 @@
+"""The steps of a model that carries state from call to call, as eager torch takes them."""

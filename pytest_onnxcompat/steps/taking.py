@@ -1,0 +1,177 @@
+"""The steps of a model with state, as eager torch takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from ..core.attribution import call_users
+from ..core.progress import Progress
+from ..core.recording import Array, Arrays, Case, Role
+from ..core.result import mistake
+from ..core.text import describe_error, plural, some_of
+from ..graph.stored import spooled
+from ..model.arguments.arrays import output_leaves
+from ..model.arguments.axes import Axis
+from ..model.arguments.call import Tensors
+from ..model.data import tensors_of
+from ..model.reference import Reference
+from .drawing import StepDrawer
+from .sensitivity import Twin
+
+_DEFAULT_STEPS = 16
+_MOST_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Steps:
+    cases: tuple[Case, ...] = ()
+    axes: tuple[Axis, ...] = ()  # those whose size changes, and that the user did not declare
+    exported_from: Case | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class _Borrowed(Mapping[str, Array]):
+    """Inputs that another case has on disk already."""
+
+    places: Mapping[str, tuple[Arrays, str]]
+
+    def __getitem__(self, name: str) -> Array:
+        arrays, theirs = self.places[name]
+        return arrays[theirs]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+
+def take_steps(reference: Reference, folder: Path, progress: Progress) -> Steps:
+    __tracebackhide__ = True
+    request, call = reference.request, reference.call
+    count = _DEFAULT_STEPS if request.steps is None else request.steps
+    drawer = StepDrawer(reference) if _is_count(count) else None
+    # A cache of keys and values is only ever added to, so rounding has nothing to feed on.
+    twin = None if request.part else Twin(reference)
+    cases, tensors, outputs = [reference.example], call.tensors, reference.structure
+    shapes = [{name: tensor.shape for name, tensor in tensors.items()}]
+    for number, step in enumerate(range(count) if drawer else _given(count), 1):
+        name = f"step={number + (request.part.first_step if request.part else 0)}"
+        if number > _MOST_STEPS:
+            raise mistake(f"steps= has more than {_MOST_STEPS} calls")
+        progress.show(f"eager torch has taken {plural(number, 'step')}")
+        state = state_of(reference, outputs, cases[-1].name)
+        others = drawer.next(name, tensors, state) if drawer else _read(reference, step, name)
+        tensors = {**others, **state}
+        try:
+            outputs = reference.eager.run(tensors)
+        except Exception as error:
+            advice = ". Give the steps as a list, since these were drawn" if drawer else ""
+            problem = f"eager torch fails on {name}: {describe_error(error)}{advice}"
+            raise mistake(problem) from error
+        case = replace(reference.case(name, tensors, outputs), role=Role.STEP)
+        if twin and twin.parts_from(case, tensors, state, lambda o: state_of(reference, o, "")):
+            case = replace(case, is_sensitive=True)
+        cases.append(_stored(reference, case, tensors, cases[-1], folder / str(number)))
+        shapes.append({name: tensor.shape for name, tensor in tensors.items()})
+    state_of(reference, outputs, cases[-1].name)
+    if len(cases) == 1 and not request.part:
+        raise mistake("steps= is empty. If it is an iterator, something has used it up")
+    return _with_axes(reference, cases, shapes)
+
+
+def state_of(reference: Reference, outputs: Any, step: str) -> Tensors:
+    results, state = output_leaves(outputs), {}
+    for name, output in reference.carry.items():
+        before, (_, after) = reference.call.tensors[name], results.get(output, (None, None))
+        if not isinstance(after, torch.Tensor):
+            raise mistake(f"carry: on {step}, the model gives no tensor '{output}' for '{name}'")
+        if (after.dtype, after.dim()) != (before.dtype, before.dim()):
+            fitting = [
+                other
+                for other, (_, t) in results.items()
+                if isinstance(t, torch.Tensor)
+                and (t.dtype, t.dim()) == (before.dtype, before.dim())
+            ]
+            raise mistake(
+                f"carry: '{name}' is {_described(before)}, but on {step} '{output}' is "
+                f"{_described(after)}. State must keep its dtype and its number of axes"
+                + (f", as {some_of(fitting)} would" if fitting else "")
+            )
+        state[name] = after
+    return state
+
+
+def _described(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def _is_count(steps: Any) -> bool:
+    if type(steps) is int and 0 < steps <= _MOST_STEPS:
+        return True
+    if isinstance(steps, torch.Tensor | Mapping | str) or not isinstance(steps, Iterable):
+        shown = steps if isinstance(steps, int | float) else f"a {type(steps).__name__}"
+        raise mistake(
+            f"steps must be a list of calls, or a number from 1 to {_MOST_STEPS}, not {shown}"
+        )
+    return False
+
+
+def _given(steps: Any) -> Iterator[Any]:
+    calls, end = call_users(iter, steps), object()
+    while (step := call_users(next, calls, end)) is not end:
+        yield step
+
+
+def _read(reference: Reference, step: Any, name: str) -> Tensors:
+    tensors, example = tensors_of(reference.call, step, name), reference.call.tensors
+    for state in reference.carry:
+        if not torch.equal(tensors[state], example[state]):
+            raise mistake(f"{name} gives '{state}', which is carried: leave it out of the steps")
+    return tensors
+
+
+def _stored(reference: Reference, case: Case, tensors: Tensors, last: Case, folder: Path) -> Case:
+    example = reference.call.tensors
+    places = {
+        name: (reference.example.inputs, name)
+        for name, tensor in tensors.items()
+        if tensor.is_set_to(example[name])
+    }
+    places.update({name: (last.outputs, output) for name, output in reference.carry.items()})
+    own = {name: array for name, array in case.inputs.items() if name not in places}
+    stored = spooled(replace(case, inputs=own), folder)
+    every = {name: places.get(name, (stored.inputs, name)) for name in example}
+    return replace(stored, inputs=_Borrowed(every))
+
+
+def _with_axes(reference: Reference, cases: list[Case], shapes: list[dict[str, Any]]) -> Steps:
+    if reference.request.settings is None or reference.request.part:
+        return Steps(tuple(cases[1:]))
+    changing = [
+        (name, index)
+        for name, shape in shapes[0].items()
+        for index in range(len(shape))
+        if any(later[name][index : index + 1] != shape[index : index + 1] for later in shapes)
+    ]
+    declared = {(axis.input, axis.index) for axis in reference.axes}
+    axes = tuple(
+        Axis(*place, Dim.DYNAMIC, is_stepped=True) for place in changing if place not in declared
+    )
+    more = f", and {len(axes) - 1} more," if axes[1:] else ""
+    notes = [f"{axes[0]}{more} was made dynamic, as it changes with the steps"] if axes else []
+
+    def small_axes(step: int) -> int:
+        sizes = ((shapes[step][name][index : index + 1] or (2,))[0] for name, index in changing)
+        return sum(max(0, 2 - size) for size in sizes)
+
+    if best := min(range(len(cases)), key=small_axes):
+        notes.append(f"exported from {cases[best].name}, as torch may fix a size of 0 or 1")
+    return Steps(tuple(cases[1:]), axes, cases[best] if best else None, tuple(notes))
