@@ -13,6 +13,13 @@ from .ort import OrtBackend
 from .tensorrt.backend import TrtBackend
 from .tvm import TvmBackend
 
+# The runtimes that give second opinions and intermediate values, the most literal first.
+_WITNESSES = {
+    "unoptimised onnxruntime": OrtBackend(optimization="none"),
+    "onnxruntime": OrtBackend(),
+    "the ONNX reference": EvaluatorBackend(),
+}
+
 
 def builtin_backends() -> dict[str, Backend]:
     return {"ort": OrtBackend(), "trt": TrtBackend(), "tvm": TvmBackend()}
@@ -23,13 +30,8 @@ class WorkerPool:
         self, backends: Mapping[str, Backend], settings: Settings, cache: EngineCache | None = None
     ) -> None:
         self._names, timeout = settings.backends, settings.timeout
-        self.workers = {name: Worker(backend, timeout, cache) for name, backend in backends.items()}
-        #: For second opinions and intermediate values, the most literal first.
-        self.witnesses = {
-            "unoptimised onnxruntime": Worker(OrtBackend(optimization="none"), timeout),
-            "onnxruntime": Worker(OrtBackend(), timeout),
-            "the ONNX reference": Worker(EvaluatorBackend(), timeout),
-        }
+        self.workers = {name: Worker(b, timeout, cache, name) for name, b in backends.items()}
+        self.witnesses = {name: Worker(b, timeout, name=name) for name, b in _WITNESSES.items()}
         self.for_transforms = Worker(EvaluatorBackend(), timeout)
 
     @property
@@ -39,6 +41,14 @@ class WorkerPool:
             for name, worker in self.workers.items()
             if (name in self._names or "all" in self._names) and worker.backend.is_installed()
         }
+
+    def others(self, worker: Worker) -> tuple[list[Worker], list[Worker]]:
+        """Who can give a second opinion: our own witnesses, and the run's other backends."""
+        known = [worker.backend, *(witness.backend for witness in self.witnesses.values())]
+        return (
+            [witness for witness in self.witnesses.values() if witness.backend != worker.backend],
+            [other for other in self.selected.values() if other.backend not in known],
+        )
 
     def retire(self) -> None:
         for worker in self._all:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import shutil
 import tempfile
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +20,7 @@ _TESTS_KEPT = 8
 
 @dataclass(frozen=True)
 class _Shelf:
-    """One test's."""
+    """What has been made for one test."""
 
     folder: Path
     results: dict[str, Any] = field(default_factory=dict)
@@ -75,6 +74,7 @@ class ExportStore:
             return self._tests[test]
 
 
+@dataclass(frozen=True)
 class Shared:
     """One check's part of the store. Nothing is shared until it has been identified.
 
@@ -82,23 +82,22 @@ class Shared:
     can be equal in all that we can see, and still export differently.
     """
 
-    def __init__(self, store: ExportStore, test: str, row: str | None) -> None:
-        self._store, self._test, self._row = store, test, row
-        self._key: str | None = None
+    store: ExportStore
+    test: str
+    row: str | None  # None for a check that must not share
+    key: str | None = None
 
-    def identify(self, fingerprint: Callable[[], str | None]) -> None:
-        if self._row and self._test not in self._store.alone and (digest := fingerprint()):
-            self._key = f"{self._row} {digest}"
+    def identified(self, fingerprint: Callable[[], str | None]) -> Shared:
+        digest = self.row and self.test not in self.store.alone and fingerprint()
+        return replace(self, key=f"{self.row} {digest}" if digest else None)
 
     def within(self, transform: str | None) -> Shared:
         """For what is made of the export, and differs with its transform."""
-        inner = copy.copy(self)
-        inner._key = self._key and f"{self._key} after {transform}"
-        return inner
+        return replace(self, key=self.key and f"{self.key} after {transform}")
 
     def obtain(self, what: str, make: Callable[[Path], T]) -> T:
-        return self._store.obtain(self._test, self._key and f"{self._key} {what}", make)
+        return self.store.obtain(self.test, self.key and f"{self.key} {what}", make)
 
     def remember(self, question: str, answer: Callable[[], T]) -> T:
         """Work out an answer about the export once, for all the backends that share it."""
-        return self.obtain(question, lambda _: answer()) if self._key else answer()
+        return self.obtain(question, lambda _: answer()) if self.key else answer()

@@ -7,7 +7,6 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from ..backends.pool import WorkerPool
@@ -50,15 +49,16 @@ def check(options: Namespace) -> int:
         for worker in resources.pool.selected.values():
             worker.launch()
         row = Row(options.model.as_posix())
-        cells = [_cell(bare, row, name, tolerances, resources) for name in settings.backends]
+        checked = [_cell(bare, row, name, tolerances, resources) for name in settings.backends]
+    cells = [cell for cell, _ in checked]
     publish(cells, options.report)
     is_red = any(cell.status.is_red and cell.stage is not Stage.REFERENCE for cell in cells)
     if report_unmet(cells, settings.required) or is_red:
         return 1
-    for cell in cells:
+    for cell, is_undecided in checked:
         if cell.stage is Stage.REFERENCE:  # a metric that does not fit, or that raises
             raise BadInput(cell.message)
-        if resources.pool.workers[cell.backend] in bare.undecided:
+        if is_undecided:
             raise BadInput(f"{cell.backend} is {cell.message}")
     if all(cell.status is Status.SKIP for cell in cells):
         raise BadInput(f"nothing was checked: {cells[0].message}")
@@ -87,20 +87,20 @@ def _bare_graph(options: Namespace, scratch: Path, pool: WorkerPool) -> BareGrap
 
 def _cell(
     bare: BareGraph, row: Row, backend: str, tolerances: Sequence[Tolerance], resources: Resources
-) -> Cell:
-    worker, outcome = resources.pool.workers[backend], Outcome()
+) -> tuple[Cell, bool]:
+    """The cell, and whether the runtimes disagree so that there is no verdict."""
+    worker = resources.pool.workers[backend]
     judge = Judge(row, backend, resources.settings.seed, is_strict=resources.settings.is_strict)
     if not worker.backend.is_installed():
-        outcome.skipped = f"{backend} is not installed; {worker.backend.install_hint}"
-        return judge.cell(outcome)
-    source = partial(bare.record, worker, outcome)
-    # A reference that the user chose is believed.
-    review = bare.cross_examine if len(bare.references) > 1 else None
-    cell = stages.check(source, tolerances, judge, resources, outcome, review=review)
+        reason = f"{backend} is not installed; {worker.backend.install_hint}"
+        return judge.cell(Outcome(skipped=reason)), False
+    cell, executed = stages.check(bare.prepare(worker, tolerances), judge, resources)
+    if executed.outcome.error:
+        raise executed.outcome.error
     if cell.stage is Stage.RUN and bare.are_generated:
         advice = "generated inputs may be outside the model's domain: try --inputs"
-        return replace(cell, notes=(*cell.notes, advice))
-    return cell
+        cell = replace(cell, notes=(*cell.notes, advice))
+    return cell, executed.is_undecided
 
 
 def _tolerances(options: Namespace) -> list[Tolerance]:

@@ -15,13 +15,14 @@ import numpy as np
 import onnx.parser
 
 from ..backends.gpu import NoGpu, visible_gpus
-from ..backends.isolation.worker import Session, Worker
+from ..backends.isolation.worker import Worker
 from ..backends.ort import OrtBackend
 from ..backends.pool import WorkerPool
 from ..core.environment import installed_version
-from ..core.result import BackendUnavailable, Cause, Fault, Stage, StageError
+from ..core.result import Cause, Fault, Stage
 from ..core.settings import Settings
 from ..core.text import describe_error, one_line
+from ..execute.witnesses import Attempt, attempt, runtime_if_any
 from ..graph.model import read_graph
 from .selection import known_backends
 
@@ -89,27 +90,24 @@ def _backend(name: str, worker: Worker, folder: Path, exported: int | None) -> _
     finding = _Finding(
         f"{name}:", problems=overlapping_builds() if isinstance(backend, OrtBackend) else []
     )
-    try:
-        runtime = worker.runtime()
+    if runtime := runtime_if_any(worker):
         finding.subject += f" {runtime.distribution} {runtime.version}"
-        _try_tiny_model(worker, folder, _SAFE_OPSET)
-    except BackendUnavailable as reason:
-        finding.facts.append(f"not usable here: {reason}")
+    tried = _square(worker, folder, _SAFE_OPSET)
+    if tried.fault:
+        finding.problems.append(f"{tried.obstacle}. To install it afresh: {backend.install_hint}")
         return finding
-    except StageError as error:
-        finding.problems.append(f"{error}. To install it afresh: {backend.install_hint}")
+    if not tried.has_succeeded:
+        finding.facts.append(f"not usable here: {tried.obstacle}")
         return finding
-    cannot_run = runtime.cannot_run
     finding.facts.append(
-        f"builds a tiny model, but cannot run it: {cannot_run}"
-        if cannot_run
+        f"builds a tiny model, but cannot run it: {tried.skipped}"
+        if tried.skipped
         else "runs a tiny model correctly"
     )
     finding.facts += _limits(worker, folder)
     known = onnx.defs.onnx_opset_version()
-    newest = next(
-        (o for o in range(known + 1, _SAFE_OPSET, -1) if _takes(worker, folder, o)), _SAFE_OPSET
-    )
+    opsets = range(known + 1, _SAFE_OPSET, -1)
+    newest = next((o for o in opsets if _square(worker, folder, o).has_succeeded), _SAFE_OPSET)
     taken = "any opset without checking it" if newest > known else f"opsets up to {newest}"
     finding.facts.append(
         f"takes {taken}" + (f"; the exporter writes {exported}" if exported else "")
@@ -124,13 +122,9 @@ def _backend(name: str, worker: Worker, folder: Path, exported: int | None) -> _
 def _limits(worker: Worker, folder: Path) -> list[str]:
     """What nearly every model needs, and some GPUs are refused."""
     text = "product (float[2,2] x) => (float[2,2] y) {y = MatMul(x, x)}"
-    try:
-        with Session(worker, _saved(text, _SAFE_OPSET, folder / "product.onnx")) as session:
-            session.load()
-            session.compile([{"x": np.eye(2, dtype=np.float32)}])
-    except (BackendUnavailable, StageError) as reason:
-        return [f"takes no float32 matrix product: {reason}"]
-    return []
+    path, feed = _saved(text, _SAFE_OPSET, folder / "product.onnx"), {"x": np.eye(2, dtype="f4")}
+    tried = attempt(worker, path, [feed], until=Stage.COMPILE)
+    return [] if tried.has_succeeded else [f"takes no float32 matrix product: {tried.obstacle}"]
 
 
 def overlapping_builds() -> list[str]:
@@ -143,27 +137,17 @@ def overlapping_builds() -> list[str]:
     ]
 
 
-def _takes(worker: Worker, folder: Path, opset: int) -> bool:
-    try:
-        _try_tiny_model(worker, folder, opset)
-    except (StageError, BackendUnavailable):
-        return False
-    return True
-
-
 def _saved(graph: str, opset: int, path: Path) -> Path:
     header = f'<ir_version: 8, opset_import: ["": {opset}]>'
     onnx.save(onnx.parser.parse_model(f"{header} {graph}"), path)
     return path
 
 
-def _try_tiny_model(worker: Worker, folder: Path, opset: int) -> None:
+def _square(worker: Worker, folder: Path, opset: int) -> Attempt:
     text = "tiny (float[2] x) => (float[2] y) {y = Mul(x, x)}"
-    path = _saved(text, opset, folder / f"tiny{opset}.onnx")
-    with Session(worker, path) as session:
-        session.load()
-        session.compile([_FEED])
-        if not worker.runtime().cannot_run and (result := session.run(_FEED)[0].tolist()) != [1, 4]:
-            raise StageError(
-                Fault(Stage.COMPARE, Cause.MISMATCH, f"it squares [1, -2] to {result}")
-            )
+    tried = attempt(worker, _saved(text, opset, folder / f"tiny{opset}.onnx"), [_FEED])
+    if tried.outputs and (result := tried.outputs[0].tolist()) != [1, 4]:
+        return Attempt(
+            fault=Fault(Stage.COMPARE, Cause.MISMATCH, f"it squares [1, -2] to {result}")
+        )
+    return tried

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..core.exhaustion import machine_fault
+from ..core.outcome import Outcome
 from ..core.recording import Array, Arrays, Case, LiveModel, Precision, Recording, type_of
 from ..core.result import Cause, Fault, Stage, TensorInfo
 from ..core.text import describe_error
@@ -13,6 +14,8 @@ from ..core.tolerance import Tolerance
 from .outputs import Comparison, compare_outputs
 from .probes import scaled_up, without_noise, without_undecided
 from .scorecard import Scorecard
+
+_NOTHING_TO_COMPARE = "it ran, but there is nothing to compare with. Give --inputs and --outputs"
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,12 @@ class Comparer:
         """One for each graph, in the order that they run."""
         if (before := self.recording.before) is None:
             return [self]
-        return [*Comparer(before, self.live and self.live.before, self.tolerances).parts, self]
+        return [*replace(self, recording=before, live=self.live and self.live.before).parts, self]
+
+    def reservations(self, set_aside: Comparison | None) -> Outcome:
+        """Why there is no verdict, if there is none. `set_aside` is a comparison not binding."""
+        is_complete = all(case.outputs for case in self.recording.cases)
+        return Outcome(skipped=None if is_complete else _NOTHING_TO_COMPARE)
 
     def compare(
         self, case: Case, outputs: Sequence[Array], scorecard: Scorecard | None = None
@@ -84,9 +92,8 @@ class Comparer:
 
 
 def blamed_on_randomness(fault: Fault) -> Fault:
-    return replace(
-        fault,
-        message=f"{fault.message}\nthe model is random: it draws numbers even in eval mode",
+    return fault.with_line(
+        "the model is random: it draws numbers even in eval mode",
         hint="pass the noise in as an input, or look for F.dropout without training=",
     )
 

@@ -35,6 +35,7 @@ class Comparison:
     only_rounding: tuple[OnlyRounding, ...] = ()
     # False where the expected outputs are in doubt, so that the faults count against no backend.
     is_binding: bool = True
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,15 @@
-"""What has happened to a cell so far."""
+"""What the stages of a check found, before the judge turns it into a cell."""
 
 from __future__ import annotations
 
 import contextlib
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
+from .attribution import fault_of
 from .result import (
     BackendUnavailable,
     Fault,
@@ -21,10 +22,10 @@ from .result import (
 )
 
 if TYPE_CHECKING:
-    from .recording import Array, Graph, Origin, Recording
+    from .recording import Origin
 
 
-@dataclass
+@dataclass(frozen=True)
 class Outcome:
     exporter: str | None = None
     opset: int | None = None
@@ -32,55 +33,59 @@ class Outcome:
     export_reused: bool = False
     runtime: Runtime | None = None
     reached: Stage = Stage.REFERENCE  # the last stage that was entered
-    skipped: str | None = None  # why the backend could not go on, on this machine
-    faults: list[Fault] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
-    origins: dict[str | None, Origin] = field(default_factory=dict)  # of the automatic probes
-    outputs: list[OutputResult] = field(default_factory=list)
-    metrics: list[Metric] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)
+    skipped: str | None = None  # why there can be no verdict on this machine
+    faults: tuple[Fault, ...] = ()
+    notes: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    origins: Mapping[str | None, Origin] = field(default_factory=dict)  # of the automatic probes
+    outputs: tuple[OutputResult, ...] = ()
+    metrics: tuple[Metric, ...] = ()
+    seconds: Mapping[str, float] = field(default_factory=dict)  # by stage
     latency: Latency | None = None
-    output_names: Sequence[str] = ()  # those that are compared, once the model has been called
-    # Kept for a diagnosis: the graph even if it is invalid, what the runtime printed, and what it
-    # returned for each failing probe.
-    graph: Graph | None = None
-    log: str = ""
-    wrong_outputs: dict[str | None, Sequence[Array]] = field(default_factory=dict)
+    # An exception that no stage expected. It is among the faults too, but pytest can only show
+    # its traceback if it is raised again.
+    error: Exception | None = None
 
-    def take(self, recording: Recording) -> None:
-        for part in recording.parts:
-            self.notes += part.notes
-            self.unchecked += part.unchecked
-            self.faults += [fault.in_part(part.part) for fault in part.faults]
-            self.metrics += part.metrics
-        self.origins = {case.name: case.origin for case in recording.cases if case.origin}
+    def __add__(self, later: Outcome) -> Outcome:
+        """Lists are joined and times added. Of any other fact, the later one counts."""
+        facts: dict[str, Any] = {
+            name: (*own, *new) if isinstance(own := getattr(self, name), tuple) else new or own
+            for name, new in vars(later).items()
+        }
+        facts["reached"] = max(self.reached, later.reached, key=lambda stage: stage.order)
+        summed = {stage: self.seconds.get(stage, 0) + s for stage, s in later.seconds.items()}
+        facts["seconds"] = {**self.seconds, **summed}
+        return Outcome(**facts)
 
-    def add_faults(self, error: StageError) -> None:
-        self.faults += [fault for fault in error.faults if fault not in self.faults]
 
-    @contextlib.contextmanager
-    def catching(self) -> Iterator[None]:
-        """Turn what ends a cell from an exception into a record."""
-        __tracebackhide__ = True
-        try:
-            yield
-        except StageError as error:
-            self.add_faults(error)
-        except BackendUnavailable as reason:
-            self.skipped = str(reason)
+class Tracker:
+    """Builds the outcome of one piece of work. `with Tracker()` records whatever ends it early."""
+
+    def __init__(self, so_far: Outcome | None = None) -> None:
+        self.outcome = so_far or Outcome()
+
+    def add(self, **facts: Any) -> None:
+        self.outcome += Outcome(**facts)
 
     @contextlib.contextmanager
     def stage(self, stage: Stage) -> Iterator[None]:
         __tracebackhide__ = True
-        self.reached = max(self.reached, stage, key=lambda entered: entered.order)
         started = time.perf_counter()
         try:
-            with warnings.catch_warnings():
-                # Only the model's own warnings are for the project's filters to judge.
-                if stage is not Stage.REFERENCE:
-                    warnings.simplefilter("ignore")
+            # Only the model's own warnings are for the project's filters to judge.
+            with warnings.catch_warnings(action=None if stage is Stage.REFERENCE else "ignore"):
                 yield
         finally:
-            spent = time.perf_counter() - started
-            self.seconds[stage.value] = self.seconds.get(stage.value, 0) + spent
+            self.add(reached=stage, seconds={stage.value: time.perf_counter() - started})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, StageError):
+            self.add(faults=error.faults)
+        elif isinstance(error, BackendUnavailable):
+            self.add(skipped=str(error))
+        elif isinstance(error, Exception):
+            self.add(faults=(fault_of(error, self.outcome.reached),), error=error)
+        return isinstance(error, Exception)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import Any
 
 EXAMPLE = "example"  # the probe name of the inputs that a model is exported with
 UNCHECKED = "unchecked"  # what the fault of a starred cell is about, in a strict run
-LATER_CALLS = "later call"  # in the message of a fault that repeats, over data or steps
 NO_TRANSFORM, TRANSFORMS = "none", ("fp16", "int8", "slim")
 EXPORTERS = ("dynamo", "torchscript")
 
@@ -122,9 +122,15 @@ class Fault:
     rule_out: str | None = None  # how to say that the automatic probe behind it is illegal input
     size: float | None = None  # of a mismatch of values, as its largest scaled error
     is_drift: bool = False  # whether its step is right from eager torch's state
+    repeats: int = 0  # the later calls, over data or steps, that show the same fault
+    part: str | None = None  # the graph that has it, where a model is several
+
+    def with_line(self, line: str, **changes: Any) -> Fault:
+        """With one more line in its message."""
+        return replace(self, message=f"{self.message}\n{line}", **changes)
 
     def in_part(self, part: str | None) -> Fault:
-        return replace(self, message=f"{self.message}\nin the {part} graph") if part else self
+        return self.with_line(f"in the {part} graph", part=part) if part else self
 
     @property
     def party(self) -> Party | None:

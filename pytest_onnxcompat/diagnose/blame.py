@@ -10,29 +10,25 @@ from dataclasses import dataclass, replace
 from ..backends.isolation.worker import Worker
 from ..backends.ort import OrtBackend
 from ..backends.pool import family_of
+from ..compare.cases import Comparer
 from ..core.recording import Array, Case, Precision, Role
 from ..core.result import EXAMPLE, Cause, Stage
-from .failed_check import FailedCheck, has_run
-from .runner import Attempt, Runner, deviation
+from ..execute.witnesses import Attempt
+from .failed_check import FailedCheck
+from .runner import Runner, deviation
 
 _LEAST_PATIENCE = 5
 
 
 @dataclass(frozen=True)
-class Voter:
-    name: str
-    worker: Worker
+class Vote:
+    voter: Worker
+    attempt: Attempt
+    is_right: bool
 
     @property
     def family(self) -> object:
-        return family_of(self.worker)
-
-
-@dataclass(frozen=True)
-class Vote:
-    voter: Voter
-    attempt: Attempt
-    is_right: bool
+        return family_of(self.voter)
 
     @property
     def objects(self) -> bool:
@@ -57,39 +53,33 @@ def patience_for(failed: FailedCheck, runner: Runner) -> float:
     return min(failed.worker.timeout, max(_LEAST_PATIENCE, runner.seconds_left / 12))
 
 
-def assign_blame(
-    failed: FailedCheck,
-    runner: Runner,
-    first: Sequence[Voter],
-    further: Sequence[Voter],
-    remember: Callable[[str, Callable[[], Attempt]], Attempt],
-) -> Blame:
-    """The `further` voters, slower ones, are asked only if the `first` leave it open."""
+def assign_blame(failed: FailedCheck, runner: Runner) -> Blame:
+    """The run's other backends are slow, so they are asked only if our witnesses leave it open."""
     if failed.live and failed.live.is_random and failed.fault.cause is Cause.MISMATCH:
         return Blame("unknown", "the model is random, so no run can agree with torch")
     recording, patience = failed.recording, patience_for(failed, runner)
     path, example = recording.graph.path, recording.cases[0]
 
-    def ask(voter: Voter, case: Case = failed.case) -> Attempt:
-        return remember(
+    def ask(voter: Worker, case: Case = failed.case) -> Attempt:
+        return failed.remember(
             f"{voter.name} on {case.name}",
-            lambda: runner.attempt(voter.worker, path, [recording.feed(case)], patience=patience),
+            lambda: runner.attempt(voter, path, [recording.feed(case)], patience=patience),
         )
 
-    def is_right_on_example(voter: Voter) -> bool:
+    def is_right_on_example(voter: Worker) -> bool:
         outputs = ask(voter, example).outputs
         return outputs is not None and not failed.faults_of(outputs, example)
 
     votes: list[Vote] = []
     blame = Blame("unknown", "no other runtime could be asked")
-    for voters in filter(None, (first, further)):
+    for voters in filter(None, failed.pool.others(failed.worker)):
         runner.step(f"asking {_listed(voter.name for voter in voters)}")
         with ThreadPoolExecutor(len(voters)) as threads:
             try:
                 attempts = list(threads.map(ask, voters))
             except KeyboardInterrupt:  # the threads do not see it, and would wait for a hang to end
                 for voter in voters:
-                    voter.worker.stop()
+                    voter.stop()
                 raise
         votes += [Vote(v, a, _is_right(failed, a)) for v, a in zip(voters, attempts, strict=True)]
         blame = Blame(*_weigh(failed, votes, is_right_on_example), votes)
@@ -100,27 +90,25 @@ def assign_blame(
     return blame
 
 
-def blame_as_a_whole(
-    failed: FailedCheck, runner: Runner, voters: Sequence[Voter], party: str
-) -> Blame:
+def blame_as_a_whole(failed: FailedCheck, runner: Runner, party: str) -> Blame:
     """`party` made the graph, and is to blame if the whole check fails on another runtime too."""
     recording, fault = failed.recording, failed.fault
     if fault.probe and failed.case.role is not Role.STEP:
         cases = {case.name: case for case in (recording.cases[0], failed.case)}
         recording = replace(recording, cases=tuple(cases.values()))
     tolerances = [t for t in failed.tolerances if not (fault.probe and t.is_pooled)]
-    right: list[Voter] = []
+    right: list[Worker] = []
     own, is_half = family_of(failed.worker), recording.graph.precision is Precision.FLOAT16
-    for voter in voters:
+    for voter in itertools.chain(*failed.pool.others(failed.worker)):
         # onnxruntime computes float16 in float32, so its word does not clear such a graph.
-        if any(v.family == voter.family for v in right) or (right and not is_half):
+        if any(family_of(v) == family_of(voter) for v in right) or (right and not is_half):
             continue
         runner.step(f"asking {voter.name}")
-        outcome = failed.rechecks.run(recording, tolerances, voter.worker, runner)
-        if not has_run(outcome):
+        if not (again := runner.check_again(Comparer(recording, failed.live, tolerances), voter)):
             continue
-        if any(f.output in (fault.output, None) or not fault.output for f in outcome.faults):
-            if voter.family != own or party == "transform":
+        faults = again.outcome.faults
+        if any(f.output in (fault.output, None) or not fault.output for f in faults):
+            if family_of(voter) != own or party == "transform":
                 was_right = "right before it, and " if recording.untransformed else ""
                 return Blame(party, f"the graph is {was_right}wrong on {voter.name} too")
         else:
@@ -140,20 +128,20 @@ def _is_right(failed: FailedCheck, attempt: Attempt) -> bool:
 
 
 def _weigh(
-    failed: FailedCheck, votes: Sequence[Vote], is_right_on_example: Callable[[Voter], bool]
+    failed: FailedCheck, votes: Sequence[Vote], is_right_on_example: Callable[[Worker], bool]
 ) -> tuple[str, str]:
     family, fault = family_of(failed.worker), failed.fault
     truth = "torch" if failed.live else "the expected outputs"
     if fault.cause is Cause.MISMATCH:  # the reference cannot be its own witness
-        own = [v.voter.family for v in votes if v.voter.name == failed.recording.reference]
-        votes = [vote for vote in votes if vote.voter.family not in own]
+        own = [v.family for v in votes if v.voter.name == failed.recording.reference]
+        votes = [vote for vote in votes if vote.family not in own]
     right = [vote for vote in votes if vote.is_right]
-    independent = [vote for vote in votes if vote.voter.family != family]
+    independent = [vote for vote in votes if vote.family != family]
     objecting = [vote for vote in independent if vote.objects]
     agreement = f"{_names(right)} {'agree' if len(right) > 1 else 'agrees'} with {truth}"
     backend = failed.worker.backend
     if type(backend) is OrtBackend and backend.optimization != "none":
-        kin = [vote.voter.worker.backend for vote in right]
+        kin = [vote.voter.backend for vote in right]
         if OrtBackend(optimization="none") in kin and backend.providers == OrtBackend().providers:
             return "backend", f"its graph optimiser: {agreement}"
     if fault.stage.order < Stage.RUN.order:
@@ -168,9 +156,7 @@ def _weigh(
     if alike:
         return "exporter", f"the same wrong result on {_names(alike)}"
     for one, other in itertools.combinations(votes, 2):
-        if one.voter.family != other.voter.family and _same(
-            failed, one.attempt.outputs, other.attempt.outputs
-        ):
+        if one.family != other.family and _same(failed, one.attempt.outputs, other.attempt.outputs):
             return "exporter", f"{_names([one, other])} agree with each other, but not with {truth}"
     is_on_probe = failed.live and fault.probe != EXAMPLE
     if is_on_probe and (witnesses := [v for v in objecting if is_right_on_example(v.voter)]):
@@ -195,7 +181,7 @@ def _same(failed: FailedCheck, one: Sequence[Array] | None, other: Sequence[Arra
 
 def _names(votes: Sequence[Vote]) -> str:
     """One name for each family."""
-    return _listed({vote.voter.family: vote.voter.name for vote in votes}.values())
+    return _listed({vote.family: vote.voter.name for vote in votes}.values())
 
 
 def _listed(names: Iterable[str]) -> str:

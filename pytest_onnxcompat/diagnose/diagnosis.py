@@ -5,14 +5,12 @@ from __future__ import annotations
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from ..backends.isolation.worker import Worker
-from ..backends.pool import WorkerPool
 from ..compare.outputs import default_factor, is_float, least_atol
 from ..core.recording import Arrays
 from ..core.result import Cause, Cell, Stage, Symptom
@@ -22,21 +20,15 @@ from ..core.text import describe_error
 from ..report.account import account
 from . import reproducer
 from .artifacts import Folder
-from .blame import Voter, patience_for
+from .blame import patience_for
 from .failed_check import FailedCheck
-from .investigate import Investigation, Remember
+from .investigate import Investigation
 from .runner import OutOfTime, Runner
 
 _REPRODUCER_SECONDS = 20  # granted even where the search used up the budget
 
 
-def diagnose(
-    failed: FailedCheck,
-    pool: WorkerPool,
-    settings: Settings,
-    show: Callable[[str], None],
-    remember: Remember,
-) -> Cell:
+def diagnose(failed: FailedCheck, settings: Settings, show: Callable[[str], None]) -> Cell:
     """The cell with a diagnosis. Whatever happens on the way, its verdict stays."""
     cell, started = failed.cell, time.perf_counter()
     if not settings.diagnose_seconds and not settings.wants_artifacts:
@@ -51,7 +43,7 @@ def diagnose(
         np.errstate(all="ignore"),
     ):
         runner = Runner(Path(scratch), settings.diagnose_seconds, report)
-        investigation = Investigation(failed, runner, _voters(failed, pool), remember)
+        investigation = Investigation(failed, runner)
         if settings.diagnose_seconds:
             _guarded(investigation, "the diagnosis", investigation.run)
         else:
@@ -74,16 +66,6 @@ def _guarded(investigation: Investigation, what: str, work: Callable[[], None]) 
         investigation.note(f"{what} broke off: {describe_error(error, lines=2)}")
 
 
-def _voters(failed: FailedCheck, pool: WorkerPool) -> tuple[list[Voter], list[Voter]]:
-    def others(workers: Mapping[str, Worker]) -> list[Voter]:
-        own = failed.worker.backend
-        return [Voter(name, worker) for name, worker in workers.items() if worker.backend != own]
-
-    witnesses = others(pool.witnesses)
-    known = [voter.worker.backend for voter in witnesses]
-    return witnesses, [v for v in others(pool.selected) if v.worker.backend not in known]
-
-
 def _leave(investigation: Investigation, runner: Runner, root: Path) -> None:
     failed, cell = investigation.failed, investigation.failed.cell
     folder = Folder(root, cell)
@@ -91,12 +73,12 @@ def _leave(investigation: Investigation, runner: Runner, root: Path) -> None:
     folder.write_text(
         "failure.txt", account(replace(cell, diagnosis=investigation.diagnosis)) + "\n"
     )
-    if (graph := failed.outcome.graph) is None:
+    if (graph := failed.prepared.graph) is None:
         return
     folder.copy_graph(graph.path)
     stem, expected = "", {}
     if failed.comparer:
-        folder.write_text("runtime.log", failed.outcome.log)
+        folder.write_text("runtime.log", failed.executed.log)
         folder.write_arrays("inputs.npz", failed.feed)
         folder.write_arrays("expected.npz", failed.expected)
         expected = {n: v for n, v in failed.expected.items() if n in failed.wrong_outputs}

@@ -2,48 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TypeVar
 
 from ..backends.isolation.worker import Worker
+from ..backends.pool import WorkerPool
 from ..compare.cases import Comparer
-from ..core.outcome import Outcome
 from ..core.recording import Array, Arrays, Case, LiveModel, Recording
-from ..core.result import Cell, Fault, Stage
+from ..core.result import Cell, Fault
 from ..core.tolerance import Tolerance
-from .runner import Runner
+from ..execute.backend import Executed, Prepared
 
-
-class Rechecks(Protocol):
-    """The pipeline again, for what cannot be judged one call at a time."""
-
-    @property
-    def can_keep(self) -> bool:
-        """Whether a transform takes nodes to keep in float32."""
-
-    def run(
-        self, recording: Recording, tolerances: Sequence[Tolerance], worker: Worker, runner: Runner
-    ) -> Outcome: ...
-
-    def keeping(
-        self, nodes: Sequence[str], runner: Runner
-    ) -> tuple[Recording, Sequence[str]] | None: ...
-
-    def argument(self, nodes: Sequence[str]) -> Any: ...
-
-
-def has_run(outcome: Outcome) -> bool:
-    return not outcome.skipped and outcome.reached.order >= Stage.RUN.order
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class FailedCheck:
     cell: Cell
-    worker: Worker
-    outcome: Outcome
-    comparer: Comparer | None  # None if it failed before there was a recording
-    rechecks: Rechecks
+    prepared: Prepared
+    executed: Executed
+    pool: WorkerPool
+
+    @property
+    def worker(self) -> Worker:
+        return self.pool.workers[self.cell.backend]
+
+    @property
+    def comparer(self) -> Comparer | None:
+        """None if the check failed before there was a recording."""
+        return self.prepared.comparer
 
     @property
     def tolerances(self) -> Sequence[Tolerance]:
@@ -83,7 +71,7 @@ class FailedCheck:
     @property
     def outputs(self) -> Sequence[Array] | None:
         """The backend's on the failing case, if it gave any."""
-        return self.outcome.wrong_outputs.get(self.fault.probe)
+        return self.executed.wrong_outputs.get(self.fault.probe)
 
     @property
     def wrong_outputs(self) -> list[str]:
@@ -93,7 +81,12 @@ class FailedCheck:
             return [named]
         return [info.name for info in self.recording.graph.outputs]
 
+    def remember(self, question: str, answer: Callable[[], T]) -> T:
+        """For what the diagnoses of the other backends of this export need not repeat."""
+        shared = self.prepared.shared
+        return shared.within(self.cell.transform).remember(question, answer) if shared else answer()
+
     def faults_of(self, outputs: Sequence[Array], case: Case | None = None) -> Sequence[Fault]:
         """What is wrong with another runtime's outputs."""
-        assert self.comparer is not None
-        return self.comparer.compare(case or self.case, outputs).faults
+        plain = Comparer(self.recording, self.live, self.tolerances)  # which sets nothing aside
+        return plain.compare(case or self.case, outputs).faults

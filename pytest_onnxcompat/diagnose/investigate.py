@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -20,17 +20,17 @@ from ..core.recording import Arrays, Case, Step
 from ..core.result import Cause, Diagnosis, Fault, Stage, StageError, Symptom
 from ..core.time_limit import TimeIsUp, time_limit
 from ..core.tolerance import Tolerance
+from ..execute.backend import Executed, Prepared
 from ..graph.cutting import Cutter
 from ..graph.nodes import Node, find_node
 from ..graph.validate import misfit
 from .align import Alignment, first_non_finite
-from .blame import Blame, Voter, assign_blame, blame_as_a_whole, patience_for
-from .failed_check import FailedCheck, has_run
+from .blame import Blame, assign_blame, blame_as_a_whole, patience_for
+from .failed_check import FailedCheck
+from .float32 import Float32Search
 from .reduce import Reducer
 from .runner import Runner, largest_deviation
-from .shipped import WayOut
 
-Remember = Callable[[str, Callable[[], Any]], Any]
 _ROUNDING = 2e-6  # a scaled error in float32
 _MOST_NODES_NAMED = 16  # of a larger piece, no single node is worth pointing at
 
@@ -38,19 +38,10 @@ _MOST_NODES_NAMED = 16  # of a larger piece, no single node is worth pointing at
 class Investigation:
     """`diagnosis` holds the best answer so far, whenever the work is broken off."""
 
-    def __init__(
-        self,
-        failed: FailedCheck,
-        runner: Runner,
-        voters: tuple[Sequence[Voter], Sequence[Voter]],
-        remember: Remember,
-    ) -> None:
-        self.failed = failed
+    def __init__(self, failed: FailedCheck, runner: Runner) -> None:
+        self.failed, self._runner = failed, runner
         self.diagnosis = Diagnosis(evidence="there was no time to ask other runtimes")
         self.reducer: Reducer | None = None
-        self._runner = runner
-        self._voters = voters
-        self._remember = remember  # for what the other backends of this export need not repeat
 
     def run(self) -> None:
         failed, fault = self.failed, self.failed.fault
@@ -68,7 +59,7 @@ class Investigation:
         if misfit(failed.recording.graph, failed.feed):
             self.update(blame="exporter", evidence="the graph was not exported for this input")
             return
-        blame = assign_blame(failed, self._runner, *self._voters, self._remember)
+        blame = assign_blame(failed, self._runner)
         self.update(blame=blame.party, evidence=blame.evidence)
         if fault.about == "version":  # every piece of the graph would be refused alike
             return
@@ -80,12 +71,10 @@ class Investigation:
             self._reduce(self.reducer, blame)
         elif blame.party == "exporter" and refusing and refusing[0].attempt.fault:
             # This backend runs an impossible graph in silence. Another says what is wrong.
-            self._reduce(
-                self._reducer(blame, refusing[0].voter.worker, refusing[0].attempt.fault), blame
-            )
+            self._reduce(self._reducer(blame, refusing[0].voter, refusing[0].attempt.fault), blame)
         elif blame.party == "exporter":
             key = f"parting on {failed.case.name} in {failed.wrong_outputs}"
-            found = self._remember(key, lambda: self._find_parting(blame))
+            found = failed.remember(key, lambda: self._find_parting(blame))
             self.diagnosis = replace(found, evidence=self._with_optimizer(blame))
         elif blame.party == "backend" and fault.about == "dtype":
             self._name_first_of_dtype(failed.expected[failed.wrong_outputs[0]].dtype.name)
@@ -115,12 +104,12 @@ class Investigation:
         self.update(blame="transform", evidence="float16 cannot hold the model's values")
         if node := find_node(failed.recording.graph, fault.node or ""):
             self._name(node)
-        self._find_way_out()
+        self._find_nodes_to_keep()
 
     def _explain_drift(self) -> None:
         """What one step adds is within the tolerance, so it is looked for under a tighter one."""
         failed, runner = self.failed, self._runner
-        blame = blame_as_a_whole(failed, runner, [*self._voters[0], *self._voters[1]], "exporter")
+        blame = blame_as_a_whole(failed, runner, "exporter")
         self.update(blame=blame.party, evidence=blame.evidence)
         if failed.outputs is None or failed.comparer is None:
             return
@@ -133,10 +122,9 @@ class Investigation:
         expected = failed.case.outputs[worst.name]
         atol = error / 3 * least_atol(expected) / default_factor(expected)
         comparer = Comparer(alone, failed.live, [Tolerance(error / 3, atol, output=worst.name)])
-        outcome = failed.rechecks.run(alone, comparer.tolerances, failed.worker, runner)
-        if outcome.faults:
+        if (again := runner.check_again(comparer, failed.worker)) and again.outcome.faults:
             try:
-                self._investigate_instead(comparer, outcome)
+                self._investigate_instead(comparer, again)
             finally:
                 self.update(blame=blame.party, evidence=blame.evidence)
 
@@ -150,38 +138,41 @@ class Investigation:
         if source:
             runner.step("running the graph as it was before the transform")
             tolerances = [t for t in failed.tolerances if t.transform is None]
-            before = failed.rechecks.run(source, tolerances, failed.worker, runner)
-            if has_run(before) and before.faults and failed.live:
+            comparer = Comparer(source, failed.live, tolerances)
+            before = runner.check_again(comparer, failed.worker)
+            if before and before.outcome.faults and failed.live:
                 try:
-                    self._investigate_instead(Comparer(source, failed.live, tolerances), before)
+                    self._investigate_instead(comparer, before)
                 finally:
                     self.note("the graph fails without its transform too")
                 return True
         party = "transform" if source or is_lowered else "exporter"
-        blame = blame_as_a_whole(failed, runner, [*self._voters[0], *self._voters[1]], party)
+        blame = blame_as_a_whole(failed, runner, party)
         self.update(blame=blame.party, evidence=blame.evidence)
         if failed.fault.cause is Cause.MISMATCH:
-            self._find_way_out()
+            self._find_nodes_to_keep()
         # A backend's own error, or its mismatch in float32, can be cut down as any other.
         is_plain = failed.fault.stage is Stage.RUN or not recording.graph.precision
         is_one_call = failed.fault.probe and not failed.fault.is_drift
         return not (blame.party == "backend" and is_plain and is_one_call)
 
-    def _investigate_instead(self, comparer: Comparer, before: Outcome) -> None:
-        cell = replace(self.failed.cell, faults=tuple(before.faults), transform=None)
-        failed = replace(self.failed, cell=cell, outcome=before, comparer=comparer)
-        inner = Investigation(failed, self._runner, self._voters, lambda _, answer: answer())
+    def _investigate_instead(self, comparer: Comparer, executed: Executed) -> None:
+        """Explain the failure by that of a simpler check."""
+        cell = replace(self.failed.cell, faults=executed.outcome.faults, transform=None)
+        prepared = Prepared(Outcome(), comparer, comparer.recording.graph)
+        inner = Investigation(FailedCheck(cell, prepared, executed, self.failed.pool), self._runner)
         try:
             inner.run()
         finally:
             self.diagnosis = replace(inner.diagnosis, reduced_nodes=None, total_nodes=None)
 
-    def _find_way_out(self) -> None:
+    def _find_nodes_to_keep(self) -> None:
         recording = self.failed.recording
-        if recording.untransformed and recording.graph.precision and self._voters[0]:
-            way_out = WayOut(self.failed, self._runner, self._voters[0][0].worker, self.update)
+        witnesses, _ = self.failed.pool.others(self.failed.worker)
+        if recording.untransformed and recording.graph.precision and witnesses:
+            search = Float32Search(self.failed, self._runner, witnesses[0], self.update)
             try:
-                way_out.search(self.diagnosis.notes)
+                search.search(self.diagnosis.notes)
             finally:
                 if self.diagnosis.layers and not self.diagnosis.node:
                     worst = max(self.diagnosis.layers, key=lambda layer: layer.error)
@@ -190,7 +181,7 @@ class Investigation:
 
     def _explain_export(self) -> None:
         failed = self.failed
-        graph, fault = failed.outcome.graph, failed.fault
+        graph, fault = failed.prepared.graph, failed.fault
         what = "could not convert the model" if graph is None else "wrote an unusable graph"
         evidence = f"it {what}" if failed.cell.exporter else "the file is unusable as it is"
         source = fault.source or next(iter(graph.baked_at if graph else ()), None)
@@ -212,7 +203,7 @@ class Investigation:
         votes = votes or [vote for vote in blame.votes if vote.attempt.outputs]
         if len(nodes) < len(self._cutter.table):
             votes = votes or list(blame.votes)  # part of the graph may run where the whole does not
-        workers = [vote.voter.worker for vote in votes]
+        workers = [vote.voter for vote in votes]
         patience = patience_for(self.failed, self._runner)
         return self._runner.values(workers, self._cutter, nodes, feed or self.failed.feed, patience)
 
@@ -308,20 +299,20 @@ class Investigation:
     def _with_optimizer(self, blame: Blame) -> str:
         """The evidence, extended if the graph is right without the exporter's optimisations."""
         failed, runner = self.failed, self._runner
-        side = failed.live
+        live = failed.live
 
         def is_mended() -> bool:
             runner.step("exporting again, without optimisation")
             path = None
             with contextlib.suppress(StageError, TimeIsUp), time_limit(runner.seconds_left):
-                path = side.write_unoptimized_graph(runner.folder) if side else None
-            witness = next(vote.voter.worker for vote in blame.votes if vote.attempt.outputs)
+                path = live.write_unoptimized_graph(runner.folder) if live else None
+            witness = next(vote.voter for vote in blame.votes if vote.attempt.outputs)
             outputs = runner.attempt(witness, path, [failed.feed]).outputs if path else None
             return outputs is not None and not failed.faults_of(outputs)
 
         # An export cannot be interrupted everywhere, so it is begun only if it is likely to fit.
         fits = runner.seconds_left > failed.cell.seconds.get("export", 0)
-        if not fits or not self._remember(f"unoptimised on {failed.case.name}", is_mended):
+        if not fits or not failed.remember(f"unoptimised on {failed.case.name}", is_mended):
             return blame.evidence
         option = "optimize" if failed.cell.exporter == "dynamo" else "do_constant_folding"
         return f"its optimiser: right with export_options={{'{option}': False}}"

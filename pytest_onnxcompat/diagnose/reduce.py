@@ -12,9 +12,10 @@ from ..backends.isolation.worker import Worker
 from ..compare.outputs import default_factor, is_float
 from ..core.recording import Array, Arrays
 from ..core.result import Cause, Fault
+from ..execute.witnesses import Attempt
 from ..graph.cutting import Cutter, Piece
 from ..graph.model import tensor_info
-from .runner import Attempt, Runner, largest_deviation
+from .runner import Runner, largest_deviation
 
 _ONE_BY_ONE = 16  # pieces up to this size are also tried without each single node
 _NAMED_TRIES = 3

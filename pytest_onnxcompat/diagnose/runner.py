@@ -7,13 +7,17 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
-from ..backends.isolation.worker import Session, Worker
+from ..backends.isolation.worker import Worker
+from ..compare.cases import Comparer
 from ..compare.outputs import compare_outputs, default_factor, is_float
+from ..core.outcome import Outcome
 from ..core.recording import Array, Arrays
-from ..core.result import BackendUnavailable, Cause, Fault, Stage, StageError
+from ..core.result import Cause, Stage
+from ..execute.backend import Executed, Prepared, execute
+from ..execute.witnesses import Attempt, attempt, runtime_if_any
 from ..graph.cutting import Cutter, Piece
 
 _QUIET_SECONDS = 3  # a quick diagnosis needs no progress report
@@ -22,15 +26,6 @@ _REPORT_EVERY = 5
 
 class OutOfTime(Exception):
     pass
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """Neither outputs nor a fault means that the worker could not say, or was not asked to run."""
-
-    outputs: Sequence[Array] | None = None
-    fault: Fault | None = None
-    has_succeeded: bool = False  # as far as it was asked to go, or can go on this machine
 
 
 class Runner:
@@ -61,26 +56,34 @@ class Runner:
         until: Stage = Stage.RUN,
         patience: float = math.inf,
     ) -> Attempt:
-        """Build for all the feeds, and run the first. `patience` is the limit for each stage."""
-        limit = min(patience, worker.timeout)
+        """Build for all the feeds, and run the first. `patience` is the limit for each stage.
 
+        A fault that says nothing about the graph, such as the end of the budget, is left out.
+        """
+        found = attempt(worker, path, feeds, until=until, timeout=self._timeout(worker, patience))
+        fault = found.fault
+        was_cut_short = fault and fault.cause is Cause.TIMEOUT and self.seconds_left <= 0
+        return Attempt() if fault and (was_cut_short or not fault.is_about_model) else found
+
+    def check_again(self, comparer: Comparer, worker: Worker) -> Executed | None:
+        """All the cases of one graph, as in a check. None if the worker could not run it."""
+        self.step("checking again")
+        if not (runtime := runtime_if_any(worker)) or runtime.cannot_run:
+            return None
+        alone = replace(comparer.recording, before=None, faults=())
+        prepared = Prepared(Outcome(), replace(comparer, recording=alone))
+        executed = execute(prepared, worker, timeout=self._timeout(worker))
+        self.step("checking again")  # a run that the budget cut short says nothing
+        if error := executed.outcome.error:
+            raise error
+        has_run = not executed.outcome.skipped and executed.outcome.reached.order >= Stage.RUN.order
+        return executed if has_run else None
+
+    def _timeout(self, worker: Worker, patience: float = math.inf) -> Callable[[], float]:
         def timeout() -> float:
-            return max(min(limit, self.seconds_left), 0)
+            return max(min(patience, worker.timeout, self.seconds_left), 0)
 
-        try:
-            with Session(worker, path, timeout, cached=False) as session:
-                session.load()
-                if until is not Stage.LOAD:
-                    session.compile(feeds)
-                if until.order < Stage.RUN.order or worker.runtime().cannot_run:
-                    return Attempt(has_succeeded=True)
-                return Attempt(session.run(feeds[0]), has_succeeded=True)
-        except BackendUnavailable:
-            return Attempt()
-        except StageError as error:
-            fault = error.faults[0]
-            was_cut_short = fault.cause is Cause.TIMEOUT and self.seconds_left <= 0
-            return Attempt(fault=fault if fault.is_about_model and not was_cut_short else None)
+        return timeout
 
     @contextlib.contextmanager
     def saved(self, piece: Piece) -> Iterator[Path]:

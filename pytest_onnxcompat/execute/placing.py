@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 
 import numpy as np
@@ -13,13 +12,13 @@ from ..core.recording import Array, Arrays, Case, Origin, Recording
 from ..core.result import Fault
 
 
-def placed(fault: Fault, case: Case, recording: Recording, outcome: Outcome) -> Fault:
-    message = f"{fault.message}\non {recording.describe(case)}"
+def placed(fault: Fault, case: Case, recording: Recording, so_far: Outcome) -> Fault:
+    fault = fault.with_line(f"on {recording.describe(case)}")
     # The user's cases come first, and what fails on those needs no more explaining.
-    if case.origin and all(other.probe in outcome.origins for other in outcome.faults):
-        message += f"\nonly automatic probes show this. Here: {_special(case, case.origin)}"
-        fault = replace(fault, rule_out=_rule_out(case.origin, recording.cases[0]))
-    return replace(fault, message=message)
+    if not case.origin or any(other.probe not in so_far.origins for other in so_far.faults):
+        return fault
+    line = f"only automatic probes show this. Here: {_special(case, case.origin)}"
+    return fault.with_line(line, rule_out=_rule_out(case.origin, recording.cases[0]))
 
 
 def _special(case: Case, origin: Origin) -> str:

@@ -1,33 +1,59 @@
-"""What other runtimes make of a graph with no torch model behind it."""
+"""What another runtime makes of a graph. Blame, bare files and `doctor` all ask here."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from ..backends.isolation.worker import Session, Worker
-from ..core.outcome import Outcome
-from ..core.recording import Array, Case, Graph
+from ..core.recording import Array, Arrays
+from ..core.result import BackendUnavailable, Fault, Runtime, Stage, StageError
 
 
-@dataclass
-class Witnesses:
-    graph: Graph
-    cases: Sequence[Case]
-    workers: Mapping[str, Worker]
-    _answers: dict[str, dict[str, list[Array]] | str] = field(default_factory=dict)
+@dataclass(frozen=True)
+class Attempt:
+    runs: Sequence[Sequence[Array]] = ()  # the outputs for each feed that was run
+    fault: Fault | None = None
+    skipped: str | None = None  # what this machine lacks to go on
+    has_succeeded: bool = False  # as far as it was asked to go, or can go on this machine
 
-    def ask(self, name: str) -> Mapping[str, Sequence[Array]] | str:
-        """The outputs for each case, or why there are none."""
-        if name not in self._answers:
-            attempt, worker = Outcome(), self.workers[name]
-            with attempt.catching(), Session(worker, self.graph.path) as session:
-                attempt.skipped = worker.runtime().cannot_run
-                if not attempt.skipped:
-                    session.load()
-                    session.compile([case.inputs for case in self.cases])
-                    self._answers[name] = {c.name: session.run(c.inputs) for c in self.cases}
-            if name not in self._answers:
-                why = (attempt.skipped or attempt.faults[0].message).partition("\n")[0]
-                self._answers[name] = f"cannot run it ({why})"
-        return self._answers[name]
+    @property
+    def outputs(self) -> Sequence[Array] | None:
+        return self.runs[0] if self.runs else None
+
+    @property
+    def obstacle(self) -> str:
+        return self.fault.message if self.fault else self.skipped or ""
+
+
+def attempt(
+    worker: Worker,
+    path: Path,
+    feeds: Sequence[Arrays],
+    *,
+    runs: int = 1,
+    until: Stage = Stage.RUN,
+    timeout: Callable[[], float] | None = None,
+) -> Attempt:
+    """Build the graph for all the feeds, and run the first `runs` of them."""
+    try:
+        with Session(worker, path, timeout, cached=False) as session:
+            session.load()
+            if until is not Stage.LOAD:
+                session.compile(feeds)
+            skipped = worker.runtime().cannot_run
+            if until.order < Stage.RUN.order or skipped:
+                return Attempt(skipped=skipped, has_succeeded=True)
+            return Attempt([session.run(feed) for feed in feeds[:runs]], has_succeeded=True)
+    except BackendUnavailable as reason:
+        return Attempt(skipped=str(reason))
+    except StageError as error:
+        return Attempt(fault=error.faults[0])
+
+
+def runtime_if_any(worker: Worker) -> Runtime | None:
+    try:
+        return worker.runtime()
+    except (StageError, BackendUnavailable):
+        return None

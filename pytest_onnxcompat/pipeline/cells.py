@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ..core.attribution import fault_of
 from ..core.outcome import Outcome
-from ..core.result import BackendUnavailable, Cause, Cell, Fault, Stage, StageError, Status, mistake
+from ..core.result import Cause, Cell, Fault, Stage, Status, mistake
 from ..core.row import Row
+from ..core.text import unknown_name
+from ..core.tolerance import Tolerance
+from ..execute.witnesses import runtime_if_any
 from ..recordings.manifest import Manifest
 from ..verdict.judge import Judge
 from .plan import Plan
@@ -23,8 +26,11 @@ class Cells:
         self._resources = resources
         self._worker = resources.pool.workers[plan.variant.backend]
         self._by_key: dict[str, Cell] = {}
+        self._errors: list[BaseException | None] = []  # those that have a cell already
+        self._tolerances: list[Tolerance] = []  # that applied to any check
+        self._output_names: set[str] = set()
         self.names: set[str | None] = set()  # of the checks so far
-        self.own_faults: list[Fault] = []  # those outside any check
+        self.own_faults: list[Fault] = []  # those outside any check, which a recording keeps
         self.of_own_assertions: Cell | None = None
 
     @property
@@ -54,25 +60,37 @@ class Cells:
             self._recorded.packages if self._recorded else {},
         )
 
-    def judged(self, judge: Judge, outcome: Outcome) -> Cell:
-        if outcome.runtime is None:
-            with contextlib.suppress(StageError, BackendUnavailable):
-                outcome.runtime = self._worker.runtime()
-        return judge.cell(outcome)
-
     def add(self, cell: Cell) -> Cell:
         self._by_key[cell.model] = cell
         return cell
 
+    def add_check(
+        self, cell: Cell, output_names: Iterable[str], error: Exception | None = None
+    ) -> None:
+        self.add(cell)
+        self._errors.append(error)
+        self._tolerances += self._plan.tolerances_for(cell.transform)
+        self._output_names.update(output_names)
+
+    def add_unknown_outputs(self) -> None:
+        """After the last check: a tolerance for an output that none of them had is a mistake."""
+        names = sorted(self._output_names)
+        for tolerance in self._tolerances:
+            if tolerance.output and names and not any(map(tolerance.applies_to, names)):
+                problem = f"onnx_tolerance: {unknown_name('output', tolerance.output, names)}"
+                self._fail(mistake(problem).faults[0])  # a replay finds these for itself
+
     def add_error(self, error: BaseException) -> None:
         """Record an exception that ended the test, unless a check already has."""
-        fault = fault_of(error)
-        if not any(fault.message == known.message for cell in self.all for known in cell.faults):
-            self.add_fault(fault)
+        if not any(error is known for known in self._errors):
+            self.add_fault(fault_of(error))
 
     def add_fault(self, fault: Fault) -> None:
         self.own_faults.append(fault)
-        cell = self.judged(self.judge(), Outcome(faults=[fault]))
+        self._fail(fault)
+
+    def _fail(self, fault: Fault) -> None:
+        cell = self.judge().cell(Outcome(runtime=runtime_if_any(self._worker), faults=(fault,)))
         if (before := self._by_key.get(cell.model)) is None:
             self.add(cell)
         elif before.status is not Status.FAIL:
@@ -98,13 +116,13 @@ class Cells:
         """The cell to show should this very process die, which an exporter can cause."""
         message = "the pytest process died, in the export or in the test's own code"
         hint = "run this test alone and without xdist, to see Python's stack at the crash"
-        outcome = Outcome(faults=[Fault(Stage.EXPORT, Cause.CRASH, message, hint=hint)])
+        outcome = Outcome(faults=(Fault(Stage.EXPORT, Cause.CRASH, message, hint=hint),))
         # What the check would have said about its name, exporter and opset is lost with it.
         gaps = [
             replace(gap, name=None, exporter=None, opset=None, transform=None)
             for gap in self._plan.gaps
             if gap.cause is Cause.CRASH
         ]
-        judge = replace(self.judge(), gaps=gaps)
         needs_runtime = gaps or self._resources.settings.baseline  # and so has to wait for it
-        return self.judged(judge, outcome) if needs_runtime else judge.cell(outcome)
+        runtime = runtime_if_any(self._worker) if needs_runtime else None
+        return replace(self.judge(), gaps=gaps).cell(replace(outcome, runtime=runtime))

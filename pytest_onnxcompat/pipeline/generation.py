@@ -2,57 +2,51 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from ..cache.shared import Shared
-from ..core.outcome import Outcome
-from ..core.progress import Progress
-from ..core.recording import Graph, Recording
-from ..core.result import Stage, StageError, mistake
+from ..core.outcome import Tracker
+from ..core.recording import Graph
+from ..core.result import Stage, mistake
 from ..core.text import unknown_name
+from ..execute.backend import Prepared
 from ..export.graphs import write_own_graph
 from ..generation.parts import PARTS, Generation
 from ..graph.model import read_graph
 from ..model.request import Request
-from ..transforms.applying import Shipper
 from ..transforms.builtin import BUILT_IN, MayMiss
 from ..transforms.chain import Transform
 from .live import TorchModel
-from .prepare import record
+from .prepare import Context, prepare
 
 
-def record_generation(
-    request: Request,
-    seed: int,
-    outcome: Outcome,
-    shared: Shared,
-    shipper: Shipper,
-    progress: Progress,
-) -> tuple[Recording, TorchModel]:
+def prepare_generation(request: Request, context: Context) -> Prepared:
     __tracebackhide__ = True
     assert request.max_new_tokens is not None
-    with outcome.stage(Stage.REFERENCE):
-        graphs = {} if request.settings else _own_graphs(request.source, shared)
-        requests = list(Generation(request, request.max_new_tokens, seed, graphs).requests())
-    if requests[1:]:
-        shipper = replace(shipper, chain=list(map(_for_several_graphs, shipper.chain)))
-    before, live, names = None, None, list[str]()
+    requests: list[Request] = []
+    with Tracker() as tracker, tracker.stage(Stage.REFERENCE):
+        graphs = {} if request.settings else _own_graphs(request.source, context.shared)
+        generation = Generation(request, request.max_new_tokens, context.seed, graphs)
+        requests = list(generation.requests())
+    chain = list(map(_for_several_graphs, context.chain)) if requests[1:] else context.chain
+    whole = Prepared(tracker.outcome)
     for each in requests:
         assert each.part is not None
-        outcome.graph = None
-        try:
-            recording, model = record(each, seed, outcome, copy.copy(shared), shipper, progress)
-        except StageError as error:
-            raise StageError(*(fault.in_part(each.part.name) for fault in error.faults)) from None
-        before, live = replace(recording, before=before), replace(model, before=live)
-        names += outcome.output_names
-    outcome.output_names = names
-    assert before is not None
-    assert live is not None
-    return before, live
+        part = prepare(each, replace(context, chain=chain))
+        faults = tuple(fault.in_part(each.part.name) for fault in part.outcome.faults)
+        outcome = whole.outcome + replace(part.outcome, faults=faults)
+        if (comparer := part.comparer) is None:
+            return replace(part, outcome=outcome)
+        if before := whole.comparer:
+            assert isinstance(comparer.live, TorchModel)
+            recording = replace(comparer.recording, before=before.recording)
+            live = replace(comparer.live, before=before.live)
+            comparer = replace(comparer, recording=recording, live=live)
+        names = (*whole.output_names, *part.output_names)
+        whole = Prepared(outcome, comparer, part.graph, names, context.chain)
+    return whole
 
 
 def _for_several_graphs(transform: Transform) -> Transform:

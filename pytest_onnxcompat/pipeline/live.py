@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..compare.cases import blamed_on_randomness
-from ..core.recording import Arrays, Case, Trace
+from ..core.recording import Arrays, Case, LiveModel, Trace
 from ..core.result import Fault
 from ..core.stopwatch import latency_of
 from ..export.exporters import export
@@ -21,7 +21,7 @@ from ..model.reference import Reference
 @dataclass(frozen=True)
 class TorchModel:
     reference: Reference
-    before: TorchModel | None = None
+    before: LiveModel | None = None
     _in_float64: dict[str, Arrays] = field(default_factory=dict)
 
     @property
@@ -52,9 +52,8 @@ class TorchModel:
             return blamed_on_randomness(fault)
         expected = case.compared[fault.output]
         if differ_by_ties(eager, tensors, actual[fault.output], expected):
-            return replace(
-                fault,
-                message=f"{fault.message}\nthe indices differ only because their scores tie",
+            return fault.with_line(
+                "the indices differ only because their scores tie",
                 hint="either order is right: use postprocess= to compare the scores, or to sort",
             )
         return fault

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core.row import Row
-from ..core.text import unknown_name
 from ..core.tolerance import Tolerance
 from ..verdict.gaps import Gap
 from ..verdict.markers import Marker
@@ -52,9 +51,5 @@ class Plan:
     def row(self) -> Row:
         return self.variant.row(self.test)
 
-
-def unknown_outputs(tolerances: Iterable[Tolerance], names: Collection[str]) -> Iterator[str]:
-    """`names` are the outputs of all the checks of a test."""
-    for tolerance in tolerances:
-        if tolerance.output and names and not any(map(tolerance.applies_to, names)):
-            yield f"onnx_tolerance: {unknown_name('output', tolerance.output, sorted(names))}"
+    def tolerances_for(self, transform: str | None) -> list[Tolerance]:
+        return [tolerance for tolerance in self.tolerances if tolerance.is_for(transform)]

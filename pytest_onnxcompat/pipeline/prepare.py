@@ -1,14 +1,18 @@
-"""From a torch model to a recording: the stages that all backends have in common."""
+"""The stage `prepare`: from a torch model to a recording, which all the backends then get."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from ..cache.shared import Shared
-from ..core.outcome import Outcome
+from ..compare.cases import Comparer
+from ..core.outcome import Tracker
 from ..core.progress import Progress
-from ..core.recording import Case, Recording
+from ..core.recording import Case, Graph, Recording
 from ..core.result import BackendUnavailable, Stage
+from ..core.tolerance import Tolerance
+from ..execute.backend import Prepared
 from ..export.graphs import bind, write_graph
 from ..graph.validate import check_graph
 from ..model.data import data_cases
@@ -17,122 +21,157 @@ from ..model.reference import Reference
 from ..model.request import Request
 from ..probes.automatic import find_probes
 from ..steps.taking import Steps, take_steps
-from ..transforms.applying import Shipper, audited, read_in_order
+from ..transforms.applying import audited, read_in_order, run_audit, transformed
+from ..transforms.chain import Transform, chain_name
 from ..validate.inputs import check_losses
 from .live import TorchModel
 from .part import as_part
-
-
-def record(
-    request: Request,
-    seed: int,
-    outcome: Outcome,
-    shared: Shared,
-    shipper: Shipper,
-    progress: Progress,
-) -> tuple[Recording, TorchModel]:
-    __tracebackhide__ = True
-    with outcome.stage(Stage.REFERENCE):
-        # These keep the given cases, while the test goes on and may write to its tensors.
-        is_kept = shipper.chain or request.carry or request.part or request.auto_probes is None
-        reference = Reference(request, seed, borrows=not is_kept)
-        outcome.output_names = list(reference.example.compared)
-        shared.identify(reference.fingerprint)
-        steps = _steps(reference, shared, progress)
-    recording = _with_steps(_exported(reference, outcome, shared), reference, steps)
-    with outcome.stage(Stage.REFERENCE):
-        data: tuple[Case, ...] = ()
-        if request.data is not None:
-            data = shared.obtain("data", lambda to: data_cases(reference, recording, to, progress))
-        probing = _Probing(reference, recording, data, shared)
-        # A transform may lower the precision, and is calibrated on what it will then be given.
-        probed = probing.completed(recording, bool(shipper.chain or recording.graph.precision))
-    shared = shared.within(outcome.transform)
-    if shipper.chain:
-        if request.is_transform_optional and recording.graph.precision:
-            raise BackendUnavailable(f"the graph is {recording.graph.precision} already")
-        with outcome.stage(Stage.TRANSFORM):
-            timeout = shipper.worker.timeout
-            probed = shared.obtain("graph", lambda to: shipper.transformed(probed, to, timeout))
-            outcome.graph = probed.graph
-        if not probed.graph.precision:
-            with outcome.stage(Stage.REFERENCE):
-                probed = probing.widened(probed)
-    if request.auto_probes is not None:  # a test with its own assertions chooses its own inputs
-        with outcome.stage(Stage.TRANSFORM if shipper.chain else Stage.VALIDATE):
-            probed = audited(probed, shared.remember("audit", lambda: shipper.audit(probed)))
-    return probed, TorchModel(reference)
-
-
-def _steps(reference: Reference, shared: Shared, progress: Progress) -> Steps:
-    __tracebackhide__ = True
-    if not reference.carry and reference.request.steps is None:
-        return Steps()
-    with reference.eager.state.in_a_series():
-        steps = shared.obtain("steps", lambda folder: take_steps(reference, folder, progress))
-    reference.axes += steps.axes
-    if steps.exported_from:
-        reference.call.exported_with = reference.tensors(steps.exported_from)
-    return steps
-
-
-def _with_steps(recording: Recording, reference: Reference, steps: Steps) -> Recording:
-    example, *probes = recording.cases
-    recording = replace(
-        recording,
-        cases=(example, *steps.cases, *probes),
-        carry=reference.carry,
-        notes=(*recording.notes, *steps.notes),
-    )
-    return as_part(recording, part) if (part := reference.request.part) else recording
-
-
-def _exported(reference: Reference, outcome: Outcome, shared: Shared) -> Recording:
-    __tracebackhide__ = True
-    with outcome.stage(Stage.EXPORT):
-        written = shared.obtain("file", lambda folder: write_graph(reference, folder))
-        outcome.notes += written.notes
-        outcome.export_reused = written.is_reused
-    with outcome.stage(Stage.VALIDATE):
-        graph, repairs = shared.obtain("graph", lambda to: read_in_order(written.path, to))
-        graph = replace(graph, baked_at=written.baked_at, narrowed=dict(written.narrowed))
-        graph = replace(graph, modules=reference.eager.module_classes)
-        outcome.graph, outcome.opset = graph, graph.opset
-        shared.remember("checker", lambda: check_graph(graph))
-        recording = bind(reference, graph)
-        harmless = shared.remember("losses", lambda: check_losses(reference, recording))
-    padding = [LEFT_OUT] if reference.example.undecided else []
-    return replace(
-        recording,
-        notes=(*written.notes, *recording.notes, *harmless, *padding),
-        unchecked=(*written.unchecked, *repairs, *recording.unchecked),
-    )
+from .resources import Resources
 
 
 @dataclass(frozen=True)
-class _Probing:
-    reference: Reference
-    exported: Recording
-    data: tuple[Case, ...]
-    shared: Shared
+class Context:
+    """What a check gets from its test and its run, beside its own arguments."""
 
-    def completed(self, recording: Recording, stays_in_range: bool) -> Recording:
-        exported = self.exported
+    resources: Resources
+    seed: int
+    shared: Shared
+    chain: Sequence[Transform] = ()
+    tolerances: Sequence[Tolerance] = ()
+    progress: Progress = field(default_factory=Progress)
+
+
+def prepare(request: Request, context: Context) -> Prepared:
+    __tracebackhide__ = True
+    work, comparer = _Preparation(request, context), None
+    with work.tracker:
+        recording = work.record()
+        comparer = Comparer(recording, TorchModel(work.reference), context.tolerances)
+    outcome = work.tracker.outcome
+    return Prepared(outcome, comparer, work.graph, work.output_names, context.chain, work.shared)
+
+
+class _Preparation:
+    """Its attributes hold how far the work got, which a failed cell has to show as well."""
+
+    reference: Reference
+
+    def __init__(self, request: Request, context: Context) -> None:
+        self._request, self._context = request, context
+        self.tracker = Tracker()
+        self.shared = context.shared
+        self.graph: Graph | None = None
+        self.output_names: tuple[str, ...] = ()
+
+    def record(self) -> Recording:
+        __tracebackhide__ = True
+        request, chain, stage = self._request, self._context.chain, self.tracker.stage
+        with stage(Stage.REFERENCE):
+            steps = self._run_eagerly()
+        exported = self._with_steps(self._export(), steps)
+        with stage(Stage.REFERENCE):
+            data = self._data(exported)
+            # A transform may lower the precision, and is calibrated on what it will then be given.
+            recording = self._with_probes(exported, data, bool(chain or exported.graph.precision))
+        if chain:
+            recording = self._transform(recording)
+        if chain and not recording.graph.precision:  # so it gets the wider probes after all
+            assert recording.untransformed is not None
+            added = recording.unchecked[len(recording.untransformed.unchecked) :]
+            with stage(Stage.REFERENCE):
+                source = self._with_probes(exported, data, stays_in_range=False)
+            recording = replace(recording, cases=source.cases, untransformed=source)
+            recording = replace(recording, unchecked=(*source.unchecked, *added))
+        if request.auto_probes is None:  # a test with its own assertions chooses its own inputs
+            return recording
+        worker, shared = self._context.resources.pool.for_transforms, self._after_transform
+        with stage(Stage.TRANSFORM if chain else Stage.VALIDATE):
+            return audited(
+                recording, shared.remember("audit", lambda: run_audit(recording, worker))
+            )
+
+    @property
+    def _after_transform(self) -> Shared:
+        return self.shared.within(chain_name(self._context.chain))
+
+    def _run_eagerly(self) -> Steps:
+        __tracebackhide__ = True
+        request, context = self._request, self._context
+        # These keep the given cases, while the test goes on and may write to its tensors.
+        is_kept = context.chain or request.carry or request.part or request.auto_probes is None
+        reference = self.reference = Reference(request, context.seed, borrows=not is_kept)
+        self.output_names = tuple(reference.example.compared)
+        self.shared = self.shared.identified(reference.fingerprint)
+        if not reference.carry and request.steps is None:
+            return Steps()
+        with reference.eager.state.in_a_series():
+            steps = self.shared.obtain(
+                "steps", lambda to: take_steps(reference, to, context.progress)
+            )
+        reference.axes += steps.axes
+        if steps.exported_from:
+            reference.call.exported_with = reference.tensors(steps.exported_from)
+        return steps
+
+    def _export(self) -> Recording:
+        __tracebackhide__ = True
+        reference, shared, tracker = self.reference, self.shared, self.tracker
+        with tracker.stage(Stage.EXPORT):
+            written = shared.obtain("file", lambda folder: write_graph(reference, folder))
+            tracker.add(notes=written.notes, export_reused=written.is_reused)
+        with tracker.stage(Stage.VALIDATE):
+            graph, repairs = shared.obtain("graph", lambda to: read_in_order(written.path, to))
+            graph = replace(graph, baked_at=written.baked_at, narrowed=dict(written.narrowed))
+            graph = self.graph = replace(graph, modules=reference.eager.module_classes)
+            tracker.add(opset=graph.opset)
+            shared.remember("checker", lambda: check_graph(graph))
+            recording = bind(reference, graph)
+            harmless = shared.remember("inputs", lambda: check_losses(reference, recording))
+        padding = [LEFT_OUT] if reference.example.undecided else []
+        return replace(
+            recording,
+            notes=(*written.notes, *recording.notes, *harmless, *padding),
+            unchecked=(*written.unchecked, *repairs, *recording.unchecked),
+        )
+
+    def _with_steps(self, recording: Recording, steps: Steps) -> Recording:
+        example, *probes = recording.cases
+        recording = replace(
+            recording,
+            cases=(example, *steps.cases, *probes),
+            carry=self.reference.carry,
+            notes=(*recording.notes, *steps.notes),
+        )
+        return as_part(recording, part) if (part := self._request.part) else recording
+
+    def _data(self, exported: Recording) -> tuple[Case, ...]:
+        if self._request.data is None:
+            return ()
+        reference, progress = self.reference, self._context.progress
+        return self.shared.obtain("data", lambda to: data_cases(reference, exported, to, progress))
+
+    def _with_probes(
+        self, exported: Recording, data: tuple[Case, ...], stays_in_range: bool
+    ) -> Recording:
         probes = self.shared.remember(
             f"probes {stays_in_range}",
             lambda: find_probes(self.reference, exported, stays_in_range=stays_in_range),
         )
         return replace(
-            recording,
-            cases=(*exported.cases, *self.data, *probes.cases),
-            notes=(*recording.notes, *probes.notes),
-            unchecked=(*recording.unchecked, *probes.unchecked),
+            exported,
+            cases=(*exported.cases, *data, *probes.cases),
+            notes=(*exported.notes, *probes.notes),
+            unchecked=(*exported.unchecked, *probes.unchecked),
         )
 
-    def widened(self, shipped: Recording) -> Recording:
-        """For a transform that turned out to keep the precision."""
-        assert shipped.untransformed is not None
-        source = self.completed(self.exported, stays_in_range=False)
-        added = shipped.unchecked[len(shipped.untransformed.unchecked) :]
-        unchecked = (*source.unchecked, *added)
-        return replace(shipped, cases=source.cases, unchecked=unchecked, untransformed=source)
+    def _transform(self, source: Recording) -> Recording:
+        if self._request.is_transform_optional and source.graph.precision:
+            raise BackendUnavailable(f"the graph is {source.graph.precision} already")
+        chain, resources = self._context.chain, self._context.resources
+        worker, cache = resources.pool.for_transforms, resources.cache
+        with self.tracker.stage(Stage.TRANSFORM):
+            recording = self._after_transform.obtain(
+                "graph", lambda to: transformed(source, chain, to, worker, worker.timeout, cache)
+            )
+        self.graph = recording.graph
+        return recording

@@ -3,74 +3,60 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
 
+from ..compare.cases import Comparer
 from ..compare.outputs import is_float
-from ..core.attribution import fault_of
 from ..core.environment import current_environment, installed_version
 from ..core.files import BadFile
 from ..core.outcome import Outcome
 from ..core.recording import Arrays, LiveModel, Recording
-from ..core.result import Cell, Stage, StageError
+from ..core.result import Stage, StageError
 from ..core.row import Row
 from ..core.text import describe_error
-from ..core.tolerance import Tolerance
-from ..execute.timing import with_eager_time
+from ..execute.backend import Prepared
+from ..execute.timing import eager_time
 from ..recordings.manifest import Answers, Check, Manifest
 from ..recordings.writing import RowWriter
-from ..verdict.judge import Judge
-from . import stages
 from .cells import Cells
-from .plan import Plan, unknown_outputs
+from .plan import Plan
 from .resources import Resources
 
 OWN_ASSERTIONS = "the test has its own assertions, which need its code: run it with pytest"
+# The fields that a stored check has in common with an outcome.
+KEPT_OF_OUTCOME = {field.name for field in fields(Check)} & {
+    field.name for field in fields(Outcome)
+}
 
 
 class Recorder:
-    """Stands between an item and the pipeline. A failure to write changes no cell."""
+    """Writes down one item's prepared checks. A failure to write changes no cell."""
 
     def __init__(self, root: Path, plan: Plan, resources: Resources) -> None:
         self._root, self._plan, self._resources = root, plan, resources
         self._writers: dict[Row, RowWriter] = {}
-        self._tolerances: list[Tolerance] = []
-        self._output_names: set[str] = set()
         self.skipped: str | None = None  # by pytest, and so for every backend
         self.problem: str | None = None
 
-    def check(
-        self,
-        source: stages.Source,
-        tolerances: Sequence[Tolerance],
-        judge: Judge,
-        resources: Resources,
-        outcome: Outcome,
-        *more: Any,
-    ) -> Cell:
-        """As `stages.check`, also for a backend that cannot be asked here."""
-        __tracebackhide__ = True
-        made = None
-        try:
-            with outcome.catching():
-                made = source()
-        except Exception as error:
-            faults = [*outcome.faults, fault_of(error, outcome.reached)]
-            self._keep(judge.row, replace(outcome, faults=faults))
-            raise
-        if made and resources.settings.measures_latency:
-            made = with_eager_time(*made), made[1]
-        self._keep(judge.row, outcome, *made or ())
-        self._tolerances += tolerances
-        self._output_names.update(outcome.output_names)
-        if skip := Cells(self._plan, resources).early_skip(judge.row):
-            return skip
-        return stages.check(
-            partial(stages.given, made), tolerances, judge, resources, outcome, *more
+    def keep(self, row: Row, prepared: Prepared) -> Prepared:
+        """Returns the check with eager torch's time in it, where the run measures latency."""
+        outcome, comparer = prepared.outcome, prepared.comparer
+        if comparer and self._resources.settings.measures_latency:
+            timed = replace(comparer.recording, eager_time=eager_time(comparer))
+            comparer = replace(comparer, recording=timed)
+        check = Check(
+            recording=comparer.recording if comparer else None,
+            answers=tuple(map(_answers, comparer.parts)) if comparer else (),
+            graph=None if comparer else prepared.graph,
+            output_names=prepared.output_names,
+            **{name: getattr(outcome, name) for name in KEPT_OF_OUTCOME},
         )
+        with self._writing():
+            self._writers[row] = RowWriter(self._root)
+            self._writers[row].add(check)
+        return replace(prepared, comparer=comparer)
 
     def begin(self) -> list[str]:
         """What stays should this process die."""
@@ -81,18 +67,18 @@ class Recorder:
 
     def finish(self, cells: Cells, has_finished: bool) -> list[str]:
         """Returns the names of the folders."""
-        plan = self._plan
-        # A replay finds these for itself, in the tolerances of its own backends.
-        repeated = set(unknown_outputs(self._tolerances, self._output_names))
-        faults = tuple(fault for fault in cells.own_faults if fault.message not in repeated)
+        plan, faults = self._plan, tuple(cells.own_faults)
         if own := cells.of_own_assertions:
-            early = [
-                replace(f, has_marker=False) for f in own.faults if _is_before_backend(f.stage)
-            ]
-            outcome = Outcome(exporter=own.exporter, opset=own.opset, faults=early)
-            outcome.reached = early[0].stage if early else outcome.reached
-            outcome.skipped = None if early else OWN_ASSERTIONS
-            self._keep(replace(plan.row, name=own.name, transform=None), outcome)
+            # Only a failure before any backend holds for the backends of a replay too.
+            early = [f for f in own.faults if f.stage.order < Stage.LOAD.order]
+            outcome = Outcome(
+                own.exporter,
+                own.opset,
+                reached=early[0].stage if early else Stage.REFERENCE,
+                faults=tuple(replace(fault, has_marker=False) for fault in early),
+                skipped=None if early else OWN_ASSERTIONS,
+            )
+            self.keep(replace(plan.row, name=own.name, transform=None), Prepared(outcome))
         skipped = self.skipped
         if not (self._writers or faults or skipped):
             skipped = OWN_ASSERTIONS if plan.has_own_assertions else plan.skip_reason
@@ -107,31 +93,6 @@ class Recorder:
                     manifest = replace(manifest, faults=faults, skipped=skipped)
                 names.append(writer.finish(manifest))
         return names
-
-    def _keep(
-        self,
-        row: Row,
-        outcome: Outcome,
-        recording: Recording | None = None,
-        live: LiveModel | None = None,
-    ) -> None:
-        check = Check(
-            recording=recording,
-            answers=_answers(recording, live) if recording and live else (),
-            exporter=outcome.exporter,
-            opset=outcome.opset,
-            export_reused=outcome.export_reused,
-            transform=outcome.transform,
-            output_names=tuple(outcome.output_names),
-            notes=tuple(outcome.notes),
-            reached=outcome.reached,
-            faults=tuple(outcome.faults),
-            skipped=outcome.skipped,
-            graph=None if recording else outcome.graph,
-        )
-        with self._writing():
-            self._writers[row] = RowWriter(self._root)
-            self._writers[row].add(check)
 
     def _manifest(self, row: Row) -> Manifest:
         plan, workers = self._plan, self._resources.pool.workers.values()
@@ -157,13 +118,9 @@ class Recorder:
             self.problem = f"{self._plan.row.key} could not be recorded: {describe_error(error, 1)}"
 
 
-def _is_before_backend(stage: Stage) -> bool:
-    return stage.order < Stage.LOAD.order
-
-
-def _answers(recording: Recording, live: LiveModel) -> tuple[Answers, ...]:
-    earlier = _answers(recording.before, live.before) if recording.before and live.before else ()
-    return (*earlier, Answers(live.is_random, _InFloat64(recording, live)))
+def _answers(part: Comparer) -> Answers:
+    assert part.live is not None
+    return Answers(part.live.is_random, _InFloat64(part.recording, part.live))
 
 
 class _InFloat64(Mapping[str, Arrays]):

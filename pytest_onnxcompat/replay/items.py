@@ -1,29 +1,33 @@
-"""One recorded test on each backend: what `item.py` is to a live one."""
+"""One recorded test on each backend: what `pipeline/item.py` is to a live one."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from ..compare.cases import blamed_on_randomness
-from ..core.attribution import fault_of
 from ..core.files import BadFile
 from ..core.outcome import Outcome
 from ..core.recording import Arrays, Case
-from ..core.result import Cell, Fault, mistake
+from ..core.result import Cell, Fault
 from ..core.row import Row
-from ..core.tolerance import Tolerance
+from ..execute.backend import Prepared
 from ..pipeline import stages
 from ..pipeline.cells import Cells
-from ..pipeline.plan import Plan, Variant, unknown_outputs
+from ..pipeline.plan import Plan, Variant
+from ..pipeline.recorder import KEPT_OF_OUTCOME
 from ..pipeline.resources import Resources
 from ..recordings.manifest import Answers, Check, Manifest
 from ..recordings.reading import OpenRow
 from ..verdict.markers import narrowed
-from .without_code import OTHER_BACKEND, Metrics, WithoutCode
+from .without_code import Metrics, comparer_for, gaps_for
+
+_OTHER_BACKEND = (
+    "the test asks for onnx_backend, so it may do otherwise on each backend, and it was not "
+    "recorded for this one"
+)
 
 
 @dataclass(frozen=True)
@@ -91,21 +95,15 @@ class _Item:
         self._plan = Plan(item.test, variant, *narrowed(manifest.markers, backend))
         self._cells = Cells(self._plan, resources, manifest)
         self._skip = self._cells.early_skip()
-        self._tolerances: list[Tolerance] = []
-        self._output_names: set[str] = set()
 
     def check(
         self, manifest: Manifest, metrics: Metrics, done: dict[tuple[Row, str], Cell]
     ) -> None:
         if self._skip or not manifest.check or manifest.backend not in (None, self._backend):
             return
-        check, key = manifest.check, (manifest.row, self._backend)
-        tolerances = [t for t in self._plan.tolerances if t.is_for(check.transform)]
-        self._tolerances += tolerances
-        self._output_names.update(check.output_names)
-        if key not in done:
-            done[key] = self._cell(manifest.row, check, tolerances, metrics)
-        self._cells.add(done[key])
+        if (key := (manifest.row, self._backend)) not in done:
+            done[key] = self._cell(manifest.row, manifest.check, metrics)
+        self._cells.add_check(done[key], manifest.check.output_names)
 
     def concluded(self, manifests: Sequence[Manifest]) -> Replayed:
         cells = self._cells
@@ -113,10 +111,13 @@ class _Item:
         if self._skip:
             cells.add(self._skip)
         elif not own:
-            cells.add_skip(OTHER_BACKEND)
+            cells.add_skip(_OTHER_BACKEND)
         else:
-            for fault in self._own_faults(own):
+            for fault in (fault for manifest in own for fault in manifest.faults):
                 cells.add_fault(fault)
+            # With rows filtered out, an output that seems unknown may be one of theirs.
+            if sum(manifest.has_finished for manifest in own) == own[0].rows:
+                cells.add_unknown_outputs()
             for manifest in own:
                 if manifest.has_crashed:
                     cells.add(cells.if_crashed())
@@ -124,32 +125,16 @@ class _Item:
                     cells.add_skip(manifest.skipped)
         return Replayed(Row(self._plan.test, transform=self._plan.variant.id).key, cells.all)
 
-    def _own_faults(self, manifests: Sequence[Manifest]) -> Iterator[Fault]:
-        yield from (fault for manifest in manifests for fault in manifest.faults)
-        # With rows filtered out, an output that seems unknown may be one of theirs.
-        if sum(m.has_finished for m in manifests) == manifests[0].rows:
-            for problem in unknown_outputs(self._tolerances, self._output_names):
-                yield mistake(problem).faults[0]
-
-    def _cell(
-        self, row: Row, check: Check, tolerances: Sequence[Tolerance], metrics: Metrics
-    ) -> Cell:
-        outcome = Outcome(exporter=check.exporter, opset=check.opset, transform=check.transform)
-        outcome.skipped, outcome.export_reused = check.skipped, check.export_reused
-        outcome.faults, outcome.notes = [*check.faults], [*check.notes]
-        outcome.graph = check.recording.graph if check.recording else check.graph
-        outcome.output_names, judge = check.output_names, self._cells.judge(row)
-        made, review = None, None
-        with outcome.stage(check.reached):
-            if check.recording:
-                part = WithoutCode(check.recording, tolerances, metrics)
-                made, review = (part.recording, RecordedModel(check.answers)), part.review
-                tolerances, judge = part.tolerances, replace(judge, gaps=part.lenient(judge.gaps))
-        source = partial(stages.given, made)
-        try:
-            return stages.check(source, tolerances, judge, self._resources, outcome, review=review)
-        except BadFile:
-            raise
-        except Exception as error:  # as in pytest, it costs one cell and not the run
-            outcome.faults.append(fault_of(error, outcome.reached))
-            return self._cells.judged(judge, outcome)
+    def _cell(self, row: Row, check: Check, metrics: Metrics) -> Cell:
+        outcome = Outcome(**{name: getattr(check, name) for name in KEPT_OF_OUTCOME})
+        prepared = Prepared(outcome, graph=check.graph)
+        if recording := check.recording:
+            tolerances = self._plan.tolerances_for(check.transform)
+            comparer = comparer_for(recording, RecordedModel(check.answers), tolerances, metrics)
+            prepared = Prepared(outcome, comparer, recording.graph)
+        judge = replace(self._cells.judge(row), gaps=gaps_for(prepared.comparer, self._plan.gaps))
+        cell, executed = stages.check(prepared, judge, self._resources)
+        # A damaged recording ends the run. As in pytest, any other exception costs one cell.
+        if isinstance(executed.outcome.error, BadFile):
+            raise executed.outcome.error
+        return cell

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 
 from ..core.result import (
     EXAMPLE,
-    LATER_CALLS,
     UNCHECKED,
     Cause,
     Cell,
@@ -23,6 +22,7 @@ from ..core.result import (
 )
 from ..core.row import Row
 from ..core.text import one_line, plural, printable, some_of
+from .wording import ONLY_BY_DRIFT
 
 _FULL_FAULTS = 8
 _HEADLINES = {
@@ -154,7 +154,7 @@ def _marker(cell: Cell, fault: Fault) -> str:
     is_of_backend = fault.stage.order >= Stage.LOAD.order
     alike = [other for other in cell.faults if other.stage is fault.stage]
     probes, outputs = ({getattr(f, field) for f in alike} for field in ("probe", "output"))
-    is_one_call = len(probes) == 1 and not fault.is_drift and LATER_CALLS not in fault.message
+    is_one_call = len(probes) == 1 and not fault.is_drift and not fault.repeats
     keywords = {
         "stage": fault.stage.value,
         "cause": fault.cause.value if fault.cause.is_fatal else None,
@@ -178,7 +178,7 @@ def _pattern(fault: Fault) -> str | None:
     if fault.symptom is Symptom.OVERFLOW:
         return "float16 overflow"
     if fault.is_drift:
-        return "only by drift"
+        return ONLY_BY_DRIFT
     if fault.about == UNCHECKED:
         return " ".join(fault.message.split()[:3]).partition("'")[0].strip()
     operator = (fault.operator or "").partition(",")[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -50,10 +51,16 @@ def _cells(document: dict[str, Any]) -> list[Cell]:
             raise ValueError(f"cell {number} names no environment")
         try:
             cell = msgspec.convert({**entry, "environment": environments[index]}, Cell)
-            cells.append(_with_fault(cell))
+            cells.append(_with_fault(replace(cell, faults=tuple(map(_counted, cell.faults)))))
         except ValueError as error:
             raise ValueError(f"cell {number}: {error}") from None
     return cells
+
+
+def _counted(fault: Fault) -> Fault:
+    """Reports from before the field `repeats` have that number only in the message."""
+    found = re.search(r"^and on (\d+) later call", fault.message, re.MULTILINE)
+    return replace(fault, repeats=int(found[1])) if found and not fault.repeats else fault
 
 
 def _with_fault(cell: Cell) -> Cell:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -34,56 +34,57 @@ def read_in_order(path: Path, folder: Path) -> tuple[Graph, tuple[str, ...]]:
     return (read_graph(repaired), (SORTED,)) if repaired else (graph, ())
 
 
-@dataclass(frozen=True)
-class Shipper:
-    worker: Worker
-    chain: Sequence[Transform] = ()
-    cache: EngineCache | None = None
-
-    def transformed(self, source: Recording, folder: Path, timeout: float) -> Recording:
-        real = tuple(case for case in source.cases if case.role is Role.DATA)
-        recording = source
-        repairs: tuple[str, ...] = ()
-        for number, transform in enumerate(self.chain):
-            (own := folder / str(number)).mkdir()
-            feeds = Feeds(replace(recording, cases=(), untransformed=None), real or source.cases)
-            path = recording.graph.path
-            job = partial(apply, transform, path, own / "model.onnx", feeds, self.worker, timeout)
-            reuse_or_apply(self.cache, transform, path, feeds, own, job)
-            try:
-                graph, repairs = read_in_order(own / "model.onnx", own)
-                check_graph(graph := replace(graph, modules=source.graph.modules))
-                recording = bind_transformed(recording, graph)
-            except StageError as error:
-                raise StageError(*(_of(transform, fault) for fault in error.faults)) from None
-            if lost := _lost_inputs(source, recording):
-                message = f"the graph no longer reads its input {some_of(lost)}"
-                raise StageError(_of(transform, Fault(Stage.TRANSFORM, Cause.ERROR, message)))
-        return replace(
-            recording,
-            transform=chain_name(self.chain),
-            untransformed=source,
-            unchecked=(*source.unchecked, *repairs, *self._idle(recording)),
-        )
-
-    def audit(self, recording: Recording, timeout: float | None = None) -> Audit:
-        if not recording.graph.has_float16:
-            return Audit()
+def transformed(
+    source: Recording,
+    chain: Sequence[Transform],
+    folder: Path,
+    worker: Worker,
+    timeout: float,
+    cache: EngineCache | None = None,
+) -> Recording:
+    real = tuple(case for case in source.cases if case.role is Role.DATA)
+    recording = source
+    repairs: tuple[str, ...] = ()
+    for number, transform in enumerate(chain):
+        (own := folder / str(number)).mkdir()
+        feeds = Feeds(replace(recording, cases=(), untransformed=None), real or source.cases)
+        path = recording.graph.path
+        job = partial(apply, transform, path, own / "model.onnx", feeds, worker, timeout)
+        reuse_or_apply(cache, transform, path, feeds, own, job)
         try:
-            return run_isolated(self.worker, partial(audit, recording), timeout)
+            graph, repairs = read_in_order(own / "model.onnx", own)
+            check_graph(graph := replace(graph, modules=source.graph.modules))
+            recording = bind_transformed(recording, graph)
         except StageError as error:
-            why = error.faults[0].message.partition("\n")[0]
-            return Audit(unchecked=(f"the float16 values were not audited for overflow: {why}",))
+            raise StageError(*(_of(transform, fault) for fault in error.faults)) from None
+        if lost := _lost_inputs(source, recording):
+            message = f"the graph no longer reads its input {some_of(lost)}"
+            raise StageError(_of(transform, Fault(Stage.TRANSFORM, Cause.ERROR, message)))
+    return replace(
+        recording,
+        transform=chain_name(chain),
+        untransformed=source,
+        unchecked=(*source.unchecked, *repairs, *_idle(chain, recording)),
+    )
 
-    def _idle(self, recording: Recording) -> list[str]:
-        """A green int8 row must not be the float32 graph over again."""
-        promised = {"fp16": Precision.FLOAT16, "int8": Precision.QUANTISED}
-        names = [transform.name for transform in self.chain if transform.name in promised]
-        if not names or recording.graph.precision:
-            return []
-        return [
-            f"the transform '{names[0]}' found nothing to convert, and left the graph as it was"
-        ]
+
+def run_audit(recording: Recording, worker: Worker, timeout: float | None = None) -> Audit:
+    if not recording.graph.has_float16:
+        return Audit()
+    try:
+        return run_isolated(worker, partial(audit, recording), timeout)
+    except StageError as error:
+        why = error.faults[0].message.partition("\n")[0]
+        return Audit(unchecked=(f"the float16 values were not audited for overflow: {why}",))
+
+
+def _idle(chain: Sequence[Transform], recording: Recording) -> list[str]:
+    """A green int8 row must not be the float32 graph over again."""
+    promised = {"fp16": Precision.FLOAT16, "int8": Precision.QUANTISED}
+    names = [transform.name for transform in chain if transform.name in promised]
+    if not names or recording.graph.precision:
+        return []
+    return [f"the transform '{names[0]}' found nothing to convert, and left the graph as it was"]
 
 
 def audited(recording: Recording, found: Audit) -> Recording:

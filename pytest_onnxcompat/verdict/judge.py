@@ -39,7 +39,7 @@ class Judge:
         cell = self._facts(outcome)
         is_compared = bool(outcome.outputs) and not outcome.skipped
         if self.is_strict and is_compared and not outcome.faults:
-            outcome = replace(outcome, faults=_strict_faults(outcome))
+            outcome = replace(outcome, faults=tuple(_strict_faults(outcome)))
         faults, unexpected, reasons = self._sorted_faults(outcome)
         idle = self._idle_gaps(outcome)
         mended = [gap for gap in idle if gap.strict and _is_disproved(gap, outcome)]
@@ -162,9 +162,9 @@ class Judge:
             name=self.row.name,
             notes=tuple(dict.fromkeys(outcome.notes)),
             unchecked=tuple(dict.fromkeys(outcome.unchecked)),
-            outputs=tuple(outcome.outputs),
+            outputs=outcome.outputs,
             transform=outcome.transform or self.row.transform,
-            metrics=tuple(outcome.metrics),
+            metrics=outcome.metrics,
             seconds={stage: round(spent, 4) for stage, spent in outcome.seconds.items()},
             latency=outcome.latency,
         )

@@ -31,7 +31,7 @@ def off_by(kind, offset):
 def test_votes(check, monkeypatch, failing, voters, party, evidence):
     monkeypatch.setattr("pytest_onnxcompat.diagnose.diagnosis._leave", lambda *_: None)
     with open_resources({"failing": failing}) as resources:
-        witnesses = {name: Worker(voter, 60) for name, voter in zip("ab", voters, strict=False)}
+        witnesses = {n: Worker(voter, 60, name=n) for n, voter in zip("ab", voters, strict=False)}
         resources.pool.witnesses = witnesses
         options = {"exporter": TS, "backend": "failing", "resources": resources}
         found = check(torch.sin, torch.rand(3), auto_probes=False, **options).diagnosis

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from pytest_onnxcompat.compare.cases import Comparer
 from pytest_onnxcompat.core.machine import describe_machine
 from pytest_onnxcompat.core.outcome import Outcome
 from pytest_onnxcompat.core.recording import Case, EagerTime, Recording
@@ -63,6 +64,6 @@ def test_timing_leaves_the_model_and_its_inputs_as_they_were(check):
 def test_recorded_eager_time_is_shown_only_on_a_like_machine(is_from_here, shown):
     eager = EagerTime(7, describe_machine() if is_from_here else "another")
     recording = Recording(None, {}, {}, (Case("example", {}),), eager_time=eager)
-    session, outcome = mock.Mock(time=lambda feed: Latency(1, 2)), Outcome()
-    time_example(session, recording, None, outcome)
+    session = mock.Mock(time=lambda feed: Latency(1, 2))
+    outcome = time_example(session, Comparer(recording), Outcome())
     assert outcome.latency == Latency(1, 2, shown, machine=describe_machine())

@@ -18,7 +18,7 @@ def test_each_exception_is_put_down_to_its_owner(project):
 
         @pytest.fixture
         def bug(monkeypatch):
-            monkeypatch.setattr("pytest_onnxcompat.execute.calls.misfit", None)
+            monkeypatch.setattr("pytest_onnxcompat.execute.backend.misfit", None)
 
         def test_assert(onnx_export, onnx_backend):
             run = onnx_backend.load(onnx_export(torch.neg, X, exporter="torchscript"))

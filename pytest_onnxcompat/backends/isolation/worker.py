@@ -43,7 +43,10 @@ _PYTHON_STACK = re.compile(r"^(Fatal Python error|Stack \(most recent).*", re.DO
 
 
 class Worker:
-    def __init__(self, backend: Backend, timeout: float, cache: EngineCache | None = None) -> None:
+    def __init__(
+        self, backend: Backend, timeout: float, cache: EngineCache | None = None, name: str = ""
+    ) -> None:
+        self.name = name
         self.cache = cache
         self.backend = backend
         self.timeout = timeout

@@ -4,21 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import json
+import shutil
+import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from ..backends.isolation.worker import Worker
-from ..core.recording import Precision
-from ..core.result import Symptom
+from ..compare.cases import Comparer
+from ..core.recording import Precision, Recording
+from ..core.result import BackendUnavailable, StageError, Symptom
 from ..core.text import plural
 from ..core.tolerance import tolerance_for
-from .failed_check import FailedCheck, has_run
+from ..transforms.applying import audited, run_audit, transformed
+from ..transforms.builtin import BUILT_IN, MayMiss
+from ..transforms.chain import Transform
+from .failed_check import FailedCheck
 from .layers import layer_errors
 from .runner import OutOfTime, Runner
 
 _RANKED = 3
+_Transformed = tuple[Recording, Sequence[str]] | None  # with the nodes that still overflow
 
 
-class WayOut:
+class Float32Search:
+    """Looks for the fewest nodes that, kept in float32, let the check pass."""
+
     def __init__(
         self, failed: FailedCheck, runner: Runner, witness: Worker, update: Callable[..., None]
     ) -> None:
@@ -27,16 +38,19 @@ class WayOut:
         self._workers = [failed.worker, witness]
         self._is_overflow = failed.fault.symptom is Symptom.OVERFLOW
         self._notes: list[str] = []
+        takers = (BUILT_IN["fp16"], BUILT_IN["int8"])  # of keep=
+        self._lowering = next((t for t in failed.prepared.chain if t.function in takers), None)
+        self._last: tuple[list[str], _Transformed] | None = None
 
     def search(self, notes: Sequence[str]) -> None:
         """Keep ever more of the worst nodes until that mends it, then let go of what it can."""
         failed, self._notes = self._failed, list(notes)
-        needed = self._overflowing() if self._is_overflow and failed.rechecks.can_keep else []
+        needed = self._overflowing() if self._is_overflow and self._lowering else []
         is_mended = bool(needed) and self._try(needed)
         ranked = [node for node in self._rank() if node not in needed]
         tolerance = tolerance_for(failed.fault.output or "", failed.tolerances)
         has_goal = tolerance or failed.recording.graph.precision is not Precision.QUANTISED
-        if is_mended or not has_goal or not failed.rechecks.can_keep:
+        if is_mended or not has_goal or not self._lowering:
             return
         count = 0
         while count < len(ranked):
@@ -66,7 +80,7 @@ class WayOut:
         kept: list[str] = []
         while True:
             self._runner.step("following the overflow")
-            shipped = self._failed.rechecks.keeping(kept, self._runner)
+            shipped = self._keeping(kept)
             more = [node for node in shipped[1] if node not in kept] if shipped else []
             if not more:
                 return kept
@@ -83,23 +97,57 @@ class WayOut:
 
     def _try(self, kept: list[str]) -> bool:
         """Offers the set, if the whole check passes with it."""
-        rechecks = self._failed.rechecks
+        failed = self._failed
         self._runner.step(f"trying with {plural(len(kept), 'node')} kept in float32")
-        shipped = rechecks.keeping(kept, self._runner)
+        shipped = self._keeping(kept)
         if shipped is None or shipped[0].faults or not shipped[0].graph.precision:
             return False
+        comparer = Comparer(shipped[0], failed.live, failed.tolerances)
         for worker in self._workers:
-            outcome = rechecks.run(shipped[0], self._failed.tolerances, worker, self._runner)
-            if not has_run(outcome):
+            if not (again := self._runner.check_again(comparer, worker)):
                 continue
-            if not outcome.faults:
-                place = "" if worker is self._failed.worker else " on onnxruntime"
-                part = self._failed.recording.part
-                mend = (
-                    f"with {plural(len(kept), 'node')} kept in float32, "
-                    f"{f'the {part} graph' if part else 'it'} passes{place}:\n"
-                    f"transform={json.dumps(rechecks.argument(kept), ensure_ascii=False)}"
-                )
-                self._update(keep=tuple(kept), notes=(*self._notes, mend))
-            return not outcome.faults
+            if not again.outcome.faults:
+                self._offer(kept, "" if worker is failed.worker else " on onnxruntime")
+            return not again.outcome.faults
         return False
+
+    def _offer(self, kept: list[str], place: str) -> None:
+        part = self._failed.recording.part
+        steps = [{t.name: dict(t.options)} if t.options else t.name for t in self._chain(kept)]
+        argument = json.dumps(steps if steps[1:] else steps[0], ensure_ascii=False)
+        mend = (
+            f"with {plural(len(kept), 'node')} kept in float32, "
+            f"{f'the {part} graph' if part else 'it'} passes{place}:\ntransform={argument}"
+        )
+        self._update(keep=tuple(kept), notes=(*self._notes, mend))
+
+    def _keeping(self, kept: list[str]) -> _Transformed:
+        """The graph transformed again with these nodes in float32. None if that fails."""
+        if self._last and self._last[0] == kept:
+            return self._last[1]
+        runner, recording, worker = (
+            self._runner,
+            self._failed.recording,
+            self._failed.pool.for_transforms,
+        )
+        for earlier in runner.folder.glob("kept-*"):  # the disk need hold only one graph at a time
+            shutil.rmtree(earlier, ignore_errors=True)
+        folder, shipped = Path(tempfile.mkdtemp(prefix="kept-", dir=runner.folder)), None
+        with contextlib.suppress(StageError, BackendUnavailable):
+            if kept and (source := recording.untransformed):
+                recording = transformed(
+                    source, self._chain(kept), folder, worker, runner.seconds_left
+                )
+            found = run_audit(recording, worker, runner.seconds_left)
+            shipped = audited(recording, found), found.keep
+        runner.step("transforming again")
+        self._last = kept, shipped
+        return shipped
+
+    def _chain(self, kept: Sequence[str]) -> list[Transform]:
+        return [
+            replace(t, options={"keep": [*map(MayMiss, t.options.get("keep", ())), *kept]})
+            if t is self._lowering
+            else t
+            for t in self._failed.prepared.chain
+        ]

@@ -1,0 +1,110 @@
+"""The stage `execute`: a prepared check is loaded, compiled, run and compared on one backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..backends.isolation.worker import Session, Worker
+from ..cache.shared import Shared
+from ..compare.cases import Comparer
+from ..core.outcome import Outcome, Tracker
+from ..core.progress import Progress
+from ..core.recording import Array, Graph, Recording
+from ..core.result import Stage, StageError, TensorInfo
+from ..graph.validate import misfit
+from ..transforms.chain import Transform
+from ..verdict.judge import Judge
+from .calls import Calls
+from .carried import Carried
+from .timing import time_example
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A check as it stands when its backend's turn comes."""
+
+    outcome: Outcome
+    comparer: Comparer | None = None  # holds the recording. None if the check ended before that
+    graph: Graph | None = None  # the last that was read, even if it is invalid
+    output_names: tuple[str, ...] = ()  # of the model, as they are compared
+    chain: Sequence[Transform] = ()
+    shared: Shared | None = None
+
+
+@dataclass(frozen=True)
+class Executed:
+    outcome: Outcome  # of the whole check so far
+    # For a diagnosis: what the runtime printed, and what it returned for each failing case.
+    log: str = ""
+    wrong_outputs: Mapping[str | None, Sequence[Array]] = field(default_factory=dict)
+    is_undecided: bool = False  # whether a mismatch was seen that cannot be held against it
+
+
+def execute(
+    prepared: Prepared,
+    worker: Worker,
+    judge: Judge | None = None,
+    progress: Progress | None = None,
+    *,
+    is_timed: bool = False,
+    timeout: Callable[[], float] | None = None,
+) -> Executed:
+    """The judge tells which crashes are known gaps, after which the other cases still run.
+
+    `timeout` is for a trial with a budget of its own, whose engines are not worth caching.
+    """
+    __tracebackhide__ = True
+    comparer, session, carried = prepared.comparer, None, Carried()
+    wrong_outputs: dict[str | None, Sequence[Array]] = {}
+    is_undecided = False
+    with Tracker(prepared.outcome + recorded_facts(comparer)) as tracker:
+        tracker.add(runtime=(runtime := worker.runtime()))  # it has been starting meanwhile
+        if comparer is None or tracker.outcome.faults:
+            return Executed(tracker.outcome)
+        for part in comparer.parts:  # one, unless the model is several graphs
+            with Session(worker, part.recording.graph.path, timeout, cached=not timeout) as session:
+                parsed = build(session, part.recording, tracker)
+                if runtime.cannot_run:
+                    tracker.add(faults=part.compare_types(parsed))
+                    continue
+                calls = Calls(session, part, tracker, carried, judge)
+                calls.make_all(progress or Progress())
+                wrong_outputs |= calls.wrong_outputs
+                is_undecided |= bool(calls.set_aside and calls.set_aside.faults)
+                if is_timed:
+                    tracker.outcome += time_example(session, part, tracker.outcome, prepared.shared)
+        tracker.outcome += carried.findings(comparer.recording)
+    return Executed(tracker.outcome, session.log if session else "", wrong_outputs, is_undecided)
+
+
+def recorded_facts(comparer: Comparer | None) -> Outcome:
+    """What was found before any backend, and holds for them all."""
+    found = Outcome()
+    for part in comparer.recording.parts if comparer else ():
+        found += Outcome(
+            notes=part.notes,
+            unchecked=part.unchecked,
+            faults=tuple(fault.in_part(part.part) for fault in part.faults),
+            metrics=part.metrics,
+            origins={case.name: case.origin for case in part.cases if case.origin},
+        )
+    return found
+
+
+def build(session: Session, recording: Recording, tracker: Tracker) -> Sequence[TensorInfo]:
+    """Returns the graph's inputs and outputs as the runtime understood them, if it can tell."""
+    graph = recording.graph
+    declared = {info.name: info.dtype for info in (*graph.inputs, *graph.outputs)}
+    try:
+        with tracker.stage(Stage.LOAD):
+            parsed = session.load()
+        for info in parsed:
+            if (wanted := declared.get(info.name)) not in (None, info.dtype):
+                note = f"the runtime silently changed '{info.name}' from {wanted} to {info.dtype}"
+                tracker.add(notes=(note,))
+        with tracker.stage(Stage.COMPILE):
+            session.compile([feed for feed in recording.feeds() if not misfit(graph, feed)])
+    except StageError as error:
+        raise StageError(*(fault.in_part(recording.part) for fault in error.faults)) from None
+    return parsed
