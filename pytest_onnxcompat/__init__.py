@@ -8,15 +8,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .backends.base import Backend
-    from .backends.ort import OrtBackend
-    from .backends.tensorrt.backend import TrtBackend
-    from .backends.tvm import TvmBackend
-    from .core.result import BackendUnavailable, Cell, Runtime
-    from .model.arguments.call import Inputs
-    from .pipeline.own_assertions import ExportedModel
+    from .backends.base import Backend as Backend
+    from .backends.ort import OrtBackend as OrtBackend
+    from .backends.tensorrt.backend import TrtBackend as TrtBackend
+    from .backends.tvm import TvmBackend as TvmBackend
+    from .core.result import BackendUnavailable as BackendUnavailable
+    from .core.result import Cell as Cell
+    from .core.result import Runtime as Runtime
+    from .model.arguments.call import Inputs as Inputs
+    from .pipeline.own_assertions import ExportedModel as ExportedModel
 
-_HOMES = {
+_MODULES = {
     "Backend": ".backends.base",
     "BackendUnavailable": ".core.result",
     "Cell": ".core.result",
@@ -27,21 +29,10 @@ _HOMES = {
     "TrtBackend": ".backends.tensorrt.backend",
     "TvmBackend": ".backends.tvm",
 }
-
-__all__ = [
-    "Backend",
-    "BackendUnavailable",
-    "Cell",
-    "ExportedModel",
-    "Inputs",
-    "OrtBackend",
-    "Runtime",
-    "TrtBackend",
-    "TvmBackend",
-]
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    return getattr(import_module(_MODULES[name], __name__), name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ..cache.disk import EngineCache
 from ..core.settings import Settings
@@ -18,11 +18,22 @@ def builtin_backends() -> dict[str, Backend]:
     return {"ort": OrtBackend(), "trt": TrtBackend(), "tvm": TvmBackend()}
 
 
+def expand_all(names: Iterable[str], backends: Mapping[str, Backend]) -> tuple[str, ...]:
+    """Replace "all" with the installed backends, or with "ort", which then says what is missing."""
+    expanded = []
+    for name in names:
+        if name == "all":
+            expanded += [n for n, backend in backends.items() if backend.is_installed()] or ["ort"]
+        else:
+            expanded.append(name)
+    return tuple(dict.fromkeys(expanded))
+
+
 class WorkerPool:
     def __init__(
         self, backends: Mapping[str, Backend], settings: Settings, cache: EngineCache | None = None
     ) -> None:
-        self._names, timeout = settings.backends, settings.timeout
+        self._names, timeout = expand_all(settings.backends, backends), settings.timeout
         self.workers = {name: Worker(backend, timeout, cache) for name, backend in backends.items()}
         #: For second opinions and intermediate values, the most literal first.
         self.witnesses = {
@@ -37,7 +48,7 @@ class WorkerPool:
         return {
             name: worker
             for name, worker in self.workers.items()
-            if (name in self._names or "all" in self._names) and worker.backend.is_installed()
+            if name in self._names and worker.backend.is_installed()
         }
 
     def retire(self) -> None:

@@ -7,8 +7,7 @@ import contextlib
 import io
 import signal
 import sys
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
@@ -17,6 +16,7 @@ from ..core.exhaustion import exhaustion
 from ..core.files import BadFile
 from ..core.result import StageError
 from ..core.settings import Settings
+from ..core.termination import handle_sigterm
 from ..core.text import describe_error, one_line
 
 
@@ -34,8 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = _parser().parse_args(arguments)
         module, function = options.handler
-        with _sigterm_interrupts():
-            status: int = getattr(import_module(module, __name__), function)(options)
+        with contextlib.ExitStack() as cleanup:
+            handle_sigterm(_terminate, cleanup)
+            return int(getattr(import_module(module, __name__), function)(options))
     except (BadInput, BadFile, StageError) as error:
         print(f"onnxcompat: {one_line(str(error))}", file=sys.stderr)
         return 2
@@ -49,26 +50,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"onnxcompat: {shortage} ({one_line(describe_error(error, 1))})", file=sys.stderr)
         return 2
-    return status
 
 
-@contextlib.contextmanager
-def _sigterm_interrupts() -> Iterator[None]:
-    """It is how CI ends a job, and would leave no time to tidy up."""
-
-    def interrupt(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one must not break that off
-        raise _Terminated
-
-    is_free = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    if not is_free or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGTERM, interrupt)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+def _terminate() -> NoReturn:
+    raise _Terminated
 
 
 class _Parser(argparse.ArgumentParser):

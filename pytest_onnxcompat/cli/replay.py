@@ -7,19 +7,17 @@ import queue
 import shutil
 import tempfile
 from argparse import Namespace
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..backends.base import Backend
 from ..backends.gpu import NoGpu, visible_gpus
 from ..cache.disk import EngineCache
-from ..core.files import BadFile, check_writable, write_atomically
+from ..core.files import check_writable, write_atomically
 from ..core.machine import machine_share
 from ..core.progress import Progress
 from ..core.result import Cell
 from ..core.row import Row
-from ..core.settings import Settings
 from ..core.text import natural_order, plural
 from ..pipeline.resources import Resources
 from ..recordings.reading import OpenRow, StoredRow, find_rows, open_row
@@ -30,7 +28,7 @@ from ..report.junit import to_junit
 from ..report.merge import gathered, has_no_backend
 from ..report.terminal import wrapped
 from ..verdict import upkeep
-from ..verdict.baseline import Baseline, read_baseline
+from ..verdict.baseline import Baseline, Key
 from . import BadInput
 from .running import load_metric, publish, read_settings, show_progress
 from .selection import report_unmet, select_backends
@@ -47,19 +45,26 @@ def replay(options: Namespace) -> int:
     if options.junitxml:
         check_writable(options.junitxml)
         options.junitxml.unlink(missing_ok=True)
-    rows, whole_files = _found(options.folders)
-    tests = _chosen(rows, options.k, options.shard)
+    rows, whole_files = _recorded_rows(options.folders)
+    tests = _selected_tests(rows, options.k, options.shard)
     with contextlib.ExitStack() as cleanup:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxcompat-")))
         cache = EngineCache(options.cache.absolute()) if options.cache else None
         count = min(_worker_count(options.workers), len(tests))
-        lanes = cleanup.enter_context(_lanes(count, settings, selection.known, baseline, cache))
+        slots = []  # each runs one test at a time, in backend processes that see one GPU
+        for index in range(count):
+            if count > 1:  # a pool's processes get the share that is in force when it is made
+                cleanup.enter_context(machine_share(index, count))
+            slots.append(Resources(settings, selection.known, show_progress, baseline, cache))
+            cleanup.callback(slots[-1].close)
+            for worker in slots[-1].pool.selected.values():
+                worker.launch()  # it starts while the files are verified
         opened = [
             [open_row(row, scratch / str(number) / str(n)) for n, row in enumerate(test)]
             for number, test in enumerate(tests)
         ]
         items, progress = list[Replayed](), Progress(show_progress, "replay")
-        replayed = cleanup.enter_context(contextlib.closing(_replayed(opened, lanes, metrics)))
+        replayed = cleanup.enter_context(contextlib.closing(_replayed(opened, slots, metrics)))
         for number, of_test in enumerate(replayed, 1):
             items += of_test
             progress.show(f"{number} of {plural(len(tests), 'test')} done")
@@ -69,7 +74,9 @@ def replay(options: Namespace) -> int:
     is_whole = not options.k and not options.shard
     remarks = append_step_summary(cells) + ([] if tests else ["this shard has no tests"])
     publish(cells, options.report, verbose=options.verbose)
-    remarks += _settle_baseline(settings, baseline, cells, rows, whole_files if is_whole else ())
+    gone = _gone(baseline, cells, rows, whole_files if is_whole else ())
+    rewrite = options.baseline if options.baseline_update else None
+    remarks += upkeep.conclude(baseline, cells, gone, rewrite)
     for remark in remarks:
         print(*wrapped(remark, shutil.get_terminal_size().columns), sep="\n")
     if (tests and report_unmet(cells, settings.required)) or any(c.status.is_red for c in cells):
@@ -81,7 +88,7 @@ def replay(options: Namespace) -> int:
     return 0
 
 
-def _found(folders: Sequence[Path]) -> tuple[list[StoredRow], set[str]]:
+def _recorded_rows(folders: Sequence[Path]) -> tuple[list[StoredRow], set[str]]:
     """The rows, and the test files that have no others."""
     rows: dict[object, StoredRow] = {}
     whole_files: set[str] = set()
@@ -98,7 +105,7 @@ def _found(folders: Sequence[Path]) -> tuple[list[StoredRow], set[str]]:
     return list(rows.values()), whole_files
 
 
-def _chosen(
+def _selected_tests(
     rows: Sequence[StoredRow], words: Sequence[str], shard: tuple[int, int] | None
 ) -> list[list[StoredRow]]:
     """By test."""
@@ -123,93 +130,58 @@ def _worker_count(text: str) -> int:
     return int(text)
 
 
-@contextlib.contextmanager
-def _lanes(
-    count: int,
-    settings: Settings,
-    backends: Mapping[str, Backend],
-    baseline: Baseline,
-    cache: EngineCache | None,
-) -> Iterator[list[Resources]]:
-    """Each has backend processes of its own, which see one GPU."""
-    with contextlib.ExitStack() as cleanup:
-        lanes = []
-        for index in range(count):
-            if count > 1:  # a backend's process gets the share that holds when its pool is made
-                cleanup.enter_context(machine_share(index, count))
-            lanes.append(Resources(settings, backends, show_progress, baseline, cache))
-            cleanup.callback(lanes[-1].close)
-            for worker in lanes[-1].pool.selected.values():
-                worker.launch()  # it starts while the files are verified
-        yield lanes
-
-
 def _replayed(
-    tests: Sequence[Sequence[OpenRow]], lanes: Sequence[Resources], metrics: Metrics
+    tests: Sequence[Sequence[OpenRow]], slots: Sequence[Resources], metrics: Metrics
 ) -> Generator[list[Replayed]]:
-    if len(lanes) < 2:
-        yield from (replay_test(rows, lanes[0], metrics) for rows in tests)
+    if len(slots) < 2:
+        yield from (replay_test(rows, slots[0], metrics) for rows in tests)
         return
     free: queue.SimpleQueue[Resources] = queue.SimpleQueue()
-    for lane in lanes:
-        free.put(lane)
+    for slot in slots:
+        free.put(slot)
 
-    def on_free_lane(rows: Sequence[OpenRow]) -> list[Replayed]:
-        lane = free.get()
+    def on_free_slot(rows: Sequence[OpenRow]) -> list[Replayed]:
+        slot = free.get()
         try:
-            return replay_test(rows, lane, metrics)
+            return replay_test(rows, slot, metrics)
         finally:
-            free.put(lane)
+            free.put(slot)
 
     # Threads will do, since the work is done in the backends' processes.
-    with ThreadPoolExecutor(len(lanes)) as threads:
+    with ThreadPoolExecutor(len(slots)) as threads:
         try:
-            yield from threads.map(on_free_lane, tests)
+            yield from threads.map(on_free_slot, tests)
         except BaseException:  # the threads do not see it, and would wait for their builds
             threads.shutdown(wait=False, cancel_futures=True)
-            for lane in lanes:
-                lane.pool.retire()
+            for slot in slots:
+                slot.pool.retire()
             raise
 
 
 def _baseline(options: Namespace) -> Baseline:
-    if (path := options.baseline) is None:
-        if options.baseline_update:
-            raise BadInput("--baseline-update needs --baseline=PATH")
-        return Baseline()
-    for report in filter(None, [*options.report, options.junitxml]):
-        if report.resolve() == path.resolve():
-            raise BadInput(f"{report} is the baseline, and a report would overwrite it")
+    upkeep.check_not_overwritten(options.baseline, [*options.report, options.junitxml])
     if options.baseline_update:
-        check_writable(path)
-    elif not path.exists():
-        raise BadFile(f"there is no baseline {path}: create it with --baseline-update")
-    return read_baseline(path) if path.exists() else Baseline()
+        if options.baseline is None:
+            raise BadInput("--baseline-update needs --baseline=PATH")
+        check_writable(options.baseline)
+    return upkeep.load(options.baseline, options.baseline_update, "--baseline-update")
 
 
-def _settle_baseline(
-    settings: Settings,
+def _gone(
     baseline: Baseline,
     cells: Sequence[Cell],
     rows: Sequence[StoredRow],
     whole_files: Collection[str],
-) -> list[str]:
-    if settings.baseline is None:
-        return []
+) -> list[Key]:
+    """The baseline's entries whose check no longer exists in a file that was recorded in full."""
     manifests = [row.manifest for row in rows]
     # A test that knows its backend may make other checks on one that it was not recorded for.
     open_tests = {m.item.test for m in manifests if m.backend or not m.has_finished}
     finished = {manifest.item.test for manifest in manifests} - open_tests
     present = {manifest.row.plain_key for manifest in manifests}
-    gone = [
+    return [
         key
         for key in upkeep.absent(baseline, cells, finished)
         if (row := Row.from_key(key[0], transform=baseline.entries[key].transform))
         if row.file in whole_files and row.plain_key not in present
-    ]
-    if not settings.updates_baseline:
-        return [*upkeep.remarks(baseline, cells, gone)]
-    return [
-        *upkeep.remarks(baseline, cells),
-        *upkeep.update(settings.baseline, baseline, cells, gone),
     ]

@@ -18,10 +18,7 @@ from . import BadInput
 
 
 def merge(options: Namespace) -> int:
-    try:
-        cells = merging.merge({str(path): read_report(path) for path in options.reports})
-    except merging.Conflict as conflict:
-        raise BadInput(f"the reports disagree, so nothing was written: {conflict}") from None
+    cells = merging.merge({str(path): read_report(path) for path in options.reports})
     return _write(cells, options.output)
 
 
@@ -35,8 +32,8 @@ def diff(options: Namespace) -> int:
         raise BadInput(f"--max-slowdown takes a factor of 1 or more, such as 1.5, not {limit:g}")
     old, new = read_report(options.old), read_report(options.new)
     difference = diffing.diff(old, new, limit)
-    print(*difference.lines(), sep="\n")
-    if difference.regressions:
+    print(*diffing.diff_lines(difference), sep="\n")
+    if difference[diffing.Section.REGRESSIONS]:
         return 1
     if limit and not any(cell.latency for cell in new):
         raise BadInput(f"{options.new} has no times: make it with --onnx-benchmark or --benchmark")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import runpy
 import sys
 from argparse import Namespace
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.result import Cell, Party
-from ..core.settings import Settings, diagnose_seconds
+from ..core.settings import Settings, diagnose_seconds, positive_seconds
 from ..core.text import describe_error, one_line
 from ..report.account import account
 from ..report.formats import write_report
@@ -21,18 +20,17 @@ from .selection import Selection
 
 
 def read_settings(options: Namespace, selection: Selection) -> Settings:
-    if not 0 < options.timeout < math.inf:
-        raise BadInput(f"--timeout must be a positive number, not {options.timeout:g}")
     try:
-        seconds = diagnose_seconds(options.diagnose)
+        timeout = positive_seconds("--timeout", options.timeout)
+        seconds = diagnose_seconds("--diagnose", options.diagnose)
     except ValueError as error:
-        raise BadInput(f"--diagnose {error}") from None
+        raise BadInput(str(error)) from None
     return Settings(
         backends=selection.names,
         required=selection.required,
         measures_latency=options.benchmark,
         is_strict=options.strict,
-        timeout=options.timeout,
+        timeout=timeout,
         diagnose_seconds=seconds,
         artifacts=options.artifacts or Settings().artifacts,
         wants_artifacts=options.artifacts is not None,

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ..backends.base import Backend
+from ..backends.pool import expand_all
 from ..backends.registry import Registry
 from ..core.result import Cell
 from ..core.text import describe_error, one_line, unknown_name
@@ -63,10 +64,7 @@ def _names(text: str, known: Mapping[str, Backend]) -> tuple[str, ...]:
     for name in names or [""]:
         if name not in (*known, "all"):
             raise BadInput(unknown_name("backend", name, [*known, "all"]))
-    if "all" in names:
-        # With none installed, the default is there to say what is missing.
-        names += [name for name, backend in known.items() if backend.is_installed()] or ["ort"]
-    return tuple(name for name in dict.fromkeys(names) if name != "all")
+    return expand_all(sorted(names, key=lambda name: name == "all"), known)  # named ones first
 
 
 def _imported(file: Path, name: str) -> ModuleType:

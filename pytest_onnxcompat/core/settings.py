@@ -27,9 +27,15 @@ class Settings(NamedTuple):
     record: Path | None = None
 
 
-def diagnose_seconds(text: str) -> float:
+def diagnose_seconds(flag: str, text: str) -> float:
     if text in ("auto", "off"):
         return Settings().diagnose_seconds if text == "auto" else 0
     if not text.replace(".", "", 1).isdecimal():
-        raise ValueError(f"takes auto, off or a number of seconds, not {text!r}")
+        raise ValueError(f"{flag} takes auto, off or a number of seconds, not {text!r}")
     return float(text)
+
+
+def positive_seconds(flag: str, seconds: float) -> float:
+    if not 0 < seconds < float("inf"):
+        raise ValueError(f"{flag} must be a positive number, not {seconds:g}")
+    return seconds

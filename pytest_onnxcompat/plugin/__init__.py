@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from functools import partial
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import pytest
@@ -15,8 +15,8 @@ from .fixtures import (  # noqa: F401 (pytest finds fixtures by their presence h
     onnx_compat,
     onnx_export,
 )
-from .keys import CELLS, CELLS_IF_CRASHED, FIXTURES, SETTINGS, VARIANT
-from .termination import WORKER_PID, release_sigterm, take_sigterm
+from .keys import CELLS, CELLS_IF_CRASHED, FIXTURES, LAST_CLEANUP, SETTINGS, VARIANT, WORKER_PID
+from .termination import take_sigterm
 
 if TYPE_CHECKING:
     from .collection import Collection
@@ -34,15 +34,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    options.add_markers(config)
+    for marker in options.MARKERS:
+        config.addinivalue_line("markers", marker)
     config.stash[SETTINGS] = options.read_settings(config)
-    config.add_cleanup(partial(release_sigterm, config))  # added early, so it follows our tidying
+    config.stash[LAST_CLEANUP] = cleanup = ExitStack()
+    config.add_cleanup(cleanup.close)  # pytest runs cleanups in reverse order
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist starts its workers
 def pytest_sessionstart(session: pytest.Session) -> None:
     if not hasattr(session.config, "workerinput"):
-        session.config.pluginmanager.register(_Listener(session), "onnxcompat-listener")
+        session.config.pluginmanager.register(_SummaryLoader(session), "onnxcompat-listener")
 
 
 # A wrapper, so that the backend is the last parameter and a test's backends run back to back.
@@ -60,7 +62,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, object, 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     ours = [item for item in items if _is_ours(item)]
     if ours or config.getoption("onnx_backends") or config.getoption("onnx_require"):
-        _collection(config).adopt(ours)
+        _collection(config).plan_items(ours)
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
@@ -91,28 +93,27 @@ def _collection(config: pytest.Config) -> Collection:
     return config.stash[_COLLECTION]
 
 
-class _Listener:
-    """Brings in the summary when a first cell arrives, or at once if the options call for it."""
+class _SummaryLoader:
+    """Imports the summary when the first cell arrives, or at once if an option needs it."""
 
     def __init__(self, session: pytest.Session) -> None:
         self._session = session
-        self._config = config = session.config
         self._summary: Summary | None = None
-        settings = config.stash[SETTINGS]
+        settings = session.config.stash[SETTINGS]
         if settings.reports or settings.required or settings.baseline or settings.record:
-            self._start()
+            self._load()
             take_sigterm(session)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._summary or hasattr(report, CELLS) or hasattr(report, CELLS_IF_CRASHED):
-            self._start().add(report)
-        if hasattr(report, WORKER_PID):  # xdist's controller collects nothing, and learns it here
+            self._load().add(report)
+        if hasattr(report, WORKER_PID):  # xdist's controller collects no tests, and learns it here
             take_sigterm(self._session, report)
 
-    def _start(self) -> Summary:
+    def _load(self) -> Summary:
         if self._summary is None:
             from .summary import Summary
 
-            self._summary = Summary(self._config)
-            self._config.pluginmanager.register(self._summary, "onnxcompat-summary")
+            self._summary = Summary(self._session)
+            self._session.config.pluginmanager.register(self._summary, "onnxcompat-summary")
         return self._summary

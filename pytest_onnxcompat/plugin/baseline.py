@@ -14,13 +14,7 @@ from ..core.result import Cell
 from ..core.row import Row
 from ..core.text import one_line
 from ..verdict import upkeep
-from ..verdict.baseline import (
-    Baseline,
-    Key,
-    baseline_text,
-    parse_baseline,
-    read_baseline,
-)
+from ..verdict.baseline import Baseline, Key, baseline_text, parse_baseline
 from .keys import BASELINE_TEXT, ENDING, SETTINGS
 from .scope import Scope
 
@@ -28,31 +22,22 @@ from .scope import Scope
 def load_baseline(config: pytest.Config) -> Baseline:
     """An xdist worker is sent the controller's, since it may not share its disk."""
     settings = config.stash[SETTINGS]
-    path = settings.baseline
-    if path is None or (
-        settings.updates_baseline and not hasattr(config, "workerinput") and not path.exists()
-    ):
-        return Baseline()
-    if hasattr(config, "workerinput"):
-        return parse_baseline(json.loads(config.workerinput[BASELINE_TEXT]), path)
-    if not path.exists():
-        raise pytest.UsageError(
-            f"there is no baseline {path}: create it with --onnx-baseline-update"
-        )
+    if settings.baseline and hasattr(config, "workerinput"):
+        return parse_baseline(json.loads(config.workerinput[BASELINE_TEXT]), settings.baseline)
     try:
-        return read_baseline(path)
+        return upkeep.load(settings.baseline, settings.updates_baseline, "--onnx-baseline-update")
     except BadFile as error:
         raise pytest.UsageError(one_line(str(error))) from None
 
 
 class BaselineRun:
-    def __init__(self, config: pytest.Config, path: Path, scope: Scope) -> None:
-        self._config, self._path, self._scope = config, path, scope
-        self._settings = config.stash[SETTINGS]
-        self._baseline = load_baseline(config)
+    def __init__(self, path: Path, scope: Scope) -> None:
+        self._path, self._scope = path, scope
+        self._is_updating = scope.config.stash[SETTINGS].updates_baseline
+        self._baseline = load_baseline(scope.config)
         self._finished: dict[str, bool] = {}  # by test: whether all its items got to their end
         self.lines: list[str] = []
-        if self._settings.updates_baseline:
+        if self._is_updating:
             try:
                 check_writable(path)
             except BadFile as error:
@@ -67,22 +52,19 @@ class BaselineRun:
             test, has_finished = json.loads(ending)
             self._finished[test] = has_finished and self._finished.get(test, True)
 
-    def finish(self, session: pytest.Session, cells: Sequence[Cell]) -> None:
-        gone = self._gone(cells) if self._scope.is_complete(session) else []
-        if not self._settings.updates_baseline:
-            self.lines += upkeep.remarks(self._baseline, cells, gone)
-            return
-        self.lines += upkeep.remarks(self._baseline, cells)
-        if self._scope.was_interrupted(session):
+    def finish(self, cells: Sequence[Cell]) -> None:
+        scope = self._scope
+        gone = self._gone(cells) if scope.is_complete else []
+        without_file = {key for key in gone if not scope.path_of(_file_of(key)).exists()}
+        rewrite = self._path if self._is_updating and not scope.was_interrupted else None
+        self.lines += upkeep.conclude(self._baseline, cells, gone, rewrite, without_file)
+        if self._is_updating and not rewrite:
             self.lines.append("the run did not finish, so the baseline is unchanged")
-            return
-        without_file = {key for key in gone if not self._scope.path_of(_file_of(key)).exists()}
-        self.lines += upkeep.update(self._path, self._baseline, cells, gone, without_file)
 
     def _gone(self, cells: Sequence[Cell]) -> list[Key]:
         # Node ids are relative to the root folder, and this may be another one than the baseline's.
-        is_at_home = self._path.resolve().is_relative_to(self._config.rootpath.resolve())
-        if not is_at_home and not any(map(self._baseline.entry_for, cells)):
+        is_in_root = self._path.resolve().is_relative_to(self._scope.config.rootpath.resolve())
+        if not is_in_root and not any(map(self._baseline.entry_for, cells)):
             return []
         finished = {test for test, has_finished in self._finished.items() if has_finished}
         absent = upkeep.absent(self._baseline, cells, finished)

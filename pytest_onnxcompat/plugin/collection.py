@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import pytest
 
-from ..backends.registry import Registry
-from ..core.result import NO_TRANSFORM
+from ..backends.pool import expand_all
+from ..backends.registry import VALID_NAME, Registry
+from ..core.result import EXPORTERS, NO_TRANSFORM, TRANSFORMS
 from ..core.text import unknown_name
 from ..pipeline.plan import Plan, Variant
 from ..verdict.markers import narrowed
 from . import markers
 from .keys import SETTINGS, VARIANT
-from .transforms import registered_transforms
 
 
 class Collection:
@@ -35,35 +36,27 @@ class Collection:
         combinations = itertools.product(exporters, opsets, transforms, self.selected())
         return [Variant(backend, *rest) for *rest, backend in combinations]  # type: ignore[arg-type]
 
-    def adopt(self, items: Sequence[pytest.Item]) -> None:
+    def plan_items(self, items: Sequence[pytest.Item]) -> None:
         for name in self.selected():
             if name not in self._backends:
                 problem = unknown_name("backend", name, [*self._backends, "all"])
                 self._problems.append(f"--onnx-backends or --onnx-require: {problem}")
         plans = {item: plan for item in items if (plan := self._plan(item))}
-        transforms = registered_transforms(self._config, plans.values(), self._problems)
+        transforms = self._transforms(plans.values())
         pluginmanager = self._config.pluginmanager
         if self._problems:
             error = pytest.UsageError("\n".join(dict.fromkeys(self._problems)))
             if not hasattr(self._config, "workerinput"):
                 raise error
-            pluginmanager.register(_Refusal(str(error), items))
+            pluginmanager.register(_WorkerUsageError(str(error), items))
         elif plans:
             from .items import ItemHooks
 
             pluginmanager.register(ItemHooks(self._config, plans, self._backends, transforms))
 
-    def selected(self) -> list[str]:
+    def selected(self) -> tuple[str, ...]:
         self._ask_plugins()
-        names: list[str] = []
-        for name in self._settings.backends:
-            if name == "all":
-                names += [n for n, backend in self._backends.items() if backend.is_installed()] or [
-                    "ort"
-                ]
-            else:
-                names.append(name)
-        return list(dict.fromkeys(names))
+        return expand_all(self._settings.backends, self._backends)
 
     def _plan(self, item: pytest.Item) -> Plan | None:
         fixtures = getattr(item, "fixturenames", ())
@@ -73,7 +66,7 @@ class Collection:
         test, backend = variant.test_of(item.nodeid), variant.backend
         try:
             marked = markers.markers_of(item, self._backends)
-        except markers.BadMarker as error:
+        except ValueError as error:
             self._problems.append(f"{test}: {error}")
             return None
         gaps, tolerances, skip_reason = narrowed(marked, backend)
@@ -102,8 +95,39 @@ class Collection:
                 except (TypeError, ValueError) as error:
                     self._problems.append(f"pytest_onnx_backends in {hook.plugin_name}: {error}")
 
+    def _transforms(self, plans: Iterable[Plan]) -> dict[str, Callable[..., None]]:
+        """The transforms that plugins offer. Checks the names in the options and markers too."""
+        found: dict[str, Callable[..., None]] = {}
+        for offered in self._config.hook.pytest_onnx_transforms(config=self._config):
+            wrong = list(_transform_mistakes(offered, found))
+            self._problems += [f"pytest_onnx_transforms: {problem}" for problem in wrong]
+            found.update({} if wrong else offered)
+        known = [NO_TRANSFORM, *TRANSFORMS, *found]
+        unknown = [("--onnx-transforms", n) for n in self._settings.transforms if n not in known]
+        # A marker may name a function that is passed to `check`, which we cannot know yet. So
+        # only a near miss, such as "float16" for "fp16", is a mistake.
+        for plan in plans:
+            for name in [g.transform for g in plan.gaps] + [t.transform for t in plan.tolerances]:
+                if name and name not in known and name.lower().replace("float", "fp") in known:
+                    unknown.append((plan.test, name))
+        self._problems += [f"{at}: {unknown_name('transform', n, known)}" for at, n in unknown]
+        return found
 
-class _Refusal:
+
+def _transform_mistakes(offered: Any, taken: Mapping[str, Any]) -> Iterator[str]:
+    if not isinstance(offered, Mapping):
+        yield f"must return a dict of functions by name, not {offered!r}"
+        return
+    for name, function in offered.items():
+        if not isinstance(name, str) or not VALID_NAME.fullmatch(name):
+            yield f"{name!r} cannot name a transform: use letters, digits, - _ and ."
+        elif name in (NO_TRANSFORM, *TRANSFORMS, *EXPORTERS, *taken):
+            yield f"the name '{name}' is taken"
+        elif not callable(function):
+            yield f"'{name}' must be a function of (source, target, feeds), not {function!r}"
+
+
+class _WorkerUsageError:
     """A usage error on an xdist worker, where raising it would only show as a crashed worker."""
 
     def __init__(self, message: str, items: Sequence[pytest.Item]) -> None:

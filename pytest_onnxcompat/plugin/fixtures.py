@@ -53,26 +53,8 @@ class Compat:
         Raises if the cell is a `fail`, and returns it otherwise.
         """
         __tracebackhide__ = True
-        return self._item.check(
-            name,
-            model=model,
-            args=args,
-            kwargs=kwargs,
-            dynamic_shapes=dynamic_shapes,
-            probes=probes,
-            auto_probes=bool(auto_probes),
-            exporter=exporter,
-            opset=opset,
-            export_options=export_options,
-            onnx_model=onnx_model,
-            postprocess=postprocess,
-            ranges=ranges,
-            transform=transform,
-            data=data,
-            carry=carry,
-            steps=steps,
-            redraw_weights=bool(redraw_weights),
-        )
+        auto_probes = bool(auto_probes)  # None would stand for a test with its own assertions
+        return self._item.check(**_arguments(locals()))
 
     def check_generation(
         self,
@@ -93,20 +75,9 @@ class Compat:
         `inputs` is what `generate` takes as keywords. The other arguments are those of `check`.
         """
         __tracebackhide__ = True
-        return self._item.check(
-            name,
-            model=model,
-            args=(),
-            kwargs=inputs,
-            dynamic_shapes=None,
-            max_new_tokens=max_new_tokens,
-            exporter=exporter,
-            opset=opset,
-            export_options=export_options,
-            onnx_model=onnx_model,
-            transform=transform,
-            redraw_weights=bool(redraw_weights),
-        )
+        arguments = _arguments(locals())
+        arguments["kwargs"] = arguments.pop("inputs")
+        return self._item.check(args=(), dynamic_shapes=None, **arguments)
 
 
 class Exporter:
@@ -127,16 +98,7 @@ class Exporter:
     ) -> ExportedModel:
         """Export and validate the model. The arguments are those of `check`."""
         __tracebackhide__ = True
-        return self._item.export(
-            model=model,
-            args=args,
-            kwargs=kwargs,
-            dynamic_shapes=dynamic_shapes,
-            exporter=exporter,
-            opset=opset,
-            export_options=export_options,
-            onnx_model=onnx_model,
-        )
+        return self._item.export(**_arguments(locals()))
 
 
 class SelectedBackend:
@@ -181,6 +143,11 @@ _TOO_LATE = (
     "the onnx fixtures must be arguments of a test function or of its fixtures: they have to be "
     "known at collection, so getfixturevalue() and unittest classes cannot use them"
 )
+
+
+def _arguments(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """A method's own arguments, from its `locals()`, to pass on by name."""
+    return {n: value for n, value in variables.items() if n != "self" and not n.startswith("_")}
 
 
 def _item(request: pytest.FixtureRequest) -> Item:

@@ -44,7 +44,6 @@ class ItemHooks:
     ) -> None:
         self._config = config
         self._plans = plans
-        self._seed = config.stash[SETTINGS].seed
         self._resources = Resources(
             config.stash[SETTINGS],
             backends,
@@ -64,7 +63,8 @@ class ItemHooks:
         getattr(self._config, "workeroutput", {})[WAS_FILTERED] = True
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        plans = [self._plans[item] for item in session.items if item in self._plans]
+        selected = {item: self._plans[item] for item in session.items if item in self._plans}
+        plans = selected.values()
         self._items_left.update(plan.test for plan in plans)
         self._resources.exports.alone = {test for test, n in self._items_left.items() if n == 1}
         used = {plan.variant.backend for plan in plans if plan.has_cells and not plan.skip_reason}
@@ -72,10 +72,8 @@ class ItemHooks:
         if self._resources.settings.record and not self._config.getoption("setuponly", False):
             from .recording import recording_items
 
-            selected = {item: self._plans[item] for item in session.items if item in self._plans}
-            self._recording = recording_items(
-                selected, self._installed, self._resources.pool.workers
-            )
+            known = self._resources.pool.workers
+            self._recording = recording_items(selected, self._installed, known)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> _Wrapper:
@@ -174,7 +172,7 @@ class ItemHooks:
     def _seeded(self, name: str) -> contextlib.AbstractContextManager[None]:
         with warnings.catch_warnings(action="ignore"):
             from ..model.eager.randomness import derive_seed, seeded
-        return seeded(derive_seed(self._seed, name))
+        return seeded(derive_seed(self._resources.settings.seed, name))
 
     def _release(self, item: pytest.Item) -> None:
         item.stash[ITEM].close()
@@ -230,17 +228,14 @@ def _concluding(item: pytest.Item, *, is_last_phase: bool) -> Iterator[None]:
 def _raise_outcome(item: pytest.Item, caught: BaseException | None = None) -> None:
     __tracebackhide__ = True
     cells = item.stash[ITEM].cells.all
-    if not cells:
-        return
-    status = worst(cells).status
+    status = worst(cells).status if cells else Status.PASS
     decisive = [cell for cell in cells if cell.status is status]
     if status.is_red:
         accounts = [account(cell) for cell in cells if cell.status.is_red]
         _raise(item, pytest.fail.Exception("\n\n".join(accounts), pytrace=False), caught)
     elif status is Status.GAP:
-        _raise(
-            item, pytest.xfail.Exception(_joined(r for c in decisive for r in c.reasons)), caught
-        )
+        reasons = (reason for cell in decisive for reason in cell.reasons)
+        _raise(item, pytest.xfail.Exception(_joined(reasons)), caught)
     elif status in (Status.BUILT, Status.SKIP):
         _raise(item, pytest.skip.Exception(_joined(cell.message for cell in decisive)), caught)
 

@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    from contextlib import ExitStack
+
     from ..core.settings import Settings
     from ..pipeline.item import Item
 
 SETTINGS: pytest.StashKey[Settings] = pytest.StashKey()
 ITEM: pytest.StashKey[Item] = pytest.StashKey()
+LAST_CLEANUP: pytest.StashKey[ExitStack] = pytest.StashKey()  # closed after our other cleanups
+WAS_TERMINATED: pytest.StashKey[bool] = pytest.StashKey()
 
 VARIANT = "_onnx_variant"  # the fixture that is parametrized with backend, exporter and opset
 FIXTURES = frozenset({VARIANT, "onnx_export"})
@@ -21,6 +25,7 @@ CELLS = "onnx_cells"
 CELLS_IF_CRASHED = "onnx_cells_if_crashed"
 ENDING = "onnx_ending"  # the test, and whether it got to its end
 RECORDED = "onnx_recorded"  # the item's row, the folders that it wrote, and what went wrong
+WORKER_PID = "onnx_worker_pid"  # a plain number, from an xdist worker that handles SIGTERM
 
 WAS_FILTERED = "onnx_was_filtered"  # in the output of an xdist worker
 BASELINE_TEXT = "onnx_baseline"  # in the input of an xdist worker

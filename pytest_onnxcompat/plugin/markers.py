@@ -17,10 +17,6 @@ from ..verdict.gaps import Gap
 from ..verdict.markers import Marker
 
 
-class BadMarker(Exception):
-    pass
-
-
 def markers_of(item: pytest.Item, known: Collection[str]) -> list[Marker]:
     """Those of every backend, the closest first."""
     kinds: dict[str, tuple[str, Callable[[Mapping[str, Any]], Any]]] = {
@@ -38,17 +34,17 @@ def markers_of(item: pytest.Item, known: Collection[str]) -> list[Marker]:
             try:
                 _check_backends(mark.args, known)
                 found.append(Marker(tuple(mark.args), **{field: parse(mark.kwargs)}))
-            except BadMarker as error:
-                raise BadMarker(f"{mark.name}: {error}") from None
+            except ValueError as error:
+                raise ValueError(f"{mark.name}: {error}") from None
     return found
 
 
 def _check_backends(patterns: Collection[Any], known: Collection[str]) -> None:
     for pattern in patterns:
         if not isinstance(pattern, str):
-            raise BadMarker(f"name each backend as a string of its own, not {pattern!r}")
+            raise ValueError(f"name each backend as a string of its own, not {pattern!r}")
         if not any(name_matches(name, pattern) for name in known):
-            raise BadMarker(unknown_name("backend", pattern, known))
+            raise ValueError(unknown_name("backend", pattern, known))
 
 
 def _gap(keywords: Mapping[str, Any]) -> Gap:
@@ -58,21 +54,21 @@ def _gap(keywords: Mapping[str, Any]) -> Gap:
     if type(given.get("probe")) is int:
         given["probe"] = f"probes[{given['probe']}]"
     if given.get("stage") == Stage.REFERENCE:
-        raise BadMarker("a failure at stage 'reference' is the test's own, and no gap covers it")
+        raise ValueError("a failure at stage 'reference' is the test's own, and no gap covers it")
     for key, choices in (("stage", list(Stage)[1:]), ("cause", Cause), ("exporter", EXPORTERS)):
         if key in given:
             by_name = {str(choice): choice for choice in choices}
             if not isinstance(given[key], str) or given[key] not in by_name:
-                raise BadMarker(unknown_name(key, given[key], by_name))
+                raise ValueError(unknown_name(key, given[key], by_name))
             given[key] = by_name[given[key]]
-    kinds = {"strict": bool, "opset": int, "name": str, "probe": str, "output": str, "match": str}
-    for key, kind in {**kinds, "transform": str}.items():
+    strings = dict.fromkeys(["name", "probe", "output", "match", "transform"], str)
+    for key, kind in {"strict": bool, "opset": int, **strings}.items():
         if key in given and type(given[key]) is not kind:
-            raise BadMarker(f"{key} must be of type {kind.__name__}, not {given[key]!r}")
+            raise ValueError(f"{key} must be of type {kind.__name__}, not {given[key]!r}")
     try:
         re.compile(given.get("match", ""))
     except re.error as error:
-        raise BadMarker(f"match={given['match']!r} is not a regular expression: {error}") from None
+        raise ValueError(f"match={given['match']!r} is not a regular expression: {error}") from None
     return Gap(**{**given, "affects": _requirements(given.get("affects", ()))})
 
 
@@ -80,7 +76,7 @@ def _requirements(affects: Any) -> tuple[Requirement, ...]:
     try:
         return tuple(map(Requirement, [affects] if isinstance(affects, str) else affects))
     except (InvalidRequirement, TypeError):
-        raise BadMarker(
+        raise ValueError(
             f"affects must be a requirement such as 'apache-tvm<0.28', or a list of them, "
             f"not {affects!r}"
         ) from None
@@ -88,10 +84,7 @@ def _requirements(affects: Any) -> tuple[Requirement, ...]:
 
 def _tolerance(keywords: Mapping[str, Any]) -> Tolerance:
     _check_keywords(keywords, [field.name for field in fields(Tolerance)])
-    try:
-        return Tolerance(**keywords)
-    except ValueError as error:
-        raise BadMarker(str(error)) from None
+    return Tolerance(**keywords)
 
 
 def _skip_reason(keywords: Mapping[str, Any]) -> str:
@@ -102,11 +95,11 @@ def _skip_reason(keywords: Mapping[str, Any]) -> str:
 def _reason(keywords: Mapping[str, Any]) -> str:
     reason = keywords.get("reason")
     if not isinstance(reason, str) or not reason.strip():
-        raise BadMarker("reason= is required")
+        raise ValueError("reason= is required")
     return reason
 
 
 def _check_keywords(keywords: Collection[str], known: Collection[str]) -> None:
     for keyword in keywords:
         if keyword not in known:
-            raise BadMarker(unknown_name("keyword", keyword, known))
+            raise ValueError(unknown_name("keyword", keyword, known))

@@ -2,63 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pytest
 
-from ..core.settings import Settings, diagnose_seconds
+from ..core.settings import Settings, diagnose_seconds, positive_seconds
 
 _DEFAULTS = Settings()
-# Name, type of the ini key, placeholder, help.
-_Kind = Literal["args", "bool", "int", "float", "linelist", "string"]
-_OPTIONS: list[tuple[str, _Kind, str, str]] = [
-    (
-        "backends",
-        "args",
-        "NAMES",
-        "backends to check on: ort (default), trt, tvm, or all installed",
-    ),
-    ("require", "args", "NAMES", "select these backends, and fail unless each ran and compared"),
-    ("exporters", "args", "NAMES", "a row for each of these: dynamo (default), torchscript"),
-    ("opsets", "args", "NUMBERS", "a row for each of these opsets"),
-    ("transforms", "args", "NAMES", "a row for each of these: none, fp16, int8, slim, or your own"),
-    ("strict", "bool", "", "fail a pass* cell, which left something unchecked"),
-    ("benchmark", "bool", "", "time each engine on the example, beside eager torch"),
-    ("seed", "int", "N", "varies weights and probes (default: 0)"),
-    ("timeout", "float", "SECONDS", f"limit for each backend stage (default: {_DEFAULTS.timeout})"),
-    (
-        "export_timeout",
-        "float",
-        "SECONDS",
-        f"limit for each export (default: {_DEFAULTS.export_timeout})",
-    ),
-    ("report", "linelist", "PATH", "write a .json, .md or .html report; may be repeated"),
-    ("record", "string", "DIR", "keep graphs, inputs and outputs here, for `onnxcompat replay`"),
-    ("baseline", "string", "PATH", "compare with this committed matrix"),
-    ("baseline_update", "bool", "", "rewrite the baseline from this run"),
-    ("diagnose", "string", "auto|off|SECONDS", "locate unexpected failures; auto is 60 s for each"),
-    (
-        "artifacts",
-        "string",
-        "DIR",
-        "where failed cells leave their files (default: onnx-artifacts)",
-    ),
-    (
-        "cache",
-        "string",
-        "DIR|off",
-        "where exports and engines are kept (default: in pytest's cache)",
-    ),
-]
-_PARSING: dict[str, dict[str, Any]] = {
-    "bool": {"action": "store_true"},
-    "float": {"type": float},
-    "int": {"type": int},
-    "linelist": {"action": "append"},
+# For each placeholder in an option's help: the type of its ini key, and how argparse reads it.
+_KINDS: dict[str | None, tuple[Any, dict[str, Any]]] = {
+    None: ("bool", {"action": "store_true"}),
+    "N": ("int", {"type": int}),
+    "SECONDS": ("float", {"type": float}),
+    "NAMES": ("args", {}),
+    "NUMBERS": ("args", {}),
 }
-_MARKERS = [
+_REPEATED: tuple[Any, dict[str, Any]] = ("linelist", {"action": "append"})
+MARKERS = [
     "onnx_gap(*backends, reason, stage=None, cause=None, match=None, affects=None, strict=True, "
     "name=None, exporter=None, opset=None, probe=None, output=None, transform=None): "
     "expect this failure.",
@@ -71,65 +32,79 @@ _MARKERS = [
 
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("onnxcompat", "ONNX compatibility")
-    for name, kind, placeholder, text in _OPTIONS:
-        parsing = {"metavar": placeholder} if placeholder else {}
-        flag = f"--onnx-{name.replace('_', '-')}"
-        group.addoption(flag, help=text, default=None, **parsing, **_PARSING.get(kind, {}))
+
+    def add(name: str, placeholder: str | None, text: str, repeats: bool = False) -> None:
+        kind, parsing = _REPEATED if repeats else _KINDS.get(placeholder, ("string", {}))
+        shown = {"metavar": placeholder} if placeholder else {}
+        group.addoption(_flag(name), help=text, default=None, **shown, **parsing)
         parser.addini(f"onnx_{name}", text, type=kind, default=None)
 
-
-def add_markers(config: pytest.Config) -> None:
-    for marker in _MARKERS:
-        config.addinivalue_line("markers", marker)
+    add("backends", "NAMES", "backends to check on: ort (default), trt, tvm, or all installed")
+    add("require", "NAMES", "select these backends, and fail unless each ran and compared")
+    add("exporters", "NAMES", "a row for each of these: dynamo (default), torchscript")
+    add("opsets", "NUMBERS", "a row for each of these opsets")
+    add("transforms", "NAMES", "a row for each of these: none, fp16, int8, slim, or your own")
+    add("strict", None, "fail a pass* cell, which left something unchecked")
+    add("benchmark", None, "time each engine on the example, beside eager torch")
+    add("seed", "N", "varies weights and probes (default: 0)")
+    add("timeout", "SECONDS", f"limit for each backend stage (default: {_DEFAULTS.timeout})")
+    add("export_timeout", "SECONDS", f"limit for each export (default: {_DEFAULTS.export_timeout})")
+    add("report", "PATH", "write a .json, .md or .html report; may be repeated", repeats=True)
+    add("record", "DIR", "keep graphs, inputs and outputs here, for `onnxcompat replay`")
+    add("baseline", "PATH", "compare with this committed matrix")
+    add("baseline_update", None, "rewrite the baseline from this run")
+    add("diagnose", "auto|off|SECONDS", "locate unexpected failures; auto is 60 s for each")
+    add("artifacts", "DIR", "where failed cells leave their files (default: onnx-artifacts)")
+    add("cache", "DIR|off", "where exports and engines are kept (default: in pytest's cache)")
 
 
 def read_settings(config: pytest.Config) -> Settings:
+    try:
+        return _settings(config)
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def _settings(config: pytest.Config) -> Settings:
     required = _words(config, "require")
     opsets = _words(config, "opsets")
     if wrong := [opset for opset in opsets if not opset.isdecimal() or not int(opset)]:
-        raise pytest.UsageError(f"--onnx-opsets takes numbers such as 18,20, not {wrong[0]!r}")
-    artifacts, baseline = _value(config, "artifacts"), _value(config, "baseline")
+        raise ValueError(f"--onnx-opsets takes numbers such as 18,20, not {wrong[0]!r}")
+    artifacts, baseline = _optional_path(config, "artifacts"), _optional_path(config, "baseline")
     updates_baseline = bool(_value(config, "baseline_update"))
     if updates_baseline and not baseline:
-        raise pytest.UsageError("--onnx-baseline-update needs --onnx-baseline=PATH")
+        raise ValueError("--onnx-baseline-update needs --onnx-baseline=PATH")
+    backends = _words(config, "backends")
+    if not backends and config.getoption("onnx_backends") is not None:
+        raise ValueError("--onnx-backends names no backend")
     return Settings(
-        backends=tuple(
-            dict.fromkeys((_words(config, "backends") or _DEFAULTS.backends) + required)
-        ),
+        backends=tuple(dict.fromkeys((backends or _DEFAULTS.backends) + required)),
         required=required,
         exporters=_exporters(config),
         opsets=tuple(dict.fromkeys(map(int, opsets))),
         transforms=_words(config, "transforms"),
         seed=_value(config, "seed") or 0,
-        timeout=_seconds(config, "timeout") or _DEFAULTS.timeout,
-        export_timeout=_seconds(config, "export_timeout") or _DEFAULTS.export_timeout,
+        timeout=_seconds(config, "timeout", _DEFAULTS.timeout),
+        export_timeout=_seconds(config, "export_timeout", _DEFAULTS.export_timeout),
         reports=tuple(_path(config, "report", text) for text in _value(config, "report") or ()),
-        baseline=_path(config, "baseline", baseline) if baseline else None,
+        baseline=baseline,
         updates_baseline=updates_baseline,
-        diagnose_seconds=_diagnose_seconds(config),
-        artifacts=_path(config, "artifacts", artifacts)
-        if artifacts
-        else config.invocation_params.dir / _DEFAULTS.artifacts,
+        diagnose_seconds=diagnose_seconds("--onnx-diagnose", _value(config, "diagnose") or "auto"),
+        artifacts=artifacts or config.invocation_params.dir / _DEFAULTS.artifacts,
         wants_artifacts=bool(artifacts),
         is_strict=bool(_value(config, "strict")),
         measures_latency=bool(_value(config, "benchmark")),
-        record=_path(config, "record", record) if (record := _value(config, "record")) else None,
+        record=_optional_path(config, "record"),
     )
 
 
-def _seconds(config: pytest.Config, name: str) -> float | None:
-    seconds: float | None = _value(config, name)
-    if seconds is not None and not 0 < seconds < math.inf:
-        flag = f"--onnx-{name.replace('_', '-')}"
-        raise pytest.UsageError(f"{flag} must be a positive number, not {seconds:g}")
-    return seconds
+def _flag(name: str) -> str:
+    return f"--onnx-{name.replace('_', '-')}"
 
 
-def _diagnose_seconds(config: pytest.Config) -> float:
-    try:
-        return diagnose_seconds(_value(config, "diagnose") or "auto")
-    except ValueError as error:
-        raise pytest.UsageError(f"--onnx-diagnose {error}") from None
+def _seconds(config: pytest.Config, name: str, default: float) -> float:
+    seconds = _value(config, name)
+    return default if seconds is None else positive_seconds(_flag(name), seconds)
 
 
 def cache_folder(config: pytest.Config) -> Path | None:
@@ -149,9 +124,7 @@ def _exporters(config: pytest.Config) -> tuple[str, ...]:
     from ..core.text import unknown_name
 
     if wrong := [name for name in exporters if name not in EXPORTERS]:
-        raise pytest.UsageError(
-            f"--onnx-exporters: {unknown_name('exporter', wrong[0], EXPORTERS)}"
-        )
+        raise ValueError(f"--onnx-exporters: {unknown_name('exporter', wrong[0], EXPORTERS)}")
     return exporters
 
 
@@ -166,10 +139,11 @@ def _value(config: pytest.Config, name: str) -> Any:
 def _words(config: pytest.Config, name: str) -> tuple[str, ...]:
     value = _value(config, name)
     text = value if isinstance(value, str) else " ".join(map(str, value or ()))
-    words = tuple(dict.fromkeys(text.replace(",", " ").split()))
-    if not words and name == "backends" and config.getoption("onnx_backends") is not None:
-        raise pytest.UsageError("--onnx-backends names no backend")
-    return words
+    return tuple(dict.fromkeys(text.replace(",", " ").split()))
+
+
+def _optional_path(config: pytest.Config, name: str) -> Path | None:
+    return _path(config, name, text) if (text := _value(config, name)) else None
 
 
 def _path(config: pytest.Config, name: str, text: str) -> Path:

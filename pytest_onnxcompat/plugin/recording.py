@@ -34,7 +34,8 @@ def recording_items(
 
     def is_needed(plan: Plan) -> bool:
         backends = [plan.variant.backend] if plan.has_own_assertions else known
-        return plan.makes_checks and not all(narrowed(plan.markers, name)[2] for name in backends)
+        skip_reasons = (narrowed(plan.markers, name)[2] for name in backends)
+        return plan.makes_checks and not all(skip_reasons)
 
     for item in sorted(plans, key=is_idle):
         if (plan := plans[item]).has_cells:
@@ -45,7 +46,7 @@ def recording_items(
 
 
 class RecordingRun:
-    def __init__(self, config: pytest.Config, root: Path, scope: Scope) -> None:
+    def __init__(self, root: Path, scope: Scope) -> None:
         self._root, self._scope = root, scope
         self._written: dict[str, list[str]] = {}  # by node id; a later report replaces an earlier
         self._items: set[str] = set()
@@ -55,7 +56,7 @@ class RecordingRun:
         try:
             root.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
-            config.add_cleanup(self._lock.release)
+            scope.config.add_cleanup(self._lock.release)
             self._before = read_index(root / INDEX) if (root / INDEX).exists() else Index()
             write_index(root, replace(self._before, unfinished=_UNFINISHED))
         except Timeout:
@@ -73,31 +74,30 @@ class RecordingRun:
             self._items.add(item)
             self._problems += [problem] if problem else []
 
-    def finish(self, session: pytest.Session) -> None:
+    def finish(self) -> None:
         """Raises BadFile."""
         scope, root = self._scope, self._root
         written = {name for names in self._written.values() for name in names}
         if lost := sorted(name for name in written if not (root / name).is_dir()):
             self._problems.append(f"{root / lost[0]} is not there: workers must share this disk")
-        is_empty = session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
-        is_cut_short = scope.was_stopped(session) or (
-            scope.was_interrupted(session) and not is_empty
-        )
+        is_empty = scope.session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
+        is_cut_short = scope.was_stopped or (scope.was_interrupted and not is_empty)
         unfinished = _UNFINISHED if is_cut_short or scope.has_collection_errors else None
-        is_complete = scope.is_complete(session)
 
         def is_stale(manifest: Manifest | None) -> bool:
             if manifest is None:
-                return is_complete
+                return scope.is_complete
             file = manifest.item.file
-            is_gone = not scope.path_of(file).exists() or (is_complete and scope.includes(file))
-            return is_gone or manifest.item.key in self._items
+            was_run = manifest.item.key in self._items or (
+                scope.is_complete and scope.includes(file)
+            )
+            return was_run or not scope.path_of(file).exists()
 
         try:
             folders = tidy(root, self._before.folders, written, is_stale)
         except OSError as error:
             raise BadFile(f"cannot tidy {root}: {error}") from None
-        whole_files = sorted(filter(scope.includes, scope.files_seen)) if is_complete else []
+        whole_files = sorted(filter(scope.includes, scope.files_seen)) if scope.is_complete else []
         unfinished = next(iter(self._problems), unfinished)
         write_index(root, Index(tuple(folders), unfinished, tuple(whole_files)))
         if self._problems:

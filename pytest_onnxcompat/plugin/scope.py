@@ -7,16 +7,15 @@ from typing import Any
 
 import pytest
 
-from .keys import WAS_FILTERED
-from .termination import WAS_TERMINATED
+from .keys import WAS_FILTERED, WAS_TERMINATED
 
 _FILTERS = ("keyword", "markexpr", "deselect", "lf", "stepwise", "ignore", "ignore_glob")
 
 
 class Scope:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
-        self._is_narrowed = any(config.getoption(name, None) for name in _FILTERS)
+    def __init__(self, session: pytest.Session) -> None:
+        self.session, self.config = session, session.config
+        self._is_narrowed = any(self.config.getoption(name, None) for name in _FILTERS)
         self.has_collection_errors = False
         self.files_seen: set[str] = set()
 
@@ -33,25 +32,28 @@ class Scope:
     def pytest_deselected(self) -> None:
         self._is_narrowed = True
 
-    def was_stopped(self, session: pytest.Session) -> bool:
-        """By -x, which under xdist ends the run as an interruption."""
-        most = self._config.getoption("maxfail")
-        return bool(most) and session.testsfailed >= most
+    @property
+    def was_stopped(self) -> bool:
+        """Whether -x or --maxfail ended the run. Under xdist that looks like an interruption."""
+        most = self.config.getoption("maxfail")
+        return bool(most) and self.session.testsfailed >= most
 
-    def was_interrupted(self, session: pytest.Session) -> bool:
-        has_ended = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-        return not (has_ended or self.was_stopped(session)) or WAS_TERMINATED in self._config.stash
+    @property
+    def was_interrupted(self) -> bool:
+        has_ended = self.session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+        return not (has_ended or self.was_stopped) or WAS_TERMINATED in self.config.stash
 
-    def is_complete(self, session: pytest.Session) -> bool:
-        is_cut_short = self.was_interrupted(session) or self.was_stopped(session)
+    @property
+    def is_complete(self) -> bool:
+        is_cut_short = self.was_interrupted or self.was_stopped
         return not (is_cut_short or self._is_narrowed or self.has_collection_errors)
 
     def path_of(self, file: str) -> Path:
-        return self._config.rootpath / file
+        return self.config.rootpath / file
 
     def includes(self, file: str) -> bool:
         """Whether pytest was pointed at this file as a whole, or at a folder with it."""
-        config = self._config
+        config = self.config
         is_by_ini = config.args_source is pytest.Config.ArgsSource.TESTPATHS
         start = config.rootpath if is_by_ini else config.invocation_params.dir
         places = [(start / argument).resolve() for argument in config.args if "::" not in argument]

@@ -16,6 +16,7 @@ from ..report.json_report import from_json
 from ..report.merge import gathered, has_no_backend
 from ..report.remarks import unmet_requirements
 from ..report.terminal import terminal_lines, wrapped
+from ..verdict.upkeep import check_not_overwritten
 from .baseline import BaselineRun
 from .keys import CELLS, CELLS_IF_CRASHED, SETTINGS
 from .scope import Scope
@@ -32,8 +33,8 @@ _NOT_RUNNING = (
 
 
 class Summary:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+    def __init__(self, session: pytest.Session) -> None:
+        self._config = config = session.config
         self._settings = config.stash[SETTINGS]
         self._runs_tests = not any(config.getoption(name, False) for name in _NOT_RUNNING)
         # By node id. A later report of an item, from its teardown or a rerun, replaces the earlier.
@@ -42,17 +43,21 @@ class Summary:
         self._cells: list[Cell] = []
         self._remarks: list[str] = []
         self._errors: list[str] = []
-        self._baseline, self._recording, scope = None, None, Scope(config)
+        self._baseline, self._recording, scope = None, None, Scope(session)
         config.pluginmanager.register(scope)
         if self._settings.baseline:
-            self._baseline = BaselineRun(config, self._settings.baseline, scope)
+            self._baseline = BaselineRun(self._settings.baseline, scope)
             config.pluginmanager.register(self._baseline)
         if self._runs_tests:
-            self._prepare_reports()
+            try:
+                check_not_overwritten(self._settings.baseline, self._settings.reports)
+                clear_report_paths(self._settings.reports)
+            except BadFile as error:
+                raise pytest.UsageError(f"--onnx-report: {error}") from None
         if self._runs_tests and self._settings.record:
             from .recording import RecordingRun
 
-            self._recording = RecordingRun(config, self._settings.record, scope)
+            self._recording = RecordingRun(self._settings.record, scope)
             config.pluginmanager.register(self._recording)
 
     def add(self, report: pytest.TestReport) -> None:
@@ -90,10 +95,10 @@ class Summary:
                 write_report(path, cells)
         if self._baseline:
             with self._writing():
-                self._baseline.finish(session, cells)
+                self._baseline.finish(cells)
         if self._recording:
             with self._writing():
-                self._recording.finish(session)
+                self._recording.finish()
         self._remarks += append_step_summary(cells)
         if self._errors and was_green:
             session.exitstatus = status
@@ -104,18 +109,16 @@ class Summary:
             return
         writer = self._config.get_terminal_writer()
         terminalreporter.write_sep("=", "onnx compatibility")
-        for line in terminal_lines(
-            self._cells,
-            writer.fullwidth,
-            verbose=self._config.get_verbosity() > 0,
-            paint=lambda text, status: writer.markup(
-                text, **{_COLOURS.get(status, "yellow"): True}
-            ),
-        ):
-            terminalreporter.write_line(line)
+
+        def paint(text: str, status: Status) -> str:
+            return writer.markup(text, **{_COLOURS.get(status, "yellow"): True})
+
+        verbose = self._config.get_verbosity() > 0
+        lines = list(terminal_lines(self._cells, writer.fullwidth, verbose=verbose, paint=paint))
         for remark in [*remarks, *self._remarks]:
-            for line in wrapped(remark, writer.fullwidth):
-                terminalreporter.write_line(line)
+            lines += wrapped(remark, writer.fullwidth)
+        for line in lines:
+            terminalreporter.write_line(line)
         for error in self._errors:
             for line in wrapped(f"ERROR: {error}", writer.fullwidth):
                 terminalreporter.write_line(line, red=True, bold=True)
@@ -126,12 +129,3 @@ class Summary:
             yield
         except BadFile as error:
             self._errors.append(str(error))
-
-    def _prepare_reports(self) -> None:
-        try:
-            for path in self._settings.reports:
-                if self._settings.baseline and path.resolve() == self._settings.baseline.resolve():
-                    raise BadFile(f"{path} is the baseline, and a report would overwrite it")
-            clear_report_paths(self._settings.reports)
-        except BadFile as error:
-            raise pytest.UsageError(f"--onnx-report: {error}") from None

@@ -3,118 +3,108 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from enum import StrEnum
 
 from ..core.result import Cell, Latency, Stage, Status, largest_error
 from ..core.text import one_line, plural
-from ..verdict.baseline import Failure, changed_metrics, grown_error, limited_metrics
+from ..verdict.baseline import (
+    Failure,
+    changed_metrics,
+    grown_error,
+    limited_metrics,
+    package_versions,
+    version_changes,
+    was_built,
+    worsening,
+)
 from .matrix import cell_text, column_key, in_order, status_word
 
 
-@dataclass
-class Difference:
-    regressions: list[str] = field(default_factory=list)
-    fixes: list[str] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
-    other: list[str] = field(default_factory=list)
-    versions: list[str] = field(default_factory=list)
-    untimed: Counter[str] = field(default_factory=Counter)  # cells, by the reason
+class Section(StrEnum):
+    """The headings of a diff, in the order shown."""
 
-    def lines(self) -> Iterator[str]:
-        sections = {
-            "regressions": self.regressions,
-            "fixes": self.fixes,
-            "no longer checked": self.unchecked,
-            "times not compared": [
-                f"{plural(count, 'cell')}: {reason}" for reason, count in self.untimed.items()
-            ],
-            "other changes": self.other,
-            "versions": self.versions,
-        }
-        for heading, entries in sections.items():
-            if entries:
-                yield f"{heading}:"
-                yield from (f"  {one_line(entry)}" for entry in entries)
-        yield f"{plural(len(self.regressions), 'regression')}, {len(self.fixes)} fixed"
+    REGRESSIONS = "regressions"
+    FIXES = "fixes"
+    UNCHECKED = "no longer checked"
+    UNTIMED = "times not compared"
+    OTHER = "other changes"
+    VERSIONS = "versions"
 
 
-def diff(old: Sequence[Cell], new: Sequence[Cell], max_slowdown: float | None = None) -> Difference:
-    found = Difference()
-    versions = set()
-    for before, after in _pairs(old, new):
-        cell = after or before
-        assert cell is not None
-        line = f"{cell.model} on {cell.backend}: {cell_text(before)} -> {cell_text(after)}"
-        if (section := _section(found, before, after)) is not None:
+def diff(
+    old: Sequence[Cell], new: Sequence[Cell], max_slowdown: float | None = None
+) -> dict[Section, list[str]]:
+    found: dict[Section, list[str]] = {section: [] for section in Section}
+    versions: set[str] = set()
+    for place, before, after in _pairs(old, new):
+        if section := _section(before, after):
+            line = f"{place}: {cell_text(before)} -> {cell_text(after)}"
             failures = ", ".join(sorted(map(str, _failures(after) - _failures(before))))
-            section.append(
-                f"{line}   [{failures}]" if failures and before and before.faults else line
-            )
-        # A cell counts once, and one that has regressed anyway needs no time.
-        if before and after and max_slowdown and section is not found.regressions:
-            _compare_times(found, before, after, max_slowdown)
+            details = f"   [{failures}]" if failures and before and before.faults else ""
+            found[section].append(line + details)
         if before and after:
-            earlier = _versions(before)
-            versions |= {
-                f"{n} {earlier[n]} -> {v}"
-                for n, v in _versions(after).items()
-                if earlier.get(n, v) != v
-            }
-    found.versions = sorted(versions)
+            versions |= version_changes(_versions(before), _versions(after))
+            # A cell counts as one regression at most, so its time matters only if all else holds.
+            if max_slowdown and section is not Section.REGRESSIONS:
+                for kind, text in _time_changes(before, after, max_slowdown):
+                    found[kind].append(text)
+    untimed = Counter(found[Section.UNTIMED])
+    found[Section.UNTIMED] = [f"{plural(n, 'cell')}: {reason}" for reason, n in untimed.items()]
+    found[Section.VERSIONS] = sorted(versions)
     return found
 
 
-def _section(found: Difference, before: Cell | None, after: Cell | None) -> list[str] | None:
+def diff_lines(found: Mapping[Section, Sequence[str]]) -> Iterator[str]:
+    for heading, entries in found.items():
+        if entries:
+            yield f"{heading}:"
+            yield from (f"  {one_line(entry)}" for entry in entries)
+    regressions, fixes = len(found[Section.REGRESSIONS]), len(found[Section.FIXES])
+    yield f"{plural(regressions, 'regression')}, {fixes} fixed"
+
+
+def _section(before: Cell | None, after: Cell | None) -> Section | None:
     if after is None or after.status is Status.SKIP:
-        return found.unchecked if before and before.status is not Status.SKIP else None
+        return Section.UNCHECKED if before and before.status is not Status.SKIP else None
     if before is None or before.status is Status.SKIP:
-        return found.regressions if after.status is Status.FAIL else found.other
+        return Section.REGRESSIONS if after.status is Status.FAIL else Section.OTHER
     if after.faults:
-        # What worked and no longer does is a regression, even with a new marker to excuse it.
-        if (
-            before.status is Status.BUILT
-            and after.status is Status.GAP
-            and after.stage in (Stage.RUN, Stage.COMPARE)
-        ):
-            return found.other
-        is_new = not _failures(after) <= _failures(before)
+        runs_at_last = before.status is Status.BUILT and after.stage in (Stage.RUN, Stage.COMPARE)
+        if runs_at_last and after.status is Status.GAP:
+            return Section.OTHER
+        old, new = _failures(before), _failures(after)
         is_earlier = before.stage and after.stage and after.stage.order < before.stage.order
-        turned_red = after.status is Status.FAIL and (is_new or before.status is Status.GAP)
-        now = {failure: failure for failure in _failures(after)}
-        is_worse = any(old.worsening(now[old]) for old in _failures(before) if old in now)
-        if not before.faults or is_earlier or turned_red or is_worse:
-            return found.regressions
-        return (
-            found.other
-            if (before.status, _failures(before)) != (after.status, _failures(after))
-            else None
-        )
-    if after.status is Status.BUILT and before.stage in (None, Stage.RUN, Stage.COMPARE):
-        return None if before.cannot_run and not before.faults else found.unchecked
+        turned_red = after.status is Status.FAIL and (new - old or before.status is Status.GAP)
+        # What worked and no longer does is a regression, even with a new marker to excuse it.
+        if not before.faults or is_earlier or turned_red or worsening(old, new):
+            return Section.REGRESSIONS
+        return Section.OTHER if (before.status, old) != (after.status, new) else None
+    if after.status is Status.BUILT and was_built(before):
+        return None if before.cannot_run and not before.faults else Section.UNCHECKED
     if before.faults:
-        return found.fixes
+        return Section.FIXES
     if after.is_starred and not before.is_starred:
-        return found.unchecked
+        return Section.UNCHECKED
     has_grown = grown_error(*(largest_error(cell, near_example=True) for cell in (before, after)))
     has_moved = has_grown or changed_metrics(limited_metrics(before), limited_metrics(after))
-    return found.other if status_word(before) != status_word(after) or has_moved else None
+    return Section.OTHER if status_word(before) != status_word(after) or has_moved else None
 
 
-def _compare_times(found: Difference, before: Cell, after: Cell, limit: float) -> None:
+def _time_changes(before: Cell, after: Cell, limit: float) -> Iterator[tuple[Section, str]]:
     old, new = before.latency, after.latency
     if not (old and new):
         if old or new:
-            found.untimed[f"not timed in the {'new' if old else 'old'} report"] += 1
+            yield Section.UNTIMED, f"not timed in the {'new' if old else 'old'} report"
     elif _machine(before) != _machine(after):
-        found.untimed[f"another machine ({_machine(before)} -> {_machine(after)})"] += 1
+        yield Section.UNTIMED, f"another machine ({_machine(before)} -> {_machine(after)})"
     elif new.median > limit * old.median > 0:
         times = " -> ".join(f"{latency.median * 1000:.4g} ms" for latency in (old, new))
         line = f"{after.model} on {after.backend}: {new.median / old.median:.2f}x slower ({times})"
         if new.median - _noise(new) > limit * (old.median + _noise(old)):
-            found.regressions.append(line)
+            yield Section.REGRESSIONS, line
         else:
-            found.other.append(f"{line}, but the noise could account for that")
+            yield Section.OTHER, f"{line}, but the noise could account for that"
 
 
 def _machine(cell: Cell) -> str:
@@ -130,14 +120,16 @@ def _noise(latency: Latency) -> float:
     return min(max(noise, 0), latency.median / 2)
 
 
-def _pairs(old: Sequence[Cell], new: Sequence[Cell]) -> Iterator[tuple[Cell | None, Cell | None]]:
+def _pairs(
+    old: Sequence[Cell], new: Sequence[Cell]
+) -> Iterator[tuple[str, Cell | None, Cell | None]]:
     """In merged reports a row can have several cells of a backend. The nearest ones pair up."""
     sides: dict[tuple[str, str], tuple[list[Cell], list[Cell]]] = {}
     for side, cells in ((1, new), (0, old)):
         for cell in in_order(cells):
             sides.setdefault((cell.model, cell.backend), ([], []))[side].append(cell)
-    for earlier, later in sides.values():
-        left = list(earlier)
+    for (model, backend), (earlier, later) in sides.items():
+        place, left = f"{model} on {backend}", list(earlier)
         for cell in later:
             same_column = [c for c in earlier if column_key(c) == column_key(cell)]
             same_runtime = [c for c in earlier if c.runtime == cell.runtime]
@@ -148,8 +140,8 @@ def _pairs(old: Sequence[Cell], new: Sequence[Cell]) -> Iterator[tuple[Cell | No
             choices = same_column or same_version or replaced or same_runtime or earlier
             partner = choices[-1] if choices else None
             left = [c for c in left if c is not partner]
-            yield partner, cell
-        yield from ((cell, None) for cell in left)
+            yield place, partner, cell
+        yield from ((place, cell, None) for cell in left)
 
 
 def _failures(cell: Cell | None) -> set[Failure]:
@@ -157,5 +149,4 @@ def _failures(cell: Cell | None) -> set[Failure]:
 
 
 def _versions(cell: Cell) -> dict[str, str]:
-    runtime = {cell.runtime: cell.runtime_version} if cell.runtime and cell.runtime_version else {}
-    return {"python": cell.environment.python, **cell.environment.packages, **runtime}
+    return {"python": cell.environment.python, **package_versions(cell)}

@@ -67,7 +67,8 @@ def to_html(cells: Sequence[Cell]) -> str:
     )
     templates.filters["printable"] = printable
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    columns = _columns(matrix)
+    fields = ("name", "backend", "details", "heading")
+    columns = [{field: getattr(column, field) for field in fields} for column in matrix.columns]
     rows = [_row(row) for row in sorted(matrix.rows, key=lambda row: row.urgency)]
     return templates.get_template("page.html").render(
         kinds=_KINDS,
@@ -80,20 +81,6 @@ def to_html(cells: Sequence[Cell]) -> str:
         # The page builds only the rows in view from this, which keeps it quick at any size.
         data=_printable({"kinds": _KINDS, "columns": columns, "rows": rows}),
     )
-
-
-def _columns(matrix: Matrix) -> list[dict[str, str]]:
-    uses = Counter(column.backend for column in matrix.columns)
-    return [
-        {
-            # For links, which outlive an upgrade of the runtime if they do not name its version.
-            "name": column.backend if uses[column.backend] == 1 else column.heading,
-            "backend": column.backend,
-            "details": column.details,
-            "heading": column.heading,
-        }
-        for column in matrix.columns
-    ]
 
 
 def _row(row: MatrixRow) -> dict[str, Any]:

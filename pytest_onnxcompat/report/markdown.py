@@ -67,7 +67,7 @@ def _lines(matrix: Matrix, rows: Sequence[MatrixRow], most_rows: int | None) -> 
         yield from ("", f"{len(red) - _ACCOUNTS} more are in the JSON and HTML reports.")
     for heading, section in remarks(matrix, rows).items():
         yield from ("", f"**{escaped(heading.capitalize())}**", "")
-        yield from (f"- {escaped(str(remark))}" for remark in section)
+        yield from (f"- {escaped(remark)}" for remark in section)
 
 
 def _header(matrix: Matrix) -> Iterator[str]:

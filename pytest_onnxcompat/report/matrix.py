@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from ..core.result import Cell, Status, largest_error, worst
 from ..core.row import Row
@@ -16,28 +16,10 @@ from .figures import deciding_metric, metric_text, side_metrics
 @dataclass(frozen=True)
 class Column:
     backend: str
-    runtime: str | None
-    version: str | None
-    edition: str | None
-    lacks_gpu: bool
+    details: str  # such as "1.23, no GPU"
+    heading: str  # the backend with its details
+    name: str  # for links and remarks: the backend alone, unless it has several columns
     lacks_backend: bool
-    remark: str = ""  # tells apart columns that would else look the same
-
-    @property
-    def details(self) -> str:
-        if self.lacks_backend:
-            return "not available"
-        version = " ".join(filter(None, [self.edition, release(self.version)]))
-        return ", ".join(filter(None, [version, self.remark, "no GPU" if self.lacks_gpu else ""]))
-
-    @property
-    def heading(self) -> str:
-        is_plain = self.details in ("", release(self.version))
-        return (
-            f"{self.backend} {self.details}".strip()
-            if is_plain
-            else f"{self.backend} ({self.details})"
-        )
 
 
 @dataclass(frozen=True)
@@ -96,14 +78,14 @@ def column_order(cell: Cell) -> tuple[object, ...]:
 def build_matrix(cells: Sequence[Cell]) -> Matrix:
     by_column: dict[tuple[object, ...], dict[str, Cell]] = {}
     for cell in sorted(cells, key=lambda cell: (cell.runtime is None, column_order(cell))):
-        homes = [column_key(cell)]
+        keys = [column_key(cell)]
         if cell.runtime is None:  # it was skipped, or died, before its backend was asked
-            homes = [key for key in by_column if key[0] == cell.backend] or homes
-        home = next((key for key in homes if cell.model not in by_column.get(key, ())), None)
-        if home is None and cell.status.is_red:
-            home = column_key(cell)
-        if home is not None:
-            by_column.setdefault(home, {})[cell.model] = cell
+            keys = [key for key in by_column if key[0] == cell.backend] or keys
+        chosen = next((key for key in keys if cell.model not in by_column.get(key, ())), None)
+        if chosen is None and cell.status.is_red:
+            chosen = column_key(cell)
+        if chosen is not None:
+            by_column.setdefault(chosen, {})[cell.model] = cell
     members = sorted(
         by_column.values(), key=lambda column: column_order(next(iter(column.values())))
     )
@@ -118,7 +100,7 @@ def build_matrix(cells: Sequence[Cell]) -> Matrix:
         )
         for model in models
     )
-    return Matrix(_columns([list(column.values()) for column in members]), tuple(rows))
+    return Matrix(tuple(_columns([list(column.values()) for column in members])), tuple(rows))
 
 
 def column_key(cell: Cell) -> tuple[object, ...]:
@@ -131,7 +113,9 @@ def status_word(cell: Cell) -> str:
 
 
 def cell_text(cell: Cell | None) -> str:
-    return "-" if cell is None else f"{verdict_text(cell)}{_addition(cell)}"
+    if cell is None:
+        return "-"
+    return ", ".join([f"{verdict_text(cell)} {operator_text(cell)}".rstrip(), *side_texts(cell)])
 
 
 def verdict_text(cell: Cell) -> str:
@@ -146,9 +130,8 @@ def verdict_text(cell: Cell) -> str:
         if metric := deciding_metric(cell.metrics):
             return f"{word} {metric_text(metric)}"
         return f"{word} {error:.0e}" if error else f"{word} exact" if error == 0 else word
-    return {Status.BUILT: "built, not run", Status.FIXED: "FIXED"}.get(
-        cell.status, cell.status.value
-    )
+    words = {Status.BUILT: "built, not run", Status.FIXED: "FIXED"}
+    return words.get(cell.status, cell.status.value)
 
 
 def operator_text(cell: Cell) -> str:
@@ -165,12 +148,6 @@ def side_texts(cell: Cell) -> list[str]:
     return list(map(metric_text, side_metrics(cell.metrics))) if cell.status is Status.PASS else []
 
 
-def _addition(cell: Cell) -> str:
-    if operator := operator_text(cell):
-        return f" {operator}"
-    return "".join(f", {text}" for text in side_texts(cell))
-
-
 def _exporting_versions(cell: Cell) -> dict[str, str]:
     packages = cell.environment.packages
     # The CPU and the CUDA build of one torch release export alike.
@@ -179,27 +156,34 @@ def _exporting_versions(cell: Cell) -> dict[str, str]:
     }
 
 
-def _columns(members: Sequence[Sequence[Cell]]) -> tuple[Column, ...]:
-    columns = [
-        Column(
-            cells[0].backend,
-            cells[0].runtime,
-            cells[0].runtime_version,
-            cells[0].runtime_edition,
-            lacks_gpu=bool(cells[0].runtime) and all(c.cannot_run for c in cells if c.runtime),
-            lacks_backend=not cells[0].runtime and any(cell.lacks_backend for cell in cells),
-        )
-        for cells in members
+def _columns(members: Sequence[Sequence[Cell]]) -> Iterator[Column]:
+    headings = [_titles(cells)[1] for cells in members]
+    versions = [
+        {"": f"{first.runtime} {first.runtime_version}", **_exporting_versions(first)}
+        for first, *_ in members
     ]
-    facts = [
-        {"": f"{column.runtime} {column.version}", **_exporting_versions(cells[0])}
-        for column, cells in zip(columns, members, strict=True)
-    ]
-    distinct = []
-    for column, own in zip(columns, facts, strict=True):
-        twins = [f for c, f in zip(columns, facts, strict=True) if c.heading == column.heading]
-        differing = [name for name in own if any(twin.get(name) != own[name] for twin in twins)]
-        distinct.append(
-            replace(column, remark=", ".join(f"{n} {own[n]}".strip() for n in differing))
-        )
-    return tuple(distinct)
+    uses = Counter(cells[0].backend for cells in members)
+    for cells, plain, own in zip(members, headings, versions, strict=True):
+        # Columns that would have the same heading also show the versions in which they differ.
+        alike = [other for text, other in zip(headings, versions, strict=True) if text == plain]
+        differing = [name for name in own if any(other.get(name) != own[name] for other in alike)]
+        details, heading = _titles(cells, ", ".join(f"{n} {own[n]}".strip() for n in differing))
+        backend = cells[0].backend
+        name = backend if uses[backend] == 1 else heading
+        yield Column(backend, details, heading, name, _lacks_backend(cells))
+
+
+def _titles(cells: Sequence[Cell], difference: str = "") -> tuple[str, str]:
+    """The details and the heading of the column that holds these cells."""
+    first, version = cells[0], release(cells[0].runtime_version)
+    lacks_gpu = first.runtime and all(cell.cannot_run for cell in cells if cell.runtime)
+    runtime = " ".join(filter(None, [first.runtime_edition, version]))
+    details = ", ".join(filter(None, [runtime, difference, "no GPU" if lacks_gpu else ""]))
+    if _lacks_backend(cells):
+        details = "not available"
+    shown = details if details in ("", version) else f"({details})"
+    return details, f"{first.backend} {shown}".strip()
+
+
+def _lacks_backend(cells: Sequence[Cell]) -> bool:
+    return not cells[0].runtime and any(cell.lacks_backend for cell in cells)

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from ..core.files import BadFile
 from ..core.result import Cell, Stage, Status, worst
 from ..core.row import Row
-from ..verdict.baseline import Failure
+from ..verdict.baseline import Failure, was_built
 from .matrix import cell_text, column_key
 
 _LISTED = 10
-
-
-class Conflict(Exception):
-    """Lists the cells on which the reports disagree."""
 
 
 def merge(reports: Mapping[str, Sequence[Cell]]) -> list[Cell]:
@@ -26,14 +23,15 @@ def merge(reports: Mapping[str, Sequence[Cell]]) -> list[Cell]:
     merged, conflicts = [], []
     for found in candidates.values():
         standing = [(n, c) for n, c in found if not any(_outranks(other, c) for _, other in found)]
-        if len({outcome(cell) for _, cell in standing}) > 1:
+        if len({(c.status, frozenset(map(Failure.of, c.faults))) for _, c in standing}) > 1:
             results = " but ".join(f"{cell_text(cell)} in {name}" for name, cell in standing)
             conflicts.append(f"{standing[0][1].model} on {standing[0][1].backend}: {results}")
         warnings = dict.fromkeys(warning for _, cell in standing for warning in cell.warnings)
         merged.append(replace(standing[0][1], warnings=tuple(warnings)))
     if conflicts:
         more = [f"and {len(conflicts) - _LISTED} more"] if len(conflicts) > _LISTED else []
-        raise Conflict("; ".join([*conflicts[:_LISTED], *more]))
+        listed = "; ".join([*conflicts[:_LISTED], *more])
+        raise BadFile(f"the reports disagree, so nothing was written: {listed}")
     merged = spread_skips(merged)
     # A runner without the backend says nothing where another one has it.
     judged = {(cell.model, cell.backend) for cell in merged if cell.runtime}
@@ -95,16 +93,12 @@ def spread_skips(cells: Sequence[Cell]) -> list[Cell]:
     return spread
 
 
-def outcome(cell: Cell) -> tuple[object, ...]:
-    return cell.status, frozenset(map(Failure.of, cell.faults))
-
-
 def _outranks(cell: Cell, other: Cell) -> bool:
     """Whether it got further than the other could on its machine, without contradicting it."""
     if other.status is Status.SKIP:
         return cell.status is not Status.SKIP
-    was_built = cell.status is not Status.SKIP and cell.stage in (None, Stage.RUN, Stage.COMPARE)
     could_only_build = other.cannot_run is not None and other.stage in (None, Stage.COMPARE)
     if other.status.is_red and not cell.status.is_red:
         return False
-    return could_only_build and was_built and not cell.cannot_run
+    could_run = cell.status is not Status.SKIP and was_built(cell) and not cell.cannot_run
+    return could_only_build and could_run

@@ -10,7 +10,7 @@ from ..core.result import Cell, Metric, OutputResult, Status
 from ..core.text import plural
 from .account import account
 from .figures import duration, metric_figure
-from .plots import is_over_limit, layers_plot, steps_plot
+from .plots import is_incomparable, is_over_limit, layers_plot, steps_plot
 
 _SERIES = re.compile(r"(step)=\d+|(data)\[\d+\]")
 _SHORT_SERIES = 3  # probes, which are listed one by one
@@ -89,7 +89,7 @@ def _grouped(outputs: Sequence[OutputResult]) -> list[list[OutputResult]]:
 def _severity(output: OutputResult) -> tuple[bool, bool, float, float]:
     return (
         is_over_limit(output),
-        output.max_abs_error is None and output.elements > 0,
+        is_incomparable(output),
         output.share_of_limit or 0,
         output.max_scaled_error or 0,
     )

@@ -17,9 +17,13 @@ _WORST_LAYERS = 5
 _MOST_KEPT = 20  # in the table; the plot marks all
 
 
+def is_incomparable(output: OutputResult) -> bool:
+    """Whether it has elements but no error, for example because its shape is wrong."""
+    return output.max_abs_error is None and output.elements > 0
+
+
 def is_over_limit(output: OutputResult) -> bool:
-    is_incomparable = output.max_abs_error is None and output.elements > 0  # as of another shape
-    return is_incomparable or bool(output.differing) or (output.share_of_limit or 0) > 1
+    return is_incomparable(output) or bool(output.differing) or (output.share_of_limit or 0) > 1
 
 
 def steps_plot(outputs: Sequence[OutputResult]) -> dict[str, Any] | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from ..core.result import Cell, Status
 from ..core.text import plural
@@ -12,20 +11,11 @@ from .matrix import Matrix, MatrixRow
 NEVER_CALLED = "the test got no output from the model that it loaded"
 
 
-@dataclass(frozen=True)
-class Remark:
-    text: str
-    places: str  # the rows and backends that it is about
-
-    def __str__(self) -> str:
-        return f"{self.places}: {self.text}"
-
-
-def remarks(matrix: Matrix, rows: Sequence[MatrixRow]) -> dict[str, list[Remark]]:
+def remarks(matrix: Matrix, rows: Sequence[MatrixRow]) -> dict[str, list[str]]:
     """By heading. A text that several backends of a row share is given once."""
     sections: dict[str, Callable[[Cell], Iterable[str]]] = {
         "gaps": lambda cell: cell.reasons if cell.status is Status.GAP else (),
-        "skipped": lambda cell: [cell.message] if _was_skipped(cell) else (),
+        "skipped": lambda c: [c.message] if c.status is Status.SKIP and not c.lacks_backend else (),
         "unchecked (*)": lambda cell: cell.unchecked if cell.is_starred else (),
         "notes": lambda cell: () if cell.status is Status.FAIL else cell.notes,
         "against the baseline": lambda cell: cell.warnings,
@@ -50,8 +40,7 @@ def unchecked(matrix: Matrix) -> Iterator[str]:
             yield f"{column.backend}: {count} built, not run or compared ({why})"
 
 
-def unmet_requirements(cells: Iterable[Cell], required: Sequence[str]) -> Iterator[str]:
-    cells = list(cells)
+def unmet_requirements(cells: Sequence[Cell], required: Sequence[str]) -> Iterator[str]:
     for backend in required:
         own = [cell for cell in cells if cell.backend == backend]
         if any(c.outputs or (c.status is Status.RAN and "run" in c.seconds) for c in own):
@@ -62,18 +51,12 @@ def unmet_requirements(cells: Iterable[Cell], required: Sequence[str]) -> Iterat
         yield f"{backend} is required, but ran and compared nothing: {next(iter(causes), fallback)}"
 
 
-def _was_skipped(cell: Cell) -> bool:
-    return cell.status is Status.SKIP and not cell.lacks_backend
-
-
 def _of_row(
     matrix: Matrix, row: MatrixRow, texts_of: Callable[[Cell], Iterable[str]]
-) -> Iterator[Remark]:
+) -> Iterator[str]:
     places: dict[str, list[str]] = {}
-    backends = [column.backend for column in matrix.columns]
     for column, cell in zip(matrix.columns, row.cells, strict=True):
         for text in texts_of(cell) if cell else ():
-            is_unique = backends.count(column.backend) == 1
-            places.setdefault(text, []).append(column.backend if is_unique else column.heading)
+            places.setdefault(text, []).append(column.name)
     for text, names in places.items():
-        yield Remark(text, f"{row.label} on {', '.join(names)}")
+        yield f"{row.label} on {', '.join(names)}: {text}"

@@ -54,7 +54,7 @@ def terminal_lines(
     for heading, section in remarks(matrix, rows).items():
         yield from ("", f"{heading}:")
         for remark in section:
-            yield from wrapped(str(remark), width, indent="  ")
+            yield from wrapped(remark, width, indent="  ")
     if closing := list(unchecked(matrix)):
         yield ""
         for line in closing:

@@ -99,12 +99,9 @@ class Baseline:
         return self.entries.get((cell.model, cell.backend, cell.runtime or ""))
 
     def changed_versions(self, cells: Iterable[Cell]) -> list[str]:
-        changes = {
-            f"{name} {before} -> {version}"
-            for runtime, now in _versions(cells).items()
-            for name, version in now.items()
-            if (before := self.versions.get(runtime, {}).get(name, version)) != version
-        }
+        changes: set[str] = set()
+        for runtime, now in _versions(cells).items():
+            changes |= version_changes(self.versions.get(runtime, {}), now)
         return sorted(changes)
 
     def updated(self, cells: Collection[Cell], gone: Collection[Key] = ()) -> Baseline:
@@ -118,6 +115,14 @@ class Baseline:
         versions = {**self.versions, **_versions(judged)}
         in_use = {entry.runtime for entry in entries.values()}
         return Baseline(entries, {name: versions[name] for name in versions if name in in_use})
+
+
+def worsening(before: Iterable[Failure], now: Iterable[Failure]) -> str | None:
+    """How the first failure that both sides have became worse, if any did."""
+    current = {failure: failure for failure in now}
+    return next(
+        filter(None, (old.worsening(current[old]) for old in before if old in current)), None
+    )
 
 
 def grown_error(before: float | None, now: float | None) -> bool:
@@ -136,10 +141,8 @@ def read_baseline(path: Path) -> Baseline:
 def parse_baseline(document: Mapping[str, Any], path: Path) -> Baseline:
     try:
         if not isinstance(document.get("entries"), list):
-            raise ValueError(
-                "it has no list of 'entries'"
-                + (", and looks like a report" if "cells" in document else "")
-            )
+            guess = ", and looks like a report" if "cells" in document else ""
+            raise ValueError(f"it has no list of 'entries'{guess}")
         entries: dict[Key, Entry] = {}
         for number, plain in enumerate(document["entries"], 1):
             try:
@@ -148,7 +151,7 @@ def parse_baseline(document: Mapping[str, Any], path: Path) -> Baseline:
                 raise ValueError(f"entry {number}: {error}") from None
             if entries.setdefault(entry.key, entry) != entry:
                 raise ValueError(f"it has two entries for {entry.model} on {entry.backend}")
-        return Baseline(entries, msgspec.convert(document, _Versions).versions)
+        return replace(msgspec.convert({**document, "entries": {}}, Baseline), entries=entries)
     except ValueError as error:
         raise BadFile(f"{path} is not a valid baseline: {error}") from None
 
@@ -169,11 +172,6 @@ def baseline_text(baseline: Baseline) -> str:
     return "\n".join([*head, ' "entries": [', ",\n".join(lines), " ]", "}", ""])
 
 
-@dataclass(frozen=True)
-class _Versions:
-    versions: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-
-
 def _entry(cell: Cell, before: Entry | None) -> Entry | None:
     """None where the cell says less than what is recorded, or nothing about the conversion."""
     # While updating, a cell is red only through its marker, its test or the installation.
@@ -181,7 +179,7 @@ def _entry(cell: Cell, before: Entry | None) -> Entry | None:
         return None
     entry = Entry(cell.model, cell.backend, cell.runtime, cell.status, transform=cell.transform)
     entry = replace(entry, metrics=_steady_metrics(cell, before) or None)
-    if cell.cannot_run and before and has_run(before) and not _ends_early(cell):
+    if cell.cannot_run and before and has_run(before) and was_built(cell):
         return None
     if cell.faults:
         # A failure that a marker covers is listed, but not excused should the marker be removed.
@@ -225,21 +223,24 @@ def _steady(error: float | None, before: float | None) -> float | None:
     return before if before and abs(math.log(error / before)) < math.log(GROWTH) - 1e-9 else error
 
 
-def _ends_early(cell: Cell) -> bool:
-    return cell.stage is not None and cell.stage.order < Stage.RUN.order
+def was_built(cell: Cell) -> bool:
+    """For a cell that was not skipped: whether nothing failed before the engine was to run."""
+    return cell.stage in (None, Stage.RUN, Stage.COMPARE)
+
+
+def package_versions(cell: Cell) -> dict[str, str]:
+    runtime = {cell.runtime: cell.runtime_version} if cell.runtime and cell.runtime_version else {}
+    return {**cell.environment.packages, **runtime}
+
+
+def version_changes(before: Mapping[str, str], now: Mapping[str, str]) -> set[str]:
+    return {f"{name} {before[name]} -> {v}" for name, v in now.items() if before.get(name, v) != v}
 
 
 def _versions(cells: Iterable[Cell]) -> dict[str, dict[str, str]]:
+    # Without the "+cpu" or "+cu128", or two machines would keep rewriting each other's version.
     return {
-        cell.runtime: {
-            # The CPU and CUDA builds of torch must not take turns in a shared file.
-            name: version.partition("+")[0]
-            for name, version in {
-                **cell.environment.packages,
-                cell.runtime: cell.runtime_version,
-            }.items()
-            if version
-        }
+        cell.runtime: {name: v.partition("+")[0] for name, v in package_versions(cell).items()}
         for cell in cells
         if cell.runtime
     }

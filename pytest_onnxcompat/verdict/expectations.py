@@ -16,6 +16,7 @@ from .baseline import (
     grown_error,
     has_run,
     limited_metrics,
+    worsening,
 )
 
 if TYPE_CHECKING:
@@ -57,24 +58,22 @@ class Expectations:
         """What else has changed, for a cell whose status is settled."""
         if self.is_updating:
             return cell
-        if (entry := self.baseline.entry_for(cell)) is None:
-            is_early_skip = cell.status is Status.SKIP and not cell.runtime
-            if is_early_skip and (cell.model, cell.backend) in self.baseline.checked_cells:
-                return replace(cell, warnings=("it used to be checked, and is now skipped",))
+        entry = self.baseline.entry_for(cell)
+        # A test that is skipped before its backend starts has no runtime to look an entry up by.
+        is_listed = not cell.runtime and (cell.model, cell.backend) in self.baseline.checked_cells
+        if cell.status is Status.SKIP and (entry or is_listed):
+            return replace(cell, warnings=("it used to be checked, and is now skipped",))
+        if entry is None:
             return cell
         if cell.status is Status.FAIL and cell.faults[0].is_excusable:
-            now = {failure: failure for failure in map(Failure.of, cell.faults)}
-            changes = (f.worsening(now[f]) for f in entry.failures if f in now)
             note = f"in the baseline, this cell has: {_listed(entry.failures) or entry.status}"
-            if worse := next(filter(None, changes), None):
+            if worse := worsening(entry.failures, map(Failure.of, cell.faults)):
                 note = f"the baseline has this mismatch, but {worse}"
             return replace(cell, notes=(*cell.notes, note))
         return replace(cell, warnings=tuple(filter(None, [_warning(entry, cell)])))
 
 
 def _warning(entry: Entry, cell: Cell) -> str | None:
-    if cell.status is Status.SKIP:
-        return "it used to be checked, and is now skipped"
     if cell.status is Status.BUILT and has_run(entry):
         return "it used to run, and is now only built"
     error = largest_error(cell, near_example=True)

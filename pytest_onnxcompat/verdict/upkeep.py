@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ..core.files import locked
+from ..core.files import BadFile, locked
 from ..core.result import Cell, Status
 from ..core.row import Row
 from ..core.text import plural
 from .baseline import Baseline, Key, has_run, read_baseline, write_baseline
 
 _LISTED = 10
+
+
+def load(path: Path | None, is_updating: bool, update_flag: str) -> Baseline:
+    """The file may be missing only if this run is going to write it."""
+    if path and path.exists():
+        return read_baseline(path)
+    if path and not is_updating:
+        raise BadFile(f"there is no baseline {path}: create it with {update_flag}")
+    return Baseline()
+
+
+def check_not_overwritten(path: Path | None, reports: Iterable[Path | None]) -> None:
+    for report in reports:
+        if path and report and report.resolve() == path.resolve():
+            raise BadFile(f"{report} is the baseline, and a report would overwrite it")
 
 
 def absent(baseline: Baseline, cells: Sequence[Cell], finished: Collection[str]) -> list[Key]:
@@ -32,10 +47,20 @@ def absent(baseline: Baseline, cells: Sequence[Cell], finished: Collection[str])
     ]
 
 
-def remarks(baseline: Baseline, cells: Sequence[Cell], gone: Collection[Key] = ()) -> Iterator[str]:
+def conclude(
+    baseline: Baseline,
+    cells: Sequence[Cell],
+    gone: Collection[Key],
+    rewrite: Path | None,
+    without_file: Collection[Key] = (),
+) -> Iterator[str]:
+    """Yields the lines to show below the matrix, and updates the file `rewrite` if there is one."""
     if changes := baseline.changed_versions(cells):
         yield f"changed since the baseline: {', '.join(changes)}"
-    yield from _listing("in the baseline, but its test is gone", gone)
+    if rewrite:
+        yield from update(rewrite, baseline, cells, gone, without_file)
+    else:
+        yield from _listing("in the baseline, but its test is gone", gone)
 
 
 def update(
@@ -48,8 +73,8 @@ def update(
     """Rewrites the file, and says how. `baseline` is what it held when the run began."""
     # A row may exist only on machines with a GPU, or for backends that were not selected.
     judged = {(cell.backend, cell.runtime) for cell in cells}
-    hampered = {cell.backend for cell in cells if cell.cannot_run}
-    elsewhere = {key[0] for key in gone if key[1] in hampered and has_run(baseline.entries[key])}
+    build_only = {cell.backend for cell in cells if cell.cannot_run}
+    elsewhere = {key[0] for key in gone if key[1] in build_only and has_run(baseline.entries[key])}
     removed = [k for k in gone if (k[1:] in judged and k[0] not in elsewhere) or k in without_file]
     yield from _listing(
         "not in this run, but kept for other machines", sorted({*gone} - {*removed})
