@@ -63,20 +63,15 @@ def from_files(graph: Graph, inputs: Sequence[Path], outputs: Sequence[Path]) ->
         raise BadInput("give one --outputs for each --inputs")
     cases = []
     for index, path in enumerate(inputs):
-        if path.is_dir():
-            if outputs:
-                raise BadInput(
-                    f"--outputs goes with an .npz file; {path} holds its own output_N.pb"
-                )
-            folders = sorted(path.glob("test_data_set*"), key=lambda p: natural_order(p.name)) or [
-                path
-            ]
-            cases += [_fitting(graph, _data_set(graph, folder), str(folder)) for folder in folders]
-        else:
+        if not path.is_dir():
             expected = _npz(outputs[index], graph.outputs) if outputs else {}
-            cases.append(
-                _fitting(graph, Case(path.name, _npz(path, graph.inputs), expected), str(path))
-            )
+            case = Case(path.name, _npz(path, graph.inputs), expected)
+            cases.append(_fitting(graph, case, path))
+        elif outputs:
+            raise BadInput(f"--outputs goes with an .npz file; {path} holds its own output_N.pb")
+        else:
+            folders = _in_order(path, "test_data_set*") or [path]
+            cases += [_fitting(graph, _data_set(graph, folder), folder) for folder in folders]
     names = [case.name for case in cases]
     return [
         case if names.count(case.name) == 1 else replace(case, name=f"{case.name} #{number}")
@@ -114,19 +109,17 @@ def _npz(path: Path, wanted: Sequence[TensorInfo]) -> Arrays:
     if not all(isinstance(array, np.ndarray) for _, array in arrays):
         raise BadInput(f"{path} is an archive of other things than arrays")
     # np.savez calls arrays that were passed without a name arr_0, arr_1 and so on.
-    if [name for name, _ in arrays] == [f"arr_{index}" for index in range(len(arrays))] and not any(
-        i.name == "arr_0" for i in wanted
-    ):
+    is_unnamed = [name for name, _ in arrays] == [f"arr_{index}" for index in range(len(arrays))]
+    if is_unnamed and not any(info.name == "arr_0" for info in wanted):
         arrays = [("", array) for _, array in arrays]
-    return _by_graph_name(
-        [(n, a.view("bfloat16") if a.dtype == "V2" else a) for n, a in arrays], wanted, path
-    )
+    arrays = [(n, a.view("bfloat16") if a.dtype == "V2" else a) for n, a in arrays]
+    return _by_graph_name(arrays, wanted, path)
 
 
 def _data_set(graph: Graph, folder: Path) -> Case:
     def read(kind: str) -> list[tuple[str, Array]]:
         found = []
-        for file in sorted(folder.glob(f"{kind}_*.pb"), key=lambda path: natural_order(path.name)):
+        for file in _in_order(folder, f"{kind}_*.pb"):
             try:
                 tensor = onnx.load_tensor(file)
                 found.append((tensor.name, onnx.numpy_helper.to_array(tensor, str(folder))))
@@ -146,6 +139,10 @@ def _data_set(graph: Graph, folder: Path) -> Case:
     return Case(folder.resolve().name, feed, named(outputs, graph.outputs) if outputs else {})
 
 
+def _in_order(folder: Path, pattern: str) -> list[Path]:
+    return sorted(folder.glob(pattern), key=lambda path: natural_order(path.name))
+
+
 def _by_graph_name(
     arrays: Sequence[tuple[str, Array]], wanted: Sequence[TensorInfo], path: Path
 ) -> Arrays:
@@ -157,16 +154,13 @@ def _by_graph_name(
     return {n: np.asarray(by_name[n], by_name[n].dtype.newbyteorder("="), order="C") for n in names}
 
 
-def _fitting(graph: Graph, case: Case, origin: str) -> Case:
+def _fitting(graph: Graph, case: Case, origin: Path | str) -> Case:
     if problem := misfit(graph, case.inputs):
         raise BadInput(f"{origin}: {problem}")
-    sizes: dict[str, int] = {}
+    sizes: dict[object, int] = {}
     for info in graph.inputs:
         for symbol, size in zip(info.shape or (), case.inputs[info.name].shape, strict=False):
-            if (
-                isinstance(symbol, str)
-                and symbol.isidentifier()
-                and sizes.setdefault(symbol, size) != size
-            ):
+            is_named = isinstance(symbol, str) and symbol.isidentifier()
+            if is_named and sizes.setdefault(symbol, size) != size:
                 raise BadInput(f"{origin}: the size '{symbol}' is both {sizes[symbol]} and {size}")
     return case

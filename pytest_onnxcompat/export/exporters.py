@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -63,7 +62,7 @@ class _Wrapper(nn.Module):
 def export(reference: Reference, settings: ExportSettings, path: Path) -> Written:
     eager, axes, names = reference.eager, reference.axes, requested_names(reference, settings)
     is_dynamo = settings.exporter == "dynamo"
-    obstacle = _obstacle(eager, reference.structure, is_dynamo, bool(axes))
+    why_wrapped = _why_wrapped(eager, reference.structure, is_dynamo, bool(axes))
     options = {
         "verbose": False,
         **settings.options,
@@ -76,20 +75,28 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
     for axis in axes:
         declared.setdefault(axis.input, {})[axis.index] = axis.declared
     if axes and not is_dynamo:
-        options["dynamic_axes"] = _dynamic_axes(
-            axes, dict(zip(eager.call.tensors, names[0], strict=True))
-        )
+        graph_names = dict(zip(eager.call.tensors, names[0], strict=True))
+        options["dynamic_axes"] = _dynamic_axes(axes, graph_names)
     complaints: list[str] = []  # held back, since warnings are silenced during an export
     cache = settings.cache and replace(settings.cache, warn=complaints.append)
 
     def arguments() -> tuple[nn.Module, tuple[Any, ...]]:
         """Afresh for each attempt, since a model may change its inputs. Completes the options."""
-        model, args, kwargs, shapes = (_wrapped if obstacle else _direct)(eager, declared)
+        model: Any = eager.model
+        call, tensors = eager.call, eager.call.for_export()
+        if why_wrapped:
+            model, args, kwargs = _Wrapper(eager), tuple(tensors.values()), {}
+            shapes = (tuple(map(declared.get, tensors)),)
+        else:
+            inputs = call.with_tensors(tensors)
+            args, kwargs = tuple(inputs.args), dict(inputs.kwargs)
+            shapes = map_leaves(lambda at, _: declared.get(call.names.get(at, "")), call.arguments)
         if is_dynamo:
             options.update(kwargs=kwargs, dynamic_shapes=shapes if axes else None)
-        else:
-            bound = inspect.signature(model.forward) if obstacle else eager.call.signature
-            args, kwargs = _positional(bound, args, kwargs), {}
+        elif not why_wrapped:  # torchscript passes every argument by position
+            bound = call.signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args, {}
         if args and isinstance(args[-1], dict) and not kwargs:
             args = (*args, {})  # torch takes a dict in last place for the keyword arguments
         return model, args
@@ -102,7 +109,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
             raise StageError(export_fault(error, settings.exporter)) from None
         if program is None:
             return Translated()
-        if renamed := _rename_namesakes(program.model.graph):
+        if renamed := _rename_clashes(program.model.graph):
             program.save(path, external_data=True)
         return Translated(renamed, tuple(_narrowed(program, eager, axes)) if axes else ())
 
@@ -123,10 +130,9 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
     for complaint in complaints:
         show_once(complaint)
     notes = [f"the trace turned a tensor into a constant at {place}" for place in baked_at]
-    if obstacle and isinstance(eager.model, nn.Module):
-        notes.insert(
-            0, f"exported through a wrapper that takes and returns only tensors: {obstacle}"
-        )
+    if why_wrapped and isinstance(eager.model, nn.Module):
+        wrapped = f"exported through a wrapper that takes and returns only tensors: {why_wrapped}"
+        notes.insert(0, wrapped)
     repair = (
         f"the graph was repaired: the exporter gave an inner value the name of {some_of(renamed)}, "
         "which we changed. Your own export with these names would be invalid"
@@ -154,7 +160,7 @@ def export_something(path: Path) -> None:
         torch.onnx.export(nn.ReLU().eval(), (torch.ones(2),), path, dynamo=True)
 
 
-def _obstacle(eager: Eager, outputs: Any, is_dynamo: bool, is_dynamic: bool) -> str | None:
+def _why_wrapped(eager: Eager, outputs: Any, is_dynamo: bool, is_dynamic: bool) -> str | None:
     """Why the exporter cannot be handed the model and its arguments as they are."""
     call = eager.call
     if not isinstance(eager.model, nn.Module):
@@ -167,11 +173,9 @@ def _obstacle(eager: Eager, outputs: Any, is_dynamo: bool, is_dynamic: bool) -> 
     if is_dynamo:
         if not all(isinstance(c, bool | int | float | str | None) for c in call.constants.values()):
             return "torch.onnx.export takes only tensors, numbers and strings"
-        return (
-            "its dynamic inputs are *args or **kwargs"
-            if is_dynamic and call.uses_variadics
-            else None
-        )
+        if is_dynamic and call.uses_variadics:
+            return "its dynamic inputs are *args or **kwargs"
+        return None
     for kind, _ in containers(call.arguments):
         if kind not in (tuple, list, dict):
             return f"torchscript would not hand the model its {kind.__name__}"
@@ -185,30 +189,6 @@ def _obstacle(eager: Eager, outputs: Any, is_dynamo: bool, is_dynamic: bool) -> 
     if call.uses_variadics and call.with_tensors(call.tensors).kwargs:
         return "torchscript cannot pass **kwargs"
     return None
-
-
-_Export = tuple[Any, tuple[Any, ...], dict[str, Any], Any]  # model, args, kwargs, dynamic_shapes
-
-
-def _direct(eager: Eager, declared: Mapping[str, Any]) -> _Export:
-    call = eager.call
-    inputs = call.with_tensors(call.for_export())
-    shapes = map_leaves(lambda path, _: declared.get(call.names.get(path, "")), call.arguments)
-    return eager.model, tuple(inputs.args), dict(inputs.kwargs), shapes if declared else None
-
-
-def _wrapped(eager: Eager, declared: Mapping[str, Any]) -> _Export:
-    tensors = eager.call.for_export()
-    args = tuple(tensors.values())
-    return _Wrapper(eager), args, {}, (tuple(map(declared.get, tensors)),)
-
-
-def _positional(
-    signature: inspect.Signature, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> tuple[Any, ...]:
-    bound = signature.bind(*args, **kwargs)
-    bound.apply_defaults()
-    return bound.args
 
 
 def _dynamic_axes(
@@ -237,12 +217,12 @@ def _narrowed(
             yield (axis.input, axis.index), int(most)
 
 
-def _rename_namesakes(graph: Any) -> list[str]:
+def _rename_clashes(graph: Any) -> list[str]:
     """Dynamo lets an inner value keep a name, such as `mean`, that we asked for as an output's."""
     interface = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     inner = [*graph.initializers.values(), *(v for n in graph.all_nodes() for v in n.outputs)]
-    namesakes = [value for value in inner if interface.get(value.name, value) is not value]
-    names = [value.name for value in namesakes]
-    for number, value in enumerate(namesakes):
+    clashes = [value for value in inner if interface.get(value.name, value) is not value]
+    names = [value.name for value in clashes]
+    for number, value in enumerate(clashes):
         value.name = f"{value.name}__inner{number}"
     return names

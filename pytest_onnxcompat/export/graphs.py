@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,25 +15,50 @@ import torch
 
 from ..core.machine import gc_paused
 from ..core.recording import Graph, Recording
-from ..core.result import StageError, mistake
+from ..core.result import Cause, StageError, mistake
 from ..graph.binding import bind_export, bind_foreign
 from ..model.arguments.arrays import output_leaves
 from ..model.reference import Reference
 from ..model.request import ExportSettings
-from .attention import with_attention_hint
 from .exporters import Written, export, requested_names
+
+_EAGER_HINT = 'load the model with attn_implementation="eager": with that, it was exported'
 
 
 def write_graph(reference: Reference, folder: Path) -> Written:
     source = reference.request.source
-    if isinstance(source, ExportSettings):
-        attempt = partial(export, reference, source, folder / "model.onnx")
-        with gc_paused():
-            try:
-                return attempt()
-            except StageError as error:
-                raise with_attention_hint(error, reference.eager, attempt) from None
-    return Written(write_own_graph(source, folder))
+    if not isinstance(source, ExportSettings):
+        return Written(write_own_graph(source, folder))
+    attempt = partial(export, reference, source, folder / "model.onnx")
+    with gc_paused():
+        try:
+            return attempt()
+        except StageError as error:
+            first = error.faults[0]
+            may_help = first.cause is Cause.ERROR and not first.party
+            if may_help and _works_with_eager_attention(reference.eager.root, attempt):
+                raise StageError(*(replace(f, hint=_EAGER_HINT) for f in error.faults)) from None
+            raise error from None
+
+
+def _works_with_eager_attention(root: torch.nn.Module, attempt: Callable[[], Any]) -> bool:
+    """Export again with transformers' plain attention, so that we only advise what works."""
+    configs = {id(c): c for module in root.modules() if (c := getattr(module, "config", None))}
+    # transformers has a public way to set this, but not on an inner module, and none to read it.
+    others = [
+        (config, kind)
+        for config in configs.values()
+        if (kind := getattr(config, "_attn_implementation", None)) not in (None, "eager")
+    ]
+    try:
+        for config, _ in others:
+            config._attn_implementation = "eager"
+        return bool(others and attempt())
+    except StageError:
+        return False
+    finally:
+        for config, kind in others:
+            config._attn_implementation = kind
 
 
 def write_own_graph(source: Any, folder: Path) -> Path:
@@ -60,6 +87,6 @@ def bind(reference: Reference, graph: Graph) -> Recording:
         return bind_export(graph, reference.given, requested_names(reference, settings)[0])
     paths = {name: path for name, (path, _) in output_leaves(reference.structure).items()}
     paths.update({name: path for path, name in reference.call.names.items()})
-    invented = [name for name, path in paths.items() if path and isinstance(path[-1], int)]
+    unnamed = [name for name, path in paths.items() if path and isinstance(path[-1], int)]
     part = reference.request.part
-    return bind_foreign(graph, reference.given, invented, part.spellings if part else {})
+    return bind_foreign(graph, reference.given, unnamed, part.spellings if part else {})

@@ -11,7 +11,7 @@ from ..core.attribution import call_users
 from ..core.result import mistake
 from ..model.arguments.arrays import output_leaves
 from ..model.arguments.caches import emptied, is_cache
-from ..model.arguments.call import Call, Tensors
+from ..model.arguments.call import Tensors
 from ..model.eager.runs import Eager, cloned
 
 CACHE, STATES = "past_key_values", "encoder_hidden_states"
@@ -40,9 +40,9 @@ def decoder_of(model: Any, returned: Collection[str]) -> Callable[..., Any]:
         for name, (_, tensor) in output_leaves(_cache_in(result)).items():
             if ("encoder" if ".encoder." in name else "decoder") in returned:
                 outputs[name] = tensor
-        return outputs | (
-            {ECHOED_STATES: encoder_hidden_states} if ECHOED_STATES in returned else {}
-        )
+        if ECHOED_STATES in returned:
+            outputs[ECHOED_STATES] = encoder_hidden_states
+        return outputs
 
     return decoder
 
@@ -56,24 +56,16 @@ def encoder_of(model: Any) -> Callable[..., Any]:
     return encode
 
 
-def driven(eager: Eager, calls: Sequence[Tensors]) -> Iterator[dict[str, Any]]:
-    """Each call with the cache that it meets in eager torch. The first's is empty, but shaped."""
-    cache = None
-    for number, call in enumerate(calls):
-        if cache is not None:
-            yield {**call, CACHE: cache}
-        if number == 0 or number + 1 < len(calls):
-            fresh = None if cache is None else cloned(cache)
-            with running(eager) as model:
-                result = call_users(_forward, model, **call, past_key_values=fresh, is_brief=True)
-            cache = _cache_in(result)
-        if number == 0:
-            yield {**call, CACHE: emptied(cache)}
-
-
-def eager_of(model: Any, seed: int) -> Eager:
-    """With no example, since it is called in many ways."""
-    return Eager(model, Call(lambda: None, (), {}), seed)
+def with_eager_caches(eager: Eager, calls: Sequence[Tensors]) -> list[dict[str, Any]]:
+    """Each call with the cache that eager torch has by then. The first gets one of length 0."""
+    caches: list[Any] = []
+    for call in calls[:-1] or calls:
+        before = cloned(caches[-1]) if caches else None
+        with running(eager) as model:
+            result = call_users(_forward, model, **call, past_key_values=before, last_only=True)
+        caches.append(_cache_in(result))
+    caches.insert(0, emptied(caches[0]))
+    return [{**call, CACHE: cache} for call, cache in zip(calls, caches, strict=False)]
 
 
 @contextlib.contextmanager
@@ -97,7 +89,7 @@ def _forward(
     encoder_hidden_states: Any = None,
     past_key_values: Any = None,
     *,
-    is_brief: bool = False,
+    last_only: bool = False,
 ) -> Any:
     from transformers import DynamicCache, EncoderDecoderCache
     from transformers.modeling_outputs import BaseModelOutput
@@ -113,12 +105,10 @@ def _forward(
             "encoder_outputs": BaseModelOutput(encoder_hidden_states),
         }
     parameters = inspect.signature(model.forward).parameters
-    if is_brief and "logits_to_keep" in parameters:
+    if last_only and "logits_to_keep" in parameters:
         given["logits_to_keep"] = 1
     # transformers 5 renamed it along the way.
-    given["cache" if "cache" in parameters else CACHE] = (
-        cache if past_key_values is None else past_key_values
-    )
-    return model(
-        **{k: v for k, v in given.items() if v is not None}, use_cache=True, return_dict=True
-    )
+    keyword = "cache" if "cache" in parameters else CACHE
+    given[keyword] = cache if past_key_values is None else past_key_values
+    given = {name: value for name, value in given.items() if value is not None}
+    return model(**given, use_cache=True, return_dict=True)

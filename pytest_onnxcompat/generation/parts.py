@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -14,32 +14,50 @@ from ..core.recording import Graph
 from ..core.result import EXAMPLE, mistake
 from ..core.text import some_of
 from ..model.arguments.caches import cache_tensors, without_encoder_side
-from ..model.arguments.call import Tensors
+from ..model.arguments.call import Call, Tensors
 from ..model.eager.runs import Eager
-from ..model.part import Part
-from ..model.request import Request
+from ..model.request import GenerationPart, Request
 from . import prompts
-from .decoder import CACHE, SPELLINGS, STATES, decoder_of, driven, eager_of, encoder_of, running
+from .decoder import CACHE, SPELLINGS, STATES, decoder_of, encoder_of, running, with_eager_caches
 from .layout import Layout, layout_of
-from .script import Script, listen
+from .trace import GenerateTrace, trace_generate
 
 PARTS = ("encoder", "prefill", "decode")
 _LONGEST_WINDOW = 4096  # a prompt of which eager torch has to go through once
-_Calls = dict[str, dict[str, Any]]
+_ENCODER_PROBE = "encoder of another batch"
+_NO_ENCODER = "onnx_model has no encoder, so eager torch's feeds the decoder"
 
 
-@dataclass(frozen=True)
 class Generation:
-    request: Request  # of the whole model, with what `generate` takes as its keywords
-    tokens: int
-    seed: int
-    graphs: Mapping[str, Graph] = field(default_factory=dict)  # the user's own, by part
+    def __init__(self, request: Request, tokens: int, seed: int, graphs: Mapping[str, Graph]):
+        """`request` is for the whole model, and `graphs` are the user's own, by part."""
+        self.request, self.graphs = request, graphs
+        self._model = model = cast(Any, request.model)
+        self._has_encoder = bool(model.config.is_encoder_decoder)
+        self._inputs = inputs = dict(request.kwargs or {})
+        if "encoder" in graphs and not self._has_encoder:
+            raise mistake(f"onnx_model has an encoder, but {type(model).__name__} has none")
+        if self._has_encoder and "input_ids" in inputs:  # the padded probes will need this input
+            inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
+        ours = Layout(frozenset({"decoder", "encoder"})) if self._has_encoder else Layout()
+        self._layout = layout_of(graphs["decode"]) if graphs else ours
+        # It has no example, since the model is called in many ways.
+        self._eager = Eager(self._model, Call(lambda: None, (), {}), seed)
+        self._trace = trace_generate(self._eager, inputs, tokens)
+        self._calls = self._decoder_calls(self._trace)
+        self._first_calls = with_eager_caches(self._eager, self._calls[:2])
+        self._window = None if self._has_encoder else _unreached_window(self._model, self._calls)
+        lacks = () if self._has_encoder else self._layout.lacks
+        # The inputs that a padded batch needs, and that the user's graph does not have.
+        self._unpaddable = [name for name in lacks if name in self._calls[0]]
+        # For the names of the probes.
+        self._batch = "another batch" if self._has_encoder or self._unpaddable else "a padded batch"
+        self._continued = f"{self._batch}, continued"
 
     def requests(self) -> Iterator[Request]:
-        layout, own = self._layout, self.graphs
-        needs_prefill = "encoder" in layout.takes or (layout.takes and self._is_too_long)
-        if "encoder" in own and not self._has_encoder:
-            raise mistake(f"onnx_model has an encoder, but {type(self._model).__name__} has none")
+        layout, own, length = self._layout, self.graphs, self._calls[0]["input_ids"].shape[1]
+        takes_prompt = layout.tokens in (None, length) and not layout.past
+        needs_prefill = "encoder" in layout.takes or (layout.takes and not takes_prompt)
         if self._has_encoder and (not own or "encoder" in own):
             yield self._encoder()
         if "prefill" in own or (needs_prefill and not own):
@@ -52,24 +70,24 @@ class Generation:
             raise mistake("max_new_tokens=1 is the prefill alone, and never reaches this decoder")
 
     def _encoder(self) -> Request:
-        inputs = self._script.encoder_inputs
+        inputs = self._trace.encoder_inputs
         shapes = {
             name: {0: "batch", **({} if tensor.is_floating_point() else {1: "encoder_length"})}
             for name, tensor in inputs.items()
         }
-        probes = {"encoder of another batch": self._other.encoder_inputs}
-        part = Part("encoder", "encoder", probes=probes, exported_from=next(iter(probes), None))
+        probes = {_ENCODER_PROBE: self._other_batch.encoder_inputs}
+        part = GenerationPart("encoder", "encoder", probes=probes, exported_from=_ENCODER_PROBE)
         return self._request("encoder", encoder_of(self._model), inputs, shapes, part)
 
     def _prefill(self) -> Request:
         graph = self.graphs.get("prefill")
-        layout = (
-            layout_of(graph) if graph else Layout(frozenset(), frozenset({"decoder", "encoder"}))
+        ours = Layout(takes=frozenset(), gives=frozenset({"decoder", "encoder"}))
+        layout = layout_of(graph) if graph else ours
+        example = _with_caches(self._first_calls[0], layout)
+        name, probe = next(iter(self._probes.items()))
+        part = GenerationPart(
+            "prefill", probes={name: _with_caches(probe, layout)}, exported_from=name
         )
-        calls = {EXAMPLE: self._driven[0], **dict(list(self._probes.items())[:1])}
-        calls = {name: _with_caches(call, layout) for name, call in calls.items()}
-        example = calls.pop(EXAMPLE)
-        part = Part("prefill", probes=calls, exported_from=next(iter(calls), None))
         part = replace(part, handed=_handed(example, first=0))
         decoder = decoder_of(self._model, layout.gives)
         return self._request("prefill", decoder, example, self._shapes(example), part)
@@ -77,7 +95,7 @@ class Generation:
     def _decode(self, first: int) -> Request:
         layout, calls = self._layout, self._calls
         probes = {n: _with_caches(c, layout) for n, c in list(self._probes.items())[first:]}
-        example, steps = _with_caches(self._driven[first], layout), calls[first + 1 :]
+        example, steps = _with_caches(self._first_calls[first], layout), calls[first + 1 :]
         if not layout.takes:  # each step is the whole text over again
             steps = [_joined(calls[: end + 1]) for end in range(1, len(calls))]
             probes = dict(list(probes.items())[:1])
@@ -85,39 +103,34 @@ class Generation:
         carry = {f"{CACHE}.{n}": f"present.{n}" for n in names if ".encoder." not in n}
         if carry and "decoder" not in layout.gives:
             raise mistake("the decoder takes a cache but returns none, so it cannot generate")
-        part = Part(
+        lacks_encoder = self._has_encoder and self.graphs and "encoder" not in self.graphs
+        part = GenerationPart(
             "decode" if first or self._has_encoder else None,
             f"step={first}" if first else EXAMPLE,
             first,
             probes,
-            exported_from=next((name for name in probes if "continued" in name), None),
+            exported_from=self._continued if self._continued in probes else None,
             handed=_handed(example, first),
-            last_logits=self._script.last_logits,
-            notes=tuple(self._notes()),
+            last_logits=self._trace.last_logits,
+            notes=(_NO_ENCODER,) if lacks_encoder else (),
             unchecked=tuple(self._unchecked(first)),
         )
         decoder = decoder_of(self._model, layout.gives)
         request = self._request("decode", decoder, example, self._shapes(example), part)
         return replace(request, carry=carry or None, steps=steps)
 
-    def _request(self, name: str, function: Any, inputs: Any, shapes: Any, part: Part) -> Request:
+    def _request(
+        self, name: str, function: Any, inputs: Any, shapes: Any, part: GenerationPart
+    ) -> Request:
         source = self.graphs[name].path if self.graphs else self.request.source
         if self._has_encoder and name != "encoder":
             part = replace(part, spellings=SPELLINGS)
         shapes = None if self.graphs else shapes
-        return Request(
-            function,
-            (),
-            inputs,
-            shapes,
-            source,
-            auto_probes=False,
-            part=part,
-            is_transform_optional=self.request.is_transform_optional,
-        )
+        request = Request(function, (), inputs, shapes, source, auto_probes=False, part=part)
+        return replace(request, is_transform_optional=self.request.is_transform_optional)
 
     def _shapes(self, example: Mapping[str, Any]) -> dict[str, Any]:
-        is_text = "input_ids" in self._script.encoder_inputs
+        is_text = "input_ids" in self._trace.encoder_inputs
         encoded = "encoder_length" if is_text else None
         lengths = {
             "input_ids": None if self._has_encoder else "length",
@@ -133,10 +146,6 @@ class Generation:
                 for key in cache_tensors(example[CACHE])
             }
         return shapes
-
-    def _notes(self) -> Iterator[str]:
-        if self._has_encoder and self.graphs and "encoder" not in self.graphs:
-            yield "onnx_model has no encoder, so eager torch's feeds the decoder"
 
     def _unchecked(self, first: int) -> Iterator[str]:
         if first and self.graphs and "prefill" not in self.graphs:
@@ -156,107 +165,54 @@ class Generation:
                 "prompt that long if you need it"
             )
 
-    @property
-    def _model(self) -> Any:
-        return self.request.model
-
-    @property
-    def _inputs(self) -> Mapping[str, Any]:
-        inputs = dict(self.request.kwargs or {})
-        if self._has_encoder and "input_ids" in inputs:  # as the probes with padding have one
-            inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
-        return inputs
-
-    @property
-    def _has_encoder(self) -> bool:
-        return bool(self._model.config.is_encoder_decoder)
+    @cached_property
+    def _other_batch(self) -> GenerateTrace:
+        on_left = None if self._unpaddable else not self._has_encoder
+        inputs = prompts.padded(self._inputs, self._layout.rows, on_left=on_left)
+        return trace_generate(self._eager, inputs, 3)
 
     @cached_property
-    def _layout(self) -> Layout:
-        if self.graphs:
-            return layout_of(self.graphs["decode"])
-        return Layout(frozenset({"decoder", "encoder"})) if self._has_encoder else Layout()
-
-    @property
-    def _is_too_long(self) -> bool:
-        """Whether the prompt is more than the decoder takes at once."""
-        layout = self._layout
-        return layout.tokens not in (None, self._calls[0]["input_ids"].shape[1]) or bool(
-            layout.past
-        )
-
-    @property
-    def _unpaddable(self) -> list[str]:
-        lacks = [] if self._has_encoder else self._layout.lacks
-        return [name for name in lacks if name in self._calls[0]]
-
-    @cached_property
-    def _window(self) -> int | None:
-        """A sliding window that the user's own steps do not get past."""
-        config = self._model.config.get_text_config(decoder=True)
-        sizes = [getattr(config, n, None) for n in ("sliding_window", "attention_chunk_size")]
-        sizes += [getattr(config, "window_size", None)]
-        window = next((size for size in sizes if isinstance(size, int) and size > 0), None)
-        kinds = getattr(config, "layer_types", None) or ["unknown"]
-        reached = sum(call["input_ids"].shape[1] for call in self._calls)
-        most = getattr(config, "max_position_embeddings", None) or float("inf")
-        is_used = window and set(kinds) != {"full_attention"} and not self._has_encoder
-        return window if window and is_used and reached <= window < most - 2 else None
-
-    @cached_property
-    def _eager(self) -> Eager:
-        return eager_of(self._model, self.seed)
-
-    @cached_property
-    def _script(self) -> Script:
-        return listen(self._eager, self._inputs, self.tokens)
-
-    @cached_property
-    def _other(self) -> Script:
-        layout, side = self._layout, None if self._unpaddable else not self._has_encoder
-        inputs = prompts.padded(self._inputs, layout.rows, None, on_left=side)
-        return listen(self._eager, inputs, 3)
-
-    @cached_property
-    def _calls(self) -> list[Tensors]:
-        return self._completed(self._script)
-
-    @cached_property
-    def _driven(self) -> list[dict[str, Any]]:
-        return list(driven(self._eager, self._calls[:2]))
-
-    @cached_property
-    def _probes(self) -> _Calls:
+    def _probes(self) -> dict[str, dict[str, Any]]:
         """The first is a prefill. Each starts from eager torch's cache."""
-        calls = self._completed(self._other)
-        kind = "another batch" if self._has_encoder or self._unpaddable else "a padded batch"
-        prefill, _, step = list(driven(self._eager, calls))[:3]
-        probes = {f"prefill of {kind}": prefill}
+        calls = self._decoder_calls(self._other_batch)
+        prefill, _, step = with_eager_caches(self._eager, calls)[:3]
+        probes = {f"prefill of {self._batch}": prefill}
         if self._has_encoder:
-            return {**probes, f"{kind}, continued": step}
-        probes[f"a step of {kind}"] = step
+            return {**probes, self._continued: step}
+        probes[f"a step of {self._batch}"] = step
         if not self.graphs:  # no size of which is 0 or 1, as an export needs
-            _, probes[f"{kind}, continued"] = driven(self._eager, _halves(calls[0]))
+            _, probes[self._continued] = with_eager_caches(self._eager, _halves(calls[0]))
         if self._window and self._window <= _LONGEST_WINDOW:
             inputs = prompts.resized(self._inputs, self._layout.rows or 1, self._window + 1)
-            long = self._completed(listen(self._eager, inputs, 2))
-            probes["past the sliding window"] = list(driven(self._eager, long))[1]
+            long = self._decoder_calls(trace_generate(self._eager, inputs, 2))
+            probes["past the sliding window"] = with_eager_caches(self._eager, long)[1]
         return probes
 
-    def _completed(self, script: Script) -> list[Tensors]:
+    def _decoder_calls(self, trace: GenerateTrace) -> list[Tensors]:
         """`generate` passes the encoder's result as an object, and may drop a mask of ones."""
         if self._has_encoder:
             with running(self._eager) as model:
-                [states] = call_users(encoder_of(model), **script.encoder_inputs).values()
-            return [{**call, STATES: states} for call in script.calls]
+                [states] = call_users(encoder_of(model), **trace.encoder_inputs).values()
+            return [{**call, STATES: states} for call in trace.calls]
         calls, length = list[Tensors](), 0
-        for call in script.calls:
+        for call in trace.calls:
             ids = call["input_ids"]
             length += ids.shape[1]
-            calls.append(
-                {"input_ids": ids, "attention_mask": ids.new_ones(len(ids), length), **call}
-            )
+            ones = ids.new_ones(len(ids), length)
+            calls.append({"input_ids": ids, "attention_mask": ones, **call})
         return calls
+
+
+def _unreached_window(model: Any, calls: list[Tensors]) -> int | None:
+    """The size of the model's sliding window, if these calls all stay inside it."""
+    config = model.config.get_text_config(decoder=True)
+    names = ("sliding_window", "attention_chunk_size", "window_size")
+    sizes = (getattr(config, name, None) for name in names)
+    window = next((size for size in sizes if isinstance(size, int) and size > 0), None)
+    is_used = set(getattr(config, "layer_types", None) or ()) != {"full_attention"}
+    reached = sum(call["input_ids"].shape[1] for call in calls)
+    most = getattr(config, "max_position_embeddings", None) or float("inf")
+    return window if window and is_used and reached <= window < most - 2 else None
 
 
 def _with_caches(call: Mapping[str, Any], layout: Layout) -> dict[str, Any]:

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 
 
-def padded(
-    inputs: Mapping[str, Any], rows: int | None, length: int | None, *, on_left: bool | None
-) -> dict[str, Any]:
+def padded(inputs: Mapping[str, Any], rows: int | None, *, on_left: bool | None) -> dict[str, Any]:
     """One more row and another length, unless these are given. The last row is padded."""
     count, width = _sizes(inputs)
-    new = resized(inputs, rows or count + 1, length or (width - 1 if width > 4 else width + 3))
+    new = resized(inputs, rows or count + 1, width - 1 if width > 4 else width + 3)
     if on_left is not None and "input_ids" in new:
         mask = new["attention_mask"] = torch.ones_like(new["input_ids"])
         mask[-1, : mask.shape[1] // 2] = 0

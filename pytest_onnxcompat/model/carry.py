@@ -13,7 +13,7 @@ from .arguments.call import Call
 from .arguments.containers import Path, name_of
 from .eager.runs import Eager
 
-_NO_CACHE = "To start from an empty cache, pass DynamicCache() in the example"
+_NO_CACHE = ". To start from an empty cache, pass DynamicCache() in the example"
 
 
 def call_with_caches(
@@ -73,8 +73,8 @@ def _under(side: str, wanted: str, paths: Mapping[str, Path]) -> dict[str, Path]
     groups.update({name: {name: ()} for name in paths})
     if wanted not in groups:
         known = [name for name in groups if not (name in paths and "." in name)]
-        advice = (
-            f". {_NO_CACHE}" if side == "input" and wanted in ("cache", "past_key_values") else ""
+        wants_cache = side == "input" and wanted in ("cache", "past_key_values")
+        raise mistake(
+            f"carry: {unknown_name(side, wanted, known)}{_NO_CACHE if wants_cache else ''}"
         )
-        raise mistake(f"carry: {unknown_name(side, wanted, known)}{advice}")
     return groups[wanted]

@@ -19,15 +19,18 @@ from ..graph.validate import misfit
 from .arguments.call import Call, Tensors
 from .reference import Reference
 
-_END = object()
-
 
 def data_cases(
     reference: Reference, recording: Recording, folder: Path, progress: Progress
 ) -> tuple[Case, ...]:
     __tracebackhide__ = True
-    cases = []
-    for number, batch in enumerate(_batches(reference.request.data)):
+    data, cases = reference.request.data, []
+    is_one_call = isinstance(data, torch.Tensor | Mapping | str)
+    if is_one_call or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise mistake(
+            f"data must be an iterable of calls, such as a DataLoader, not a {type(data).__name__}"
+        )
+    for number, batch in enumerate(iterate(data)):
         name = f"data[{number}]"
         progress.show(f"eager torch is on {name}")
         tensors = tensors_of(reference.call, batch, name)
@@ -54,12 +57,8 @@ def tensors_of(call: Call, batch: Any, name: str) -> Tensors:
     return call.tensors_of(tuple(batch) if type(batch) is list and not is_one_list else batch, name)
 
 
-def _batches(data: Any) -> Iterator[Any]:
-    is_one_call = isinstance(data, torch.Tensor | Mapping | str)
-    if is_one_call or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
-        raise mistake(
-            f"data must be an iterable of calls, such as a DataLoader, not a {type(data).__name__}"
-        )
-    batches = call_users(iter, data)
-    while (batch := call_users(next, batches, _END)) is not _END:
-        yield batch
+def iterate(calls: Any) -> Iterator[Any]:
+    """Go through the user's iterable, so that whatever it raises is put down to them."""
+    iterator, end = call_users(iter, calls), object()
+    while (call := call_users(next, iterator, end)) is not end:
+        yield call

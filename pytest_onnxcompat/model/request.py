@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from ..cache.disk import EngineCache
-from ..core.result import EXPORTERS, mistake
+from ..core.recording import Array
+from ..core.result import EXAMPLE, EXPORTERS, mistake
 from ..core.text import unknown_name
 from .arguments.call import Inputs
-from .part import Part
 
 _OWN_PARAMETERS = {
     "dynamo": "exporter",
@@ -46,11 +46,27 @@ class ExportSettings:
         takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in known.values())
         for option in self.options:
             if option in _OWN_PARAMETERS:
-                raise mistake(
-                    f"instead of export_options[{option!r}], use {_OWN_PARAMETERS[option]}="
-                )
+                ours = _OWN_PARAMETERS[option]
+                raise mistake(f"instead of export_options[{option!r}], use {ours}=")
             if option not in known and not takes_any:
                 raise mistake(unknown_name("export option", option, known))
+
+
+@dataclass(frozen=True)
+class GenerationPart:
+    """What a request needs in addition when it is for one graph of `check_generation`."""
+
+    name: str | None  # "encoder", "prefill" or "decode"; None where there is only one graph
+    example: str = EXAMPLE  # the name of its first call, such as "step=1" after a prefill
+    first_step: int = 0
+    probes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    exported_from: str | None = None  # a probe to export with, as torch may fix sizes of 0 or 1
+    handed: Mapping[str, str] = field(default_factory=dict)  # input: an earlier graph's output
+    # For each input, the other names that it may have in a graph of the user's own.
+    spellings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    last_logits: Array | None = None  # what `generate` itself got on the last step
+    notes: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,7 +86,7 @@ class Request:
     carry: Any = None
     steps: Any = None
     max_new_tokens: int | None = None  # for a generation, which becomes a request for each part
-    part: Part | None = None
+    part: GenerationPart | None = None
     is_transform_optional: bool = False  # where the run lists it, and the check did not ask
 
     @property

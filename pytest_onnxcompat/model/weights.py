@@ -16,8 +16,8 @@ from .eager.randomness import derive_seed, seeded
 from .eager.runs import Eager
 from .request import Request
 
-_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
 TINY = 1e-2  # a constant above this, such as a temperature, was chosen for what it means
 
 
@@ -36,7 +36,7 @@ def redrawn_weights(request: Request, seed: int) -> Iterator[None]:
         with seeded(derive_seed(seed, "weights")), torch.no_grad():
             for module in root.modules():
                 _redraw(module)
-        _level(Eager(request.model, call, seed))
+        _normalise_gains(Eager(request.model, call, seed))
         yield
     finally:
         for tensor, data in originals:
@@ -44,7 +44,6 @@ def redrawn_weights(request: Request, seed: int) -> Iterator[None]:
 
 
 def _redraw(module: nn.Module) -> None:
-    is_layer = isinstance(module, _LAYERS + _TRANSPOSED)
     own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
     for name, tensor in own:
         if not tensor.is_floating_point() or not tensor.numel():
@@ -57,7 +56,7 @@ def _redraw(module: nn.Module) -> None:
             values.normal_(std=0.2)
         elif not is_learned:
             continue
-        elif is_layer or (is_matrix and values.abs().max() < TINY):
+        elif isinstance(module, _LAYERS) or (is_matrix and values.abs().max() < TINY):
             values.normal_(std=math.sqrt(len(values) / values.numel()))
         elif (values == 1).all():
             values.uniform_(0.8, 1.2)
@@ -65,22 +64,20 @@ def _redraw(module: nn.Module) -> None:
             values.uniform_(0.3, 0.8)
 
 
-def _level(eager: Eager) -> None:
+def _normalise_gains(eager: Eager) -> None:
     """Scale each layer to results of about 1, or a deep network's signal dies or explodes."""
     gains: dict[nn.Module, float] = {}
 
-    def levelled(layer: nn.Module, _: Any, output: Any) -> Any:
+    def normalised(layer: nn.Module, _: Any, output: Any) -> Any:
         if not isinstance(output, torch.Tensor):
             return None
         size = float(output.double().square().mean().sqrt())
         return output * gains.setdefault(layer, 1 / size if 0 < size < math.inf else 1)
 
-    layers = [
-        module for module in eager.root.modules() if isinstance(module, _LAYERS + _TRANSPOSED)
-    ]
     with contextlib.ExitStack() as hooks:
-        for layer in layers:
-            hooks.callback(layer.register_forward_hook(levelled).remove)
+        for module in eager.root.modules():
+            if isinstance(module, _LAYERS):
+                hooks.enter_context(module.register_forward_hook(normalised))
         eager.attempt(eager.call.tensors)
     for module, gain in gains.items():
         for name, parameter in module.named_parameters(recurse=False):

@@ -25,7 +25,7 @@ from ..core.result import (
     mistake,
 )
 from ..core.tolerance import Tolerance
-from ..generation.script import check_can_generate, one_call
+from ..generation.trace import check_can_generate, one_call
 from ..model.eager.randomness import derive_seed
 from ..model.request import ExportSettings, Request
 from ..model.weights import redrawn_weights

@@ -9,10 +9,10 @@ from ..compare.probes import largest_difference
 from ..core.recording import Recording, Role
 from ..core.text import some_of
 from ..graph.validate import misfit
-from ..model.part import Part
+from ..model.request import GenerationPart
 
 
-def as_part(recording: Recording, part: Part) -> Recording:
+def as_part(recording: Recording, part: GenerationPart) -> Recording:
     unfit = [
         case.name
         for case in recording.cases

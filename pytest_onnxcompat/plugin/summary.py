@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 
 import pytest
 
@@ -81,24 +81,24 @@ class Summary:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if not self._runs_tests or session.exitstatus == pytest.ExitCode.USAGE_ERROR:
             return
-        self._cells = cells = gathered(
-            c for text in self._reported.values() for c in from_json(text)
-        )
+        reported = (cell for text in self._reported.values() for cell in from_json(text))
+        self._cells = cells = gathered(reported)
         was_green = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
         self._errors += unmet_requirements(cells, self._settings.required)
         status = pytest.ExitCode.TESTS_FAILED
         if has_no_backend(cells) and not (self._recording and self._recording.has_rows):
             status = status if self._errors else pytest.ExitCode.USAGE_ERROR
             self._errors.append("no selected backend is available, so nothing was checked")
-        for path in self._settings.reports:
-            with self._writing():
-                write_report(path, cells)
-        if self._baseline:
-            with self._writing():
-                self._baseline.finish(cells)
-        if self._recording:
-            with self._writing():
-                self._recording.finish()
+        writers: list[Callable[[], None]] = [
+            *(partial(write_report, path, cells) for path in self._settings.reports),
+            *([partial(self._baseline.finish, cells)] if self._baseline else []),
+            *([self._recording.finish] if self._recording else []),
+        ]
+        for write in writers:  # one that fails does not keep the others from their files
+            try:
+                write()
+            except BadFile as error:
+                self._errors.append(str(error))
         self._remarks += append_step_summary(cells)
         if self._errors and was_green:
             session.exitstatus = status
@@ -122,10 +122,3 @@ class Summary:
         for error in self._errors:
             for line in wrapped(f"ERROR: {error}", writer.fullwidth):
                 terminalreporter.write_line(line, red=True, bold=True)
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except BadFile as error:
-            self._errors.append(str(error))

@@ -98,13 +98,11 @@ def _share_weights(root: Path, manifests: dict[str, Manifest]) -> None:
             ):
                 places[file.name].append(file)
     shared = root / SHARED
-    for file in list(shared.iterdir()) if shared.is_dir() else ():
-        if not WEIGHTS.fullmatch(file.name):
-            continue
+    for file in [file for file in shared.glob("*") if WEIGHTS.fullmatch(file.name)]:
         if len(places[file.name]) == 1:
             file.replace(places[file.name][0])
-            continue
-        for duplicate in places[file.name] or [file]:
-            duplicate.unlink(missing_ok=True)
+        else:  # the shared file takes the place of several copies, or nothing needs it
+            for needless in places[file.name] or [file]:
+                needless.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         shared.rmdir()  # if it is empty

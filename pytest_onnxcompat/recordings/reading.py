@@ -161,14 +161,11 @@ class _Reader:
     def _weights(self, model: onnx.ModelProto, path: Path, name: PurePosixPath) -> Iterator[Path]:
         if any(node.op_type == "EPContext" for node in nested(model, onnx.NodeProto)):
             raise BadFile(f"{path} has an EPContext node, which holds compiled code")
-        for tensor in all_tensors(model):
-            for entry in tensor.external_data:
-                if entry.key == "location" and WEIGHTS.fullmatch(entry.value):
-                    yield self._file(name.with_name(entry.value).as_posix())
-                elif entry.key not in ("offset", "length"):
-                    raise BadFile(
-                        f"{path} takes weights from {entry.value!r}, which is not its own"
-                    )
+        for entry in (entry for tensor in all_tensors(model) for entry in tensor.external_data):
+            if entry.key == "location" and WEIGHTS.fullmatch(entry.value):
+                yield self._file(name.with_name(entry.value).as_posix())
+            elif entry.key not in ("offset", "length"):
+                raise BadFile(f"{path} takes weights from {entry.value!r}, which is not its own")
 
 
 def _consistent(recording: Recording) -> Recording:

@@ -10,6 +10,7 @@ from ..core.result import Cell
 from ..core.text import printable
 from .figures import LATENCY_KEY, latency_text
 from .matrix import (
+    Column,
     Matrix,
     MatrixRow,
     build_matrix,
@@ -22,7 +23,7 @@ from .opened_cell import opened_cell
 from .remarks import unchecked
 
 
-class _Kind(NamedTuple):
+class _StatusStyle(NamedTuple):
     """A status as the page shows it. The sign tells it apart without its colour."""
 
     style: str
@@ -30,27 +31,29 @@ class _Kind(NamedTuple):
     meaning: str
 
 
-_KINDS = {
-    "fail": _Kind(
+_STYLES = {
+    "fail": _StatusStyle(
         "fail", "\N{MULTIPLICATION X}", "Failed at the stage named, and no gap expects that."
     ),
-    "fixed": _Kind("fixed", "!", "An expected failure did not occur: remove its gap."),
-    "pass*": _Kind(
+    "fixed": _StatusStyle("fixed", "!", "An expected failure did not occur: remove its gap."),
+    "pass*": _StatusStyle(
         "starred",
         "\N{CIRCLE WITH LEFT HALF BLACK}",
         "Matched on all that was run, but something stayed unchecked. The opened cell says what.",
     ),
-    "gap": _Kind(
+    "gap": _StatusStyle(
         "gap", "\N{WHITE UP-POINTING TRIANGLE}", "Failed as a marker or the baseline expects."
     ),
-    "built": _Kind(
+    "built": _StatusStyle(
         "built",
         "\N{WHITE CIRCLE}",
         "An engine was built, but nothing was run or compared, as on a machine without a GPU.",
     ),
-    "skip": _Kind("skip", "\N{EN DASH}", "The backend is missing, or the test was skipped."),
-    "ran": _Kind("ran", "\N{CHECK MARK}", "Ran in a test with its own assertions, which held."),
-    "pass": _Kind("pass", "\N{CHECK MARK}", "Ran and matched the reference on every input."),
+    "skip": _StatusStyle("skip", "\N{EN DASH}", "The backend is missing, or the test was skipped."),
+    "ran": _StatusStyle(
+        "ran", "\N{CHECK MARK}", "Ran in a test with its own assertions, which held."
+    ),
+    "pass": _StatusStyle("pass", "\N{CHECK MARK}", "Ran and matched the reference on every input."),
 }
 
 
@@ -71,15 +74,15 @@ def to_html(cells: Sequence[Cell]) -> str:
     columns = [{field: getattr(column, field) for field in fields} for column in matrix.columns]
     rows = [_row(row) for row in sorted(matrix.rows, key=lambda row: row.urgency)]
     return templates.get_template("page.html").render(
-        kinds=_KINDS,
+        kinds=_STYLES,
         present={status_word(cell) for row in matrix.rows for cell in row.cells if cell},
         metrics={metric.name for cell in cells for metric in cell.metrics},
         latency_key=LATENCY_KEY if any(row.is_timed for row in matrix.rows) else None,
         unchecked=list(unchecked(matrix)),
-        blockers=[(columns[index], *rest) for index, *rest in _blockers(matrix)],
+        blockers=_blockers(matrix),
         environments=list(dict.fromkeys(map(_environment, cells))),
         # The page builds only the rows in view from this, which keeps it quick at any size.
-        data=_printable({"kinds": _KINDS, "columns": columns, "rows": rows}),
+        data=_printable({"kinds": _STYLES, "columns": columns, "rows": rows}),
     )
 
 
@@ -119,7 +122,7 @@ def _operators(cell: Cell) -> set[str]:
     return set(filter(None, named))
 
 
-def _blockers(matrix: Matrix) -> list[tuple[int, str, int]]:
+def _blockers(matrix: Matrix) -> list[tuple[Column, str, int]]:
     """Column, operator, and the number of models that it stops there; the most first."""
     counts = Counter(
         (index, operator)
@@ -129,7 +132,7 @@ def _blockers(matrix: Matrix) -> list[tuple[int, str, int]]:
         for operator in _operators(cell)
     )
     ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-    return [(index, operator, count) for (index, operator), count in ranked]
+    return [(matrix.columns[index], operator, count) for (index, operator), count in ranked]
 
 
 def _environment(cell: Cell) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ..core.result import Cell, Status
+from ..core.result import Cell, Stage, Status
 from ..core.text import plural
 from .matrix import Matrix, MatrixRow
 
@@ -43,7 +43,7 @@ def unchecked(matrix: Matrix) -> Iterator[str]:
 def unmet_requirements(cells: Sequence[Cell], required: Sequence[str]) -> Iterator[str]:
     for backend in required:
         own = [cell for cell in cells if cell.backend == backend]
-        if any(c.outputs or (c.status is Status.RAN and "run" in c.seconds) for c in own):
+        if any(c.outputs or (c.status is Status.RAN and Stage.RUN in c.seconds) for c in own):
             continue
         causes = [cell.cannot_run for cell in own if cell.cannot_run]
         causes += [f.message for cell in own for f in cell.faults if not f.is_about_model]

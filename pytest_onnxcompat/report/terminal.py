@@ -119,15 +119,15 @@ def _with_short_paths(matrix: Matrix, width: int) -> Matrix:
         for column, cells in zip(matrix.columns, _by_column(matrix.rows), strict=True)
     )
     room = max(_SHORT_PATH, width - taken)
-    uses = Counter(tail for path in paths for tail in _tails(path))
+    uses = Counter(short for path in paths for short in _shortened(path))
     labels = {}
     for path in paths:
-        choices = [path, *(tail for tail in _tails(path) if uses[tail] == 1)]
+        choices = [path, *(short for short in _shortened(path) if uses[short] == 1)]
         labels[path] = next((c for c in choices if width_of(c) <= room), min(choices, key=len))
     rows = (replace(row, label=labels.get(row.label, row.label)) for row in matrix.rows)
     return replace(matrix, rows=tuple(rows))
 
 
-def _tails(path: str) -> list[str]:
+def _shortened(path: str) -> list[str]:
     parts = path.split("/")
     return ["/".join(["...", *parts[start:]]) for start in range(1, len(parts))]

@@ -89,11 +89,11 @@ def _widened(columns: Sequence[Sequence[Entry]], least: Sequence[int], width: in
     """Spare room goes first to what saves a line, then to fuller wordings; the cheapest first."""
     widths = list(least)
     for wanted in (_one_line_width, lambda entry: entry.wordings[0].width):
-        wishes = {(index, wanted(e)) for index, column in enumerate(columns) for e in column}
-        for index, wish in sorted(wishes, key=lambda w: (w[1] - widths[w[0]], w[0])):
+        requests = {(index, wanted(e)) for index, column in enumerate(columns) for e in column}
+        for index, requested in sorted(requests, key=lambda w: (w[1] - widths[w[0]], w[0])):
             spare = width - sum(widths) - GUTTER * (len(widths) - 1)
-            if 0 < wish - widths[index] <= spare:
-                widths[index] = wish
+            if 0 < requested - widths[index] <= spare:
+                widths[index] = requested
     return widths
 
 

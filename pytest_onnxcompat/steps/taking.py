@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.export import Dim
 
-from ..core.attribution import call_users
 from ..core.progress import Progress
 from ..core.recording import Array, Arrays, Case, Role
 from ..core.result import mistake
@@ -19,7 +18,7 @@ from ..graph.stored import spooled
 from ..model.arguments.arrays import output_leaves
 from ..model.arguments.axes import Axis
 from ..model.arguments.call import Tensors
-from ..model.data import tensors_of
+from ..model.data import iterate, tensors_of
 from ..model.reference import Reference
 from .drawing import StepDrawer
 from .sensitivity import Twin
@@ -62,7 +61,7 @@ def take_steps(reference: Reference, folder: Path, progress: Progress) -> Steps:
     twin = None if request.part else Twin(reference)
     cases, tensors, outputs = [reference.example], call.tensors, reference.structure
     shapes = [{name: tensor.shape for name, tensor in tensors.items()}]
-    for number, step in enumerate(range(count) if drawer else _given(count), 1):
+    for number, step in enumerate(range(count) if drawer else iterate(count), 1):
         name = f"step={number + (request.part.first_step if request.part else 0)}"
         if number > _MOST_STEPS:
             raise mistake(f"steps= has more than {_MOST_STEPS} calls")
@@ -122,12 +121,6 @@ def _is_count(steps: Any) -> bool:
             f"steps must be a list of calls, or a number from 1 to {_MOST_STEPS}, not {shown}"
         )
     return False
-
-
-def _given(steps: Any) -> Iterator[Any]:
-    calls, end = call_users(iter, steps), object()
-    while (step := call_users(next, calls, end)) is not end:
-        yield step
 
 
 def _read(reference: Reference, step: Any, name: str) -> Tensors:

@@ -178,14 +178,14 @@ def _entry(cell: Cell, before: Entry | None) -> Entry | None:
     if not cell.runtime or cell.status is Status.SKIP or cell.status.is_red:
         return None
     entry = Entry(cell.model, cell.backend, cell.runtime, cell.status, transform=cell.transform)
-    entry = replace(entry, metrics=_steady_metrics(cell, before) or None)
+    entry = replace(entry, metrics=_stable_metrics(cell, before) or None)
     if cell.cannot_run and before and has_run(before) and was_built(cell):
         return None
     if cell.faults:
         # A failure that a marker covers is listed, but not excused should the marker be removed.
         sizes = {failure: failure.size for failure in (before.failures if before else ())}
         failures = {
-            replace(failure, size=_steady(failure.size, sizes.get(failure)))
+            replace(failure, size=_stable(failure.size, sizes.get(failure)))
             for failure in (Failure.of(fault) for fault in cell.faults if not fault.has_marker)
         }
         status = Status.FAIL if failures else Status.GAP
@@ -193,7 +193,7 @@ def _entry(cell: Cell, before: Entry | None) -> Entry | None:
         return replace(entry, status=status, stage=stage, failures=tuple(sorted(failures, key=str)))
     # Where a metric judges, the error of single elements is large and means nothing.
     error = None if entry.metrics else largest_error(cell, near_example=True)
-    return replace(entry, error=_steady(error, before.error if before else None))
+    return replace(entry, error=_stable(error, before.error if before else None))
 
 
 def limited_metrics(cell: Cell) -> dict[str, float]:
@@ -209,13 +209,13 @@ def changed_metrics(before: Mapping[str, float], now: Mapping[str, float]) -> di
     }
 
 
-def _steady_metrics(cell: Cell, before: Entry | None) -> dict[str, float]:
+def _stable_metrics(cell: Cell, before: Entry | None) -> dict[str, float]:
     old, now = (before.metrics if before else None) or {}, limited_metrics(cell)
     kept = {name: old[name] for name in old.keys() & now.keys() - changed_metrics(old, now).keys()}
     return {name: kept.get(name, float(f"{value:.4g}")) for name, value in now.items()}
 
 
-def _steady(error: float | None, before: float | None) -> float | None:
+def _stable(error: float | None, before: float | None) -> float | None:
     """The old figure stays until the new one is of another order, so rounding causes no churn."""
     if error is None:
         return None

@@ -22,12 +22,12 @@ _LIBRARIES = (
 )
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype})
 _STANDARD = sysconfig.get_path("stdlib")
-_OF_RULES = ("_matcher", "_target_pattern")
+_RULE_STATE = ("_matcher", "_target_pattern")
 _REMADE = "_pt_onnx_signature"  # by every export before it is used, and slow to compare
 _DEEPEST = 6  # enough to get from a registry to the function that it holds
 
 
-class Survey:
+class ModuleSnapshot:
     """Without `with_data`, only of the module's functions and of its classes' methods."""
 
     def __init__(self, module: ModuleType, *, with_data: bool) -> None:
@@ -40,7 +40,7 @@ class Survey:
         self.digest = hashlib.sha256(ascii(described).encode()).hexdigest()
 
     def is_current(self, module: ModuleType) -> bool:
-        """Far quicker than another survey, since `==` passes over what is identical."""
+        """Far quicker than another snapshot, since `==` passes over what is identical."""
         try:
             return module is self._module and self._containers == self._copies
         except Exception:  # something was replaced by a thing that cannot be compared
@@ -58,7 +58,7 @@ class Survey:
             for name, value in copy.items()
             if callable(value)
             or issubclass(type(value), classmethod | property)
-            or (self._with_data and not _is_scratch(name))
+            or (self._with_data and not _changes_with_use(name))
         )
         # Sorted, since undoing a patch may put a name back in another place.
         found = sorted((name, value) for name, value in described if value is not None)
@@ -77,7 +77,7 @@ class Survey:
         if kind is BuiltinFunctionType:
             return value.__name__
         if issubclass(kind, ModuleType):
-            return None  # each has its own survey, and they come and go with lazy imports
+            return None  # each has its own snapshot, and they come and go with lazy imports
         if issubclass(kind, logging.Logger):
             return None  # transformers, for one, adds methods to them all
         if issubclass(kind, type):
@@ -100,7 +100,9 @@ class Survey:
         if kind is partial:
             return self._value((value.func, value.args, value.keywords), depth)
         if kind in (dict, defaultdict, OrderedDict):
-            items = [item for item in self._watched(value).items() if not _is_others(item[0])]
+            items = [
+                item for item in self._watched(value).items() if not _is_custom_operator(item[0])
+            ]
             return sorted(ascii(self._value(item, depth)) for item in items)
         if kind in (set, frozenset):
             return sorted(ascii(self._value(item, depth - 1)) for item in self._watched(value))
@@ -112,12 +114,12 @@ class Survey:
         return None
 
 
-def _is_scratch(name: str) -> bool:
+def _changes_with_use(name: str) -> bool:
     """What changes by being used. A rewrite rule keeps its last match, and its name will do."""
-    return name.startswith("__") or "cache" in name.lower() or name in _OF_RULES
+    return name.startswith("__") or "cache" in name.lower() or name in _RULE_STATE
 
 
-def _is_others(key: Any) -> bool:
+def _is_custom_operator(key: Any) -> bool:
     """Whether it is a custom operator. A program that has one is never reused."""
     return issubclass(type(key), torch._ops.OpOverload) and key.namespace not in ("aten", "prims")
 

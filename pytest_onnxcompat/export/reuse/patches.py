@@ -15,7 +15,7 @@ from types import ModuleType
 
 import torch
 
-from .module_snapshot import Survey
+from .module_snapshot import ModuleSnapshot
 
 # Their constants and tables count, as well as their functions.
 _TRANSLATORS = (
@@ -40,7 +40,7 @@ _FILLS_REGISTRIES = (
 )
 _TORCHS_OWN_KERNELS = ("Meta", "MPS", "CUDA")  # none of which a decomposition consults
 
-_surveys: dict[str, Survey] = {}
+_snapshots: dict[str, ModuleSnapshot] = {}
 _as_imported: dict[str, str] = {}  # digests, of the modules that an export itself imported
 
 
@@ -51,7 +51,10 @@ def is_customised() -> bool:
     kernels = (name for name in torch.library._impls if name.startswith("aten/"))
     if not all(name.endswith(_TORCHS_OWN_KERNELS) for name in kernels):
         return True
-    return any(survey.is_foreign for _, survey in _surveyed(filter(_is_watched, list(sys.modules))))
+    return any(
+        snapshot.is_foreign
+        for _, snapshot in _current_snapshots(filter(_is_watched, list(sys.modules)))
+    )
 
 
 def exporters_state() -> list[tuple[str, str]]:
@@ -64,8 +67,8 @@ def exporters_state() -> list[tuple[str, str]]:
         with noting_imports():  # now, or its registries would differ after the first export
             for name in _FILLS_REGISTRIES:
                 import_module(name)
-    surveys = _surveyed(filter(_is_in_key, list(sys.modules)))
-    return sorted((name, s.digest) for name, s in surveys if s.digest != _as_imported.get(name))
+    snapshots = _current_snapshots(filter(_is_in_key, list(sys.modules)))
+    return sorted((name, s.digest) for name, s in snapshots if s.digest != _as_imported.get(name))
 
 
 @contextlib.contextmanager
@@ -76,16 +79,18 @@ def noting_imports() -> Iterator[None]:
     finally:
         with contextlib.suppress(Exception):  # unnoted, they go into the key
             added = filter(_is_in_key, sys.modules.keys() - before)
-            _as_imported.update((name, survey.digest) for name, survey in _surveyed(added))
+            _as_imported.update(
+                (name, snapshot.digest) for name, snapshot in _current_snapshots(added)
+            )
 
 
-def _surveyed(names: Iterator[str]) -> Iterator[tuple[str, Survey]]:
+def _current_snapshots(names: Iterator[str]) -> Iterator[tuple[str, ModuleSnapshot]]:
     for name in names:
         if isinstance(module := sys.modules.get(name), ModuleType):
-            if name not in _surveys or not _surveys[name].is_current(module):
+            if name not in _snapshots or not _snapshots[name].is_current(module):
                 with_data = name == _TABLES or f"{name}.".startswith(_TRANSLATORS)
-                _surveys[name] = Survey(module, with_data=with_data)
-            yield name, _surveys[name]
+                _snapshots[name] = ModuleSnapshot(module, with_data=with_data)
+            yield name, _snapshots[name]
 
 
 @cache

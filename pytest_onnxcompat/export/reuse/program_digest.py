@@ -19,11 +19,11 @@ from ...model.eager.tensor_bytes import tensor_digest
 _NAMESPACES = ("aten", "prims", "onnx", "onnx_symbolic")
 _WITH_SUBGRAPHS = ("cond", "while_loop", "scan", "wrap_with_autocast", "wrap_with_set_grad_enabled")
 _FUNCTION_MODULES = ("_operator", "math", "torch")
-_SPELT_OUT = (type(None), type(...), bool, int, float, complex, str, bytes)
+_LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
 _TORCH_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Where a node came from, and a summary of its `val`.
-_IDLE_METADATA = ("stack_trace", "from_node", "seq_nr", "source_fn_stack", "tensor_meta")
+_IGNORED_METADATA = ("stack_trace", "from_node", "seq_nr", "source_fn_stack", "tensor_meta")
 
 
 class Indescribable(Exception):
@@ -62,7 +62,7 @@ def _graphs(program: ExportedProgram) -> Iterator[tuple[str, fx.GraphModule]]:
 
 def _nodes(module: fx.GraphModule) -> Iterator[object]:
     for node in module.graph.nodes:
-        metadata = {key: value for key, value in node.meta.items() if key not in _IDLE_METADATA}
+        metadata = {key: value for key, value in node.meta.items() if key not in _IGNORED_METADATA}
         bindings = repr(metadata.pop("unbacked_bindings", None))
         held = getattr(module, node.target) if node.op == "get_attr" else None
         parts = (node.target, node.args, node.kwargs, metadata)
@@ -93,7 +93,7 @@ def _aliases(values: list[Any]) -> list[tuple[int, int]]:
 
 
 def _described(value: Any) -> object:
-    if type(value) in _SPELT_OUT or isinstance(value, _TORCH_VALUES + _SYMBOLIC):
+    if type(value) in _LITERALS or isinstance(value, _TORCH_VALUES + _SYMBOLIC):
         return type(value).__name__, repr(value)
     if isinstance(value, fx.Node):
         return "node", value.name

@@ -55,10 +55,12 @@ def output_leaves(outputs: Any) -> dict[str, tuple[Path, Any]]:
         if isinstance(leaf, (torch.Tensor, np.ndarray, np.generic, *SCALARS)):
             found.append((path, leaf))
         elif leaf is not None and not isinstance(leaf, str):
-            raise mistake(_unsupported_output(name_of(path), leaf))
-    return dict(
-        zip(unique_names(name_of(path, "present") for path, _ in found), found, strict=True)
-    )
+            raise mistake(
+                f"output '{name_of(path)}' is a {type(leaf).__name__}, which cannot be a graph's "
+                "output. Return tensors, in tuples, lists, dicts or dataclasses if you like"
+            )
+    names = unique_names(name_of(path, "present") for path, _ in found)
+    return dict(zip(names, found, strict=True))
 
 
 def output_arrays(outputs: Any, *, copy: bool = True) -> dict[str, Array]:
@@ -107,11 +109,3 @@ def restructure(arrays: dict[str, Array], template: Any) -> Any:
         return array.item() if isinstance(leaf, SCALARS) and array.size == 1 else array
 
     return map_leaves(fill, template)
-
-
-def _unsupported_output(name: str, leaf: Any) -> str:
-    kind = type(leaf).__name__
-    return (
-        f"output '{name}' is a {kind}, which cannot be a graph's output. Return tensors, "
-        "in tuples, lists, dicts or dataclasses if you like"
-    )

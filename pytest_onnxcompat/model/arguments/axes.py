@@ -52,23 +52,11 @@ def read_axes(dynamic_shapes: Any, call: Call) -> list[Axis]:
 
 def _spread_variadics(spec: Any, call: Call) -> Any:
     """torch wants the entries for *args and **kwargs nested; we keep each on its own."""
-    parameters = call.signature.parameters
     if isinstance(spec, Mapping):
-        spread = {}
-        for name, entry in spec.items():
-            kind = parameters[name].kind if name in parameters else None
-            if kind is Parameter.VAR_POSITIONAL:
-                spread.update({f"{name}_{i}": item for i, item in enumerate(entry or ())})
-            elif kind is Parameter.VAR_KEYWORD:
-                spread.update(entry or {})
-            else:
-                spread[name] = entry
-        return spread
-    kinds = [parameter.kind for parameter in parameters.values()]
-    if Parameter.VAR_POSITIONAL in kinds and (at := kinds.index(Parameter.VAR_POSITIONAL)) < len(
-        spec
-    ):
-        nested = spec[at]
+        return call.spread(spec)
+    for at, parameter in enumerate(call.signature.parameters.values()):
+        nested = spec[at] if parameter.kind is Parameter.VAR_POSITIONAL and at < len(spec) else None
+        # Unlike the axes of one tensor, the entries of several arguments are containers themselves.
         if isinstance(nested, list | tuple) and any(
             isinstance(i, Mapping | Sequence) and not isinstance(i, str) for i in nested
         ):
@@ -83,8 +71,9 @@ def _walk(spec: Any, value: Any, path: Path, call: Call) -> Iterator[Axis]:
     if isinstance(value, torch.Tensor):
         yield from _tensor_axes(spec, call.names[path], value.dim(), where)
         return
-    if is_cache(value):
-        spec = _for_each_tensor(spec, value)
+    # One entry, such as {0: "batch"}, may stand for all of a cache's keys and values.
+    if is_cache(value) and isinstance(spec, Mapping) and all(isinstance(k, int) for k in spec):
+        spec = {key: spec for key, tensor in cache_tensors(value).items() if tensor.dim()}
     branch, entries = split(value), split(spec)
     if branch is None:
         raise mistake(f"{where}: only tensors can vary, so pass it as a tensor, or put None here")
@@ -102,13 +91,6 @@ def _walk(spec: Any, value: Any, path: Path, call: Call) -> Iterator[Axis]:
             example = ". Write ({0: 'batch'},) or {'x': {0: 'batch'}}" if not path else ""
             raise mistake(f"{where}: {unknown_name('input', key, map(str, keys))}{example}")
         yield from _walk(entry, branch.children[key], (*path, key), call)
-
-
-def _for_each_tensor(spec: Any, cache: Any) -> Any:
-    """One entry may stand for all of a cache's keys and values."""
-    if isinstance(spec, Mapping) and all(isinstance(key, int) for key in spec):
-        return {key: spec for key, tensor in cache_tensors(cache).items() if tensor.dim()}
-    return spec
 
 
 def _tensor_axes(spec: Any, name: str, rank: int, where: str) -> Iterator[Axis]:

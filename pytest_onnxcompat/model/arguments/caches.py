@@ -11,8 +11,8 @@ import torch
 
 from ...core.result import mistake
 
-_DYNAMIC = ("DynamicLayer", "DynamicSlidingWindowLayer")
-_STATIC = ("StaticLayer", "StaticSlidingWindowLayer")
+_SLIDING, _STATIC_SLIDING = "DynamicSlidingWindowLayer", "StaticSlidingWindowLayer"
+_DYNAMIC, _STATIC = ("DynamicLayer", _SLIDING), ("StaticLayer", _STATIC_SLIDING)
 _ATTRIBUTES = {"key": "keys", "value": "values", "length": "cumulative_length"}
 
 
@@ -43,8 +43,8 @@ def with_tensors(cache: Any, tensors: Mapping[CacheKey, Any]) -> Any:
         for part, attribute in _ATTRIBUTES.items():
             if (key := CacheKey(f"{number}{side}.{part}")) in tensors:
                 setattr(new, attribute, tensors[key])
-        if _kind(layer) == _DYNAMIC[1] and isinstance(new.keys, torch.Tensor):
-            new.cumulative_length = new.keys.shape[-2] + _forgotten(layer)
+        if _kind(layer) == _SLIDING and isinstance(new.keys, torch.Tensor):
+            new.cumulative_length = new.keys.shape[-2] + _evicted_tokens(layer)
         return new
 
     return _mapped(cache, filled)
@@ -66,7 +66,7 @@ def emptied(cache: Any) -> Any:
         if layer.keys is None:
             return new
         if side == ".encoder":  # the model would take tensors here for the encoder's
-            return _unused(layer)
+            return _uninitialised(layer)
         length = None if _kind(layer) in _STATIC else 0
         new.keys, new.values = (
             torch.zeros_like(t[..., :length, :]) for t in (new.keys, new.values)
@@ -80,19 +80,21 @@ def emptied(cache: Any) -> Any:
 
 
 def without_encoder_side(cache: Any) -> Any:
-    return _mapped(cache, lambda _, side, layer: _unused(layer) if side == ".encoder" else layer)
+    return _mapped(
+        cache, lambda _, side, layer: _uninitialised(layer) if side == ".encoder" else layer
+    )
 
 
 def carriable(cache: Any) -> Any:
     """With all its state in tensors. The mask then does what a sliding layer's forgetting did."""
 
     def whole(number: int, side: str, layer: Any) -> Any:
-        if _kind(layer) == _STATIC[1] or (_kind(layer) == _DYNAMIC[1] and _forgotten(layer)):
+        if _kind(layer) == _STATIC_SLIDING or (_kind(layer) == _SLIDING and _evicted_tokens(layer)):
             raise mistake(
                 f"a {_kind(layer)} counts its tokens in a Python number, which no graph can carry. "
                 "Start from DynamicCache() with no config, which keeps all the tokens"
             )
-        if _kind(layer) != _DYNAMIC[1]:
+        if _kind(layer) != _SLIDING:
             return layer
         new = sys.modules["transformers.cache_utils"].DynamicLayer()
         if layer.keys is not None:
@@ -102,7 +104,7 @@ def carriable(cache: Any) -> Any:
     return _mapped(cache, whole)
 
 
-def _unused(layer: Any) -> Any:
+def _uninitialised(layer: Any) -> Any:
     new = copy.copy(layer)
     new.keys, new.values, new.is_initialized = None, None, False
     if hasattr(new, "cumulative_length"):
@@ -149,5 +151,5 @@ def _kind(layer: Any) -> str:
     return type(layer).__name__
 
 
-def _forgotten(layer: Any) -> Any:
+def _evicted_tokens(layer: Any) -> Any:
     return 0 if layer.keys is None else layer.cumulative_length - layer.keys.shape[-2]

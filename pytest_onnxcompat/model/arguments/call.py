@@ -62,9 +62,9 @@ class Call:
         first: dict[int, str] = {}
         #: For an input whose example is the very tensor of an earlier one, that one.
         self.aliases = {
-            name: twin
+            name: earlier
             for path, name in self.names.items()
-            if (twin := first.setdefault(id(found[path]), name)) != name
+            if (earlier := first.setdefault(id(found[path]), name)) != name
         }
         self.constants = {path: leaf for path, leaf in found.items() if path not in self.names}
 
@@ -79,15 +79,24 @@ class Call:
             lambda path, leaf: tensors[self.names[path]] if path in self.names else leaf,
             self.arguments,
         )
-        items = list(arguments.items())
-        args = tuple(value for _, value in items[: self._positional])
-        return Inputs(args, dict(items[self._positional :]), arguments)
+        return self._as_inputs(arguments)
 
     def replaced(self, arguments: Mapping[str, Any]) -> Call:
-        """The same call, but for these arguments."""
-        items = list({**self.arguments, **arguments}.items())
-        args = tuple(value for _, value in items[: self._positional])
-        return Call(self._model, Inputs(args, dict(items[self._positional :])), None)
+        """The same call, with these arguments in place of the example's."""
+        return Call(self._model, self._as_inputs({**self.arguments, **arguments}), None)
+
+    def spread(self, by_parameter: Mapping[str, Any]) -> dict[str, Any]:
+        """Unpack the entries for *args and **kwargs: `{"args": (a, b)}` gives args_0 and args_1."""
+        spread, parameters = {}, self.signature.parameters
+        for name, value in by_parameter.items():
+            kind = parameters[name].kind if name in parameters else None
+            if kind is Parameter.VAR_POSITIONAL:
+                spread.update({f"{name}_{index}": item for index, item in enumerate(value or ())})
+            elif kind is Parameter.VAR_KEYWORD:
+                spread.update(value or {})
+            else:
+                spread[name] = value
+        return spread
 
     def copies(self, tensors: Tensors) -> Tensors:
         return {name: tensor.clone() for name, tensor in tensors.items()}
@@ -134,8 +143,11 @@ class Call:
         if isinstance(args, Inputs):
             readings = [Inputs(args.args, {**args.kwargs, **kwargs})]
         elif isinstance(args, tuple):
-            readings.insert(0, Inputs(tuple(args), kwargs))
-            del readings[1 + hasattr(args, "_fields") :]
+            # Only a named tuple may also be the one argument.
+            readings = [
+                Inputs(tuple(args), kwargs),
+                *(readings if hasattr(args, "_fields") else ()),
+            ]
         elif isinstance(args, Mapping):
             readings.insert(0, Inputs((), {**args, **kwargs}))
         elif isinstance(args, list):
@@ -154,37 +166,24 @@ class Call:
         )
 
     def _by_parameter(self, given: Inputs) -> dict[str, Any]:
-        arguments = {}
-        for name, value in self.signature.bind_partial(
-            *given.args, **given.kwargs
-        ).arguments.items():
-            kind = self.signature.parameters[name].kind
-            if kind is Parameter.VAR_POSITIONAL:
-                arguments.update({f"{name}_{index}": item for index, item in enumerate(value)})
-            elif kind is Parameter.VAR_KEYWORD:
-                arguments.update(value)
-            else:
-                arguments[name] = value
-        return arguments
+        return self.spread(self.signature.bind_partial(*given.args, **given.kwargs).arguments)
+
+    def _as_inputs(self, arguments: Mapping[str, Any]) -> Inputs:
+        items = list(arguments.items())
+        args = tuple(value for _, value in items[: self._positional])
+        return Inputs(args, dict(items[self._positional :]), arguments)
 
 
 def _signature(model: Callable[..., Any]) -> inspect.Signature:
     model = getattr(model, "_orig_mod", model)  # torch.compile hides it behind *args
     function = model.forward if isinstance(model, torch.nn.Module) else model
     if schema := getattr(function, "schema", None):  # TorchScript
-        return inspect.Signature(
-            [
-                Parameter(
-                    argument.name.replace(".", "_"),
-                    Parameter.POSITIONAL_OR_KEYWORD,
-                    default=argument.default_value
-                    if argument.has_default_value()
-                    else Parameter.empty,
-                )
-                for argument in schema.arguments
-                if argument.name != "self"
-            ]
-        )
+        parameters = []
+        for argument in schema.arguments:
+            default = argument.default_value if argument.has_default_value() else Parameter.empty
+            name = argument.name.replace(".", "_")
+            parameters.append(Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default))
+        return inspect.Signature([p for p in parameters if p.name != "self"])
     try:
         return inspect.signature(function)
     except ValueError:  # torch's built-in functions have none

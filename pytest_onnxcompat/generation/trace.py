@@ -27,7 +27,7 @@ _DERIVED = {"cache_position", "decoder_position_ids", "logits_to_keep"}  # the m
 
 
 @dataclass(frozen=True)
-class Script:
+class GenerateTrace:
     calls: list[Tensors]  # the prefill, and then each step; without the cache
     encoder_inputs: Tensors
     last_logits: Array
@@ -61,7 +61,7 @@ def one_call(request: Request) -> Request:
     return replace(request, kwargs={**inputs, "use_cache": False})
 
 
-def listen(eager: Eager, inputs: Mapping[str, Any], tokens: int) -> Script:
+def trace_generate(eager: Eager, inputs: Mapping[str, Any], tokens: int) -> GenerateTrace:
     """The end of a text does not stop it, so that there are as many steps as were asked for."""
     calls: list[Tensors] = []
     encoder_inputs: dict[str, torch.Tensor] = {}
@@ -96,17 +96,14 @@ def listen(eager: Eager, inputs: Mapping[str, Any], tokens: int) -> Script:
             "once for each token. Use check() with carry="
         )
     named = [_renamed(model, call) for call in calls]
-    return Script(named, encoder_inputs, to_array(logits[0]))
+    return GenerateTrace(named, encoder_inputs, to_array(logits[0]))
 
 
 def _tensors(module: Any, args: Any, kwargs: Mapping[str, Any]) -> Tensors:
-    given = {
-        **dict(zip(inspect.signature(module.forward).parameters, args, strict=False)),
-        **kwargs,
-    }
+    positional = dict(zip(inspect.signature(module.forward).parameters, args, strict=False))
     return {
         name: value.clone(memory_format=torch.contiguous_format)
-        for name, value in given.items()
+        for name, value in {**positional, **kwargs}.items()
         if torch.is_tensor(value) and name not in _DERIVED
     }
 
