@@ -19,7 +19,7 @@ from ..core.text import natural_order, quoted, unknown_name
 from ..graph.validate import misfit
 from . import BadInput
 
-DEFAULT_SIZE = 2  # for a symbolic size; 1 would hide a wrong broadcast
+DEFAULT_SIZE = 2  # given to each symbolic size; 1 would hide a wrong broadcast
 
 
 def generated(graph: Graph, shapes: Sequence[str], seed: int) -> Case:
@@ -128,7 +128,7 @@ def _data_set(graph: Graph, folder: Path) -> Case:
         return found
 
     def named(arrays: list[tuple[str, Array]], wanted: Sequence[TensorInfo]) -> Arrays:
-        # The format goes by position, and the names in its files are often left over or empty.
+        # ONNX's layout matches tensors by position, and their names are often stale or empty.
         names = {info.name for info in wanted}
         given = {name for name, _ in arrays}
         is_named = given <= names and len(given) == len(arrays)
@@ -155,6 +155,7 @@ def _by_graph_name(
 
 
 def _fitting(graph: Graph, case: Case, origin: Path | str) -> Case:
+    """Return the case if the graph accepts its inputs. `origin` says where they came from."""
     if problem := misfit(graph, case.inputs):
         raise BadInput(f"{origin}: {problem}")
     sizes: dict[object, int] = {}

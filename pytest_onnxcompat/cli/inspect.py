@@ -1,4 +1,4 @@
-"""`inspect`."""
+"""The `inspect` subcommand: an ONNX file's versions, inputs, outputs and nodes."""
 
 from __future__ import annotations
 

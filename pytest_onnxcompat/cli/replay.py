@@ -89,7 +89,7 @@ def replay(options: Namespace) -> int:
 
 
 def _recorded_rows(folders: Sequence[Path]) -> tuple[list[StoredRow], set[str]]:
-    """The rows, and the test files that have no others."""
+    """The rows in these folders, and the test files of which every row was recorded."""
     rows: dict[object, StoredRow] = {}
     whole_files: set[str] = set()
     for folder in {folder.resolve(): folder for folder in folders}.values():
@@ -108,7 +108,7 @@ def _recorded_rows(folders: Sequence[Path]) -> tuple[list[StoredRow], set[str]]:
 def _selected_tests(
     rows: Sequence[StoredRow], words: Sequence[str], shard: tuple[int, int] | None
 ) -> list[list[StoredRow]]:
-    """By test."""
+    """The rows that -k and --shard select, grouped by test."""
     tests: dict[str, list[StoredRow]] = {}
     for row in rows:
         if not words or any(word.casefold() in row.manifest.row.key.casefold() for word in words):
@@ -151,7 +151,8 @@ def _replayed(
     with ThreadPoolExecutor(len(slots)) as threads:
         try:
             yield from threads.map(on_free_slot, tests)
-        except BaseException:  # the threads do not see it, and would wait for their builds
+        # Ctrl-C reaches only this thread, and the others would finish their builds.
+        except BaseException:
             threads.shutdown(wait=False, cancel_futures=True)
             for slot in slots:
                 slot.pool.retire()
@@ -175,7 +176,7 @@ def _gone(
 ) -> list[Key]:
     """The baseline's entries whose check no longer exists in a file that was recorded in full."""
     manifests = [row.manifest for row in rows]
-    # A test that knows its backend may make other checks on one that it was not recorded for.
+    # A test with `onnx_backend` may make other checks on a backend that it was not recorded for.
     open_tests = {m.item.test for m in manifests if m.backend or not m.has_finished}
     finished = {manifest.item.test for manifest in manifests} - open_tests
     present = {manifest.row.plain_key for manifest in manifests}

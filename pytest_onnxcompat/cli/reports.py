@@ -1,4 +1,4 @@
-"""`merge`, `diff` and `render`."""
+"""The subcommands that read JSON reports: `merge`, `diff` and `render`."""
 
 from __future__ import annotations
 

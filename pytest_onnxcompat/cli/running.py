@@ -1,4 +1,4 @@
-"""What `check` and `replay` have in common, before and after their cells."""
+"""What `check` and `replay` share: reading their settings, and showing their results."""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ def known_backends(files: Sequence[Path]) -> dict[str, Backend]:
 
 
 def report_unmet(cells: Sequence[Cell], required: Sequence[str]) -> bool:
-    """Whether a required backend compared nothing. Prints why."""
+    """Print an error for each required backend that compared nothing, and say if there was one."""
     problems = list(unmet_requirements(cells, required))
     for problem in problems:
         print(f"ERROR: {one_line(problem)}")
@@ -68,11 +68,11 @@ def _names(text: str, known: Mapping[str, Backend]) -> tuple[str, ...]:
 
 
 def _imported(file: Path, name: str) -> ModuleType:
-    """Under a name of ours, since the file's may be a runtime's, as in openvino.py."""
+    """Import the file under `name`. Its own, such as openvino.py, might hide a runtime."""
     spec = importlib.util.spec_from_file_location(name, file.resolve())
     if not file.is_file() or spec is None or spec.loader is None:
         raise BadInput(f"--backends-from: {file} is not a Python file")
-    # Like a conftest it can import its neighbours, but they hide no installed package.
+    # As a conftest can, it may import the files beside it. Installed packages come first.
     sys.path.append(str(file.resolve().parent))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:

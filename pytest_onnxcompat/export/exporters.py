@@ -29,7 +29,7 @@ from .reuse.cached import Translated, may_reuse, reuse_or_translate
 from .reuse.capture import capture
 from .reuse.patches import noting_imports
 
-_NO_LIMIT = 2**24  # torch also keeps sizes within what its kernels can index
+_NO_LIMIT = 2**24  # larger limits only reflect what torch's kernels can index
 
 
 class Written(NamedTuple):
@@ -46,7 +46,7 @@ class _Wrapper(nn.Module):
 
     def __init__(self, eager: Eager) -> None:
         super().__init__()
-        # Registered so that their weights are exported as weights.
+        # As a submodule, the model has its weights exported as weights, not as constants.
         self.add_module(WRAPPED, eager.root)
         self.eager = eager
         self.training = False
@@ -81,7 +81,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
     cache = settings.cache and replace(settings.cache, warn=complaints.append)
 
     def arguments() -> tuple[nn.Module, tuple[Any, ...]]:
-        """Afresh for each attempt, since a model may change its inputs. Completes the options."""
+        """Fresh copies for each attempt, as a model may change its inputs. It updates `options`."""
         model: Any = eager.model
         call, tensors = eager.call, eager.call.for_export()
         if why_wrapped:
@@ -155,7 +155,7 @@ def requested_names(reference: Reference, settings: ExportSettings) -> tuple[lis
 
 
 def export_something(path: Path) -> None:
-    """To see whether the exporter works at all."""
+    """Export a tiny model, for `doctor` to see whether the exporter works at all."""
     with quietly():
         torch.onnx.export(nn.ReLU().eval(), (torch.ones(2),), path, dynamo=True)
 
@@ -204,7 +204,7 @@ def _dynamic_axes(
 def _narrowed(
     program: Any, eager: Eager, axes: Sequence[Axis]
 ) -> Iterator[tuple[tuple[str, int], int]]:
-    """torch.export limits an axis to what its trace holds for, and ONNX then forgets the limit."""
+    """The upper limits that torch.export put on dynamic axes, which the ONNX file does not keep."""
     exported = program.exported_program
     limits = {str(symbol): limit.upper for symbol, limit in exported.range_constraints.items()}
     values = {node.name: node.meta.get("val") for node in exported.graph.nodes}
@@ -218,7 +218,7 @@ def _narrowed(
 
 
 def _rename_clashes(graph: Any) -> list[str]:
-    """Dynamo lets an inner value keep a name, such as `mean`, that we asked for as an output's."""
+    """Rename inner values that dynamo left with the name of an input or output, such as `mean`."""
     interface = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     inner = [*graph.initializers.values(), *(v for n in graph.all_nodes() for v in n.outputs)]
     clashes = [value for value in inner if interface.get(value.name, value) is not value]

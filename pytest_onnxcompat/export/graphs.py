@@ -78,7 +78,7 @@ def write_own_graph(source: Any, folder: Path) -> Path:
         raise mistake(f"onnx_model must be {kinds}, not {type(source).__name__}")
     if not Path(source).is_file():
         raise mistake(f"onnx_model: there is no file {Path(source).absolute()}")
-    # A hub's cache links each file to a blob; the link's folder is the one with the weights.
+    # Links are not resolved: in a hub's cache, the weights lie beside the link, not its target.
     return Path(source).absolute()
 
 

@@ -69,7 +69,7 @@ def export_fault(error: BaseException, exporter: str) -> Fault:
         for frame in traceback.extract_tb(link.__traceback__)
     ]
     text = "\n".join(map(str, chain))
-    # A failure after tracing has none of the user's frames, but the node being translated does.
+    # After tracing, no frame is the user's. The fx node being translated has their stack trace.
     variables = (f.f_locals for link in chain for f, _ in traceback.walk_tb(link.__traceback__))
     nodes = [v["node"] for v in variables if isinstance(v.get("node"), torch.fx.Node)]
     recorded = nodes[-1].meta.get("stack_trace") or "" if nodes else text
@@ -79,7 +79,7 @@ def export_fault(error: BaseException, exporter: str) -> Fault:
     if "data-dependent" in text:
         hint = "the model branches on a tensor's values: use torch.where or torch.cond there"
     elif "Cannot view a tensor with shape" in text and torch.is_grad_enabled():
-        # Attention with a learned bias has other strides where gradients are kept.
+        # With gradients on, attention with a learned bias has strides that a view cannot handle.
         hint = "call check() under torch.no_grad(), and your own export too"
     else:
         other = next(name for name in EXPORTERS if name != exporter)

@@ -1,1 +1,1 @@
-"""A transformers model's `generate`, as checks of one graph each."""
+"""`check_generation`: splits a transformers model's `generate` into a check for each graph."""

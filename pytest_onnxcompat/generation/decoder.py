@@ -24,7 +24,11 @@ SPELLINGS = {
 
 
 def decoder_of(model: Any, returned: Collection[str]) -> Callable[..., Any]:
-    """Beside the logits, it returns those of "decoder", "encoder" (caches) and `ECHOED_STATES`."""
+    """The decoder as a function that returns the logits, and whatever else `returned` names.
+
+    That may be "decoder" or "encoder" for those caches, and `ECHOED_STATES` for the encoder's
+    result.
+    """
 
     def decoder(
         input_ids: Any,
@@ -94,7 +98,7 @@ def _forward(
     from transformers import DynamicCache, EncoderDecoderCache
     from transformers.modeling_outputs import BaseModelOutput
 
-    # With no config, a cache keeps every token, and it is the mask that slides.
+    # Without a config the cache keeps every token, and a sliding window is left to the mask.
     cache: Any = DynamicCache()
     given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
     if model.config.is_encoder_decoder:
@@ -107,7 +111,7 @@ def _forward(
     parameters = inspect.signature(model.forward).parameters
     if last_only and "logits_to_keep" in parameters:
         given["logits_to_keep"] = 1
-    # transformers 5 renamed it along the way.
+    # Some releases of transformers 5 have another name for this parameter.
     keyword = "cache" if "cache" in parameters else CACHE
     given[keyword] = cache if past_key_values is None else past_key_values
     given = {name: value for name, value in given.items() if value is not None}

@@ -1,4 +1,4 @@
-"""What a decoder from the user's own pipeline takes and gives, as its graph says."""
+"""Reads from the user's own decoder graph which caches and sizes it takes and returns."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from .decoder import ECHOED_STATES
 
 @dataclass(frozen=True)
 class Layout:
-    """By default, that of an export of ours."""
+    """A decoder graph's interface. The defaults describe one that we export."""
 
-    takes: frozenset[str] = frozenset({"decoder"})  # caches: "decoder" and "encoder"
+    takes: frozenset[str] = frozenset({"decoder"})  # which caches: "decoder", "encoder"
     gives: frozenset[str] = frozenset({"decoder"})
-    rows: int | None = None  # these three where the graph fixes them
+    rows: int | None = None  # batch size, tokens per call and cache length, each only if fixed
     tokens: int | None = None
     past: int | None = None
-    lacks: tuple[str, ...] = ()  # of the inputs that padding needs
+    lacks: tuple[str, ...] = ()  # "attention_mask" or "position_ids", which padding needs
 
 
 def layout_of(graph: Graph) -> Layout:
@@ -28,7 +28,7 @@ def layout_of(graph: Graph) -> Layout:
     integers = [info for info in graph.inputs if len(info.shape or ()) == 2]
     ids = next((info for info in integers if "input_ids" in info.name), None)
     ids = ids or next(iter(integers), None)
-    # Inputs of other names are taken by position.
+    # Inputs with unknown names count by position: the ids, then the mask, then the positions.
     lacks = [
         name
         for place, (word, name) in enumerate([("mask", "attention_mask"), ("pos", "position_ids")])

@@ -23,7 +23,7 @@ from .layout import Layout, layout_of
 from .trace import GenerateTrace, trace_generate
 
 PARTS = ("encoder", "prefill", "decode")
-_LONGEST_WINDOW = 4096  # a prompt of which eager torch has to go through once
+_LONGEST_WINDOW = 4096  # to test a window, eager torch must run on a prompt that long
 _ENCODER_PROBE = "encoder of another batch"
 _NO_ENCODER = "onnx_model has no encoder, so eager torch's feeds the decoder"
 
@@ -96,7 +96,7 @@ class Generation:
         layout, calls = self._layout, self._calls
         probes = {n: _with_caches(c, layout) for n, c in list(self._probes.items())[first:]}
         example, steps = _with_caches(self._first_calls[first], layout), calls[first + 1 :]
-        if not layout.takes:  # each step is the whole text over again
+        if not layout.takes:  # without a cache, each step takes the whole text so far
             steps = [_joined(calls[: end + 1]) for end in range(1, len(calls))]
             probes = dict(list(probes.items())[:1])
         names = cache_tensors(example[CACHE]) if CACHE in example else ()
@@ -173,14 +173,14 @@ class Generation:
 
     @cached_property
     def _probes(self) -> dict[str, dict[str, Any]]:
-        """The first is a prefill. Each starts from eager torch's cache."""
+        """The probes' calls by name, a prefill first. Each has its cache from eager torch."""
         calls = self._decoder_calls(self._other_batch)
         prefill, _, step = with_eager_caches(self._eager, calls)[:3]
         probes = {f"prefill of {self._batch}": prefill}
         if self._has_encoder:
             return {**probes, self._continued: step}
         probes[f"a step of {self._batch}"] = step
-        if not self.graphs:  # no size of which is 0 or 1, as an export needs
+        if not self.graphs:  # for our export: a call with no size of 0 or 1, which torch would fix
             _, probes[self._continued] = with_eager_caches(self._eager, _halves(calls[0]))
         if self._window and self._window <= _LONGEST_WINDOW:
             inputs = prompts.resized(self._inputs, self._layout.rows or 1, self._window + 1)
@@ -189,7 +189,7 @@ class Generation:
         return probes
 
     def _decoder_calls(self, trace: GenerateTrace) -> list[Tensors]:
-        """`generate` passes the encoder's result as an object, and may drop a mask of ones."""
+        """The traced calls, with the encoder's result or the mask of ones that the trace lacks."""
         if self._has_encoder:
             with running(self._eager) as model:
                 [states] = call_users(encoder_of(model), **trace.encoder_inputs).values()
@@ -224,12 +224,14 @@ def _with_caches(call: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
 
 
 def _handed(example: Mapping[str, Any], first: int) -> dict[str, str]:
+    """For each input that an earlier graph provides, the name of that graph's output."""
     names = cache_tensors(example[CACHE]) if first and CACHE in example else ()
     states = {STATES: "last_hidden_state"} if STATES in example else {}
     return {**states, **{f"{CACHE}.{name}": f"present.{name}" for name in names}}
 
 
 def _halves(prefill: Tensors) -> list[Tensors]:
+    """Split a prefill into two calls, of which the second continues from the first one's cache."""
     at = prefill["input_ids"].shape[1] // 2
     second = {n: t if n == "attention_mask" else t[:, at:].clone() for n, t in prefill.items()}
     return [{name: tensor[:, :at].clone() for name, tensor in prefill.items()}, second]

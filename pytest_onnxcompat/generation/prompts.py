@@ -1,4 +1,4 @@
-"""Other prompts than the user's: a batch of other sizes with padding, and a very long one."""
+"""Prompts derived from the user's: a padded batch of another size, and a very long prompt."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ import torch
 
 
 def padded(inputs: Mapping[str, Any], rows: int | None, *, on_left: bool | None) -> dict[str, Any]:
-    """One more row and another length, unless these are given. The last row is padded."""
+    """A batch of another length, with one more row by default. The last row is half padding.
+
+    If `on_left` is None, nothing is padded.
+    """
     count, width = _sizes(inputs)
     new = resized(inputs, rows or count + 1, width - 1 if width > 4 else width + 3)
     if on_left is not None and "input_ids" in new:
@@ -20,7 +23,7 @@ def padded(inputs: Mapping[str, Any], rows: int | None, *, on_left: bool | None)
 
 
 def resized(inputs: Mapping[str, Any], rows: int, length: int) -> dict[str, Any]:
-    """The user's own tokens over again, with no padding. Rows that are added are shifted."""
+    """Repeat the user's tokens to fill this size. Added rows of floats are rotated, to differ."""
     count, new = _sizes(inputs)[0], dict(inputs)
     for name, value in inputs.items():
         if torch.is_tensor(value) and value.dim() > 1 and len(value) == count:

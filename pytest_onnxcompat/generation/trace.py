@@ -1,4 +1,4 @@
-"""What `generate` feeds a model when it chooses greedily. It knows each model's own ways."""
+"""Traces the calls that a greedy `generate` makes, since only it knows what each model needs."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from ..model.request import Request
 from .decoder import running
 
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
-_DERIVED = {"cache_position", "decoder_position_ids", "logits_to_keep"}  # the model needs none
+_DERIVED = {"cache_position", "decoder_position_ids", "logits_to_keep"}  # models can do without
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def check_can_generate(model: Any, inputs: Any, tokens: Any) -> None:
 
 
 def one_call(request: Request) -> Request:
-    """A plain call of the whole model on the prompt."""
+    """The request for one plain call of the whole model on the prompt, without a cache."""
     model: Any = request.model
     inputs = {name: x for name, x in (request.kwargs or {}).items() if torch.is_tensor(x)}
     if model.config.is_encoder_decoder:
@@ -62,14 +62,14 @@ def one_call(request: Request) -> Request:
 
 
 def trace_generate(eager: Eager, inputs: Mapping[str, Any], tokens: int) -> GenerateTrace:
-    """The end of a text does not stop it, so that there are as many steps as were asked for."""
+    """Run `generate` and record its calls. An end-of-text token does not stop it early."""
     calls: list[Tensors] = []
     encoder_inputs: dict[str, torch.Tensor] = {}
     logits: list[torch.Tensor] = []
 
     def on_call(module: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
         cache = next(filter(is_cache, kwargs.values()), None)
-        if cache is None or not cache.get_seq_length():  # Whisper first finds the language
+        if cache is None or not cache.get_seq_length():  # drop Whisper's language detection
             calls.clear()
         calls.append(_tensors(module, args, kwargs))
 
@@ -109,7 +109,7 @@ def _tensors(module: Any, args: Any, kwargs: Mapping[str, Any]) -> Tensors:
 
 
 def _renamed(model: Any, call: Tensors) -> Tensors:
-    """As the inputs of `Decoder`."""
+    """Rename a traced call's tensors to the parameters of `decoder_of`'s function."""
     names = {name: name for name in ("input_ids", "attention_mask", "position_ids")}
     if model.config.is_encoder_decoder:
         names = {"decoder_input_ids": "input_ids", "attention_mask": "encoder_attention_mask"}
@@ -127,7 +127,7 @@ def _renamed(model: Any, call: Tensors) -> Tensors:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """It would remark on the options that we override."""
+    """Silence transformers, which warns about the generation options that we override."""
     logging = sys.modules["transformers"].logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()

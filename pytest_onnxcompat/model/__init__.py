@@ -1,1 +1,1 @@
-"""The user's torch model: what a test asks of it, and what eager torch makes of that."""
+"""The user's torch model: a test's request, and the reference results from eager torch."""

@@ -19,7 +19,7 @@ _NO_CACHE = ". To start from an empty cache, pass DynamicCache() in the example"
 def call_with_caches(
     model: Callable[..., Any], args: Any, kwargs: Any, is_carried: bool, seed: int
 ) -> Call:
-    """The example, with tensors in each new cache that the graph is to take."""
+    """The example's call. An unused cache gets empty tensors, so that it can be a graph input."""
     __tracebackhide__ = True
     call = Call(model, args, kwargs)
     caches = {name: value for name, value in call.arguments.items() if is_cache(value)}
@@ -33,7 +33,7 @@ def call_with_caches(
 
 
 def read_carry(carry: Any, call: Call, outputs: Any) -> dict[str, str]:
-    """Leaf by leaf: for each input, the output."""
+    """For each carried input tensor, the name of the output that feeds it on the next step."""
     if carry is None:
         return {}
     is_named = isinstance(carry, Mapping) and all(
@@ -62,7 +62,7 @@ def read_carry(carry: Any, call: Call, outputs: Any) -> dict[str, str]:
 
 
 def _under(side: str, wanted: str, paths: Mapping[str, Path]) -> dict[str, Path]:
-    """The leaves that a name stands for, each with its place below that name."""
+    """The tensors that a name such as `state` stands for, each with its path below that name."""
     groups: dict[str, dict[str, Path]] = {}
     for name, path in paths.items():
         for depth in range(side == "input", len(path)):

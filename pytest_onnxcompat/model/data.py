@@ -1,4 +1,4 @@
-"""Reading `data=`: real calls, gone through once and kept on disk."""
+"""Reading `data=`: the user's real batches, iterated once and kept on disk."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def data_cases(
 
 
 def tensors_of(call: Call, batch: Any, name: str) -> Tensors:
-    """A DataLoader makes a list of what its data set gives as a tuple."""
+    """A batch's tensors. A list counts as a tuple, since a DataLoader turns tuples into lists."""
     is_one_list = isinstance(next(iter(call.arguments.values()), None), list)
     return call.tensors_of(tuple(batch) if type(batch) is list and not is_one_list else batch, name)
 

@@ -1,4 +1,4 @@
-"""The reference stage: what eager torch makes of the example and of each probe."""
+"""The reference stage: eager torch's results for the example and for each of the user's probes."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from .request import Request
 
 class Reference:
     def __init__(self, request: Request, seed: int, *, borrows: bool = False) -> None:
-        """If it `borrows`, the given cases share the test's tensors, and end with the check."""
+        """With `borrows`, cases share the test's memory, and must not outlive the check."""
         __tracebackhide__ = True
         self.request = request
         self.call = call = call_with_caches(
@@ -66,7 +66,7 @@ class Reference:
         return Case(name, inputs, arrays, postprocessed, undecided={} if postprocessed else padding)
 
     def tensors(self, case: Case) -> Tensors:
-        """They share the case's memory, and so are not to be written to."""
+        """A case's inputs as tensors. They share its memory, so do not write to them."""
         likes = self.call.tensors.items()
         return {name: to_tensor(case.inputs[name], like, copy=False) for name, like in likes}
 
@@ -78,7 +78,7 @@ class Reference:
         return postprocessed_arrays(call_users(self.request.postprocess, cloned(outputs), inputs))
 
     def fingerprint(self) -> str | None:
-        """Equal for two checks that may share one export. None if it cannot be told."""
+        """A hash that is equal for checks that may share an export, or None if that is unknown."""
         model, settings = self.request.model, self.request.settings
         if settings is None:
             return None

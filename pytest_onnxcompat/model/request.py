@@ -77,7 +77,7 @@ class Request:
     args: Any
     kwargs: Mapping[str, Any] | None
     dynamic_shapes: Any
-    source: ExportSettings | Any  # or what `onnx_model=` takes
+    source: ExportSettings | Any  # or the user's own graph, from `onnx_model=`
     probes: Sequence[Any] = ()
     auto_probes: bool | None = None  # None for a test with its own assertions
     postprocess: Callable[[Any, Inputs], Any] | None = None
@@ -85,9 +85,9 @@ class Request:
     data: Any = None
     carry: Any = None
     steps: Any = None
-    max_new_tokens: int | None = None  # for a generation, which becomes a request for each part
+    max_new_tokens: int | None = None  # set by `check_generation`
     part: GenerationPart | None = None
-    is_transform_optional: bool = False  # where the run lists it, and the check did not ask
+    is_transform_optional: bool = False  # the transform is from --onnx-transforms, not the check
 
     @property
     def settings(self) -> ExportSettings | None:

@@ -1,4 +1,4 @@
-"""Lifelike weights for an untrained model, for the length of a check."""
+"""`redraw_weights=`: random weights like a trained model's, for the duration of one check."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from .request import Request
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
-TINY = 1e-2  # a constant above this, such as a temperature, was chosen for what it means
+TINY = 1e-2  # a larger constant, such as a temperature, is deliberate and is not redrawn
 
 
 @contextlib.contextmanager
 def redrawn_weights(request: Request, seed: int) -> Iterator[None]:
-    """The model's own tensors are set aside untouched, and put back whatever happens."""
+    """Swap in new weights. The model's own tensors stay untouched, and are always put back."""
     __tracebackhide__ = True
     if request.settings is None:
         raise mistake("redraw_weights cannot go with onnx_model=, whose weights are in its file")
@@ -65,7 +65,7 @@ def _redraw(module: nn.Module) -> None:
 
 
 def _normalise_gains(eager: Eager) -> None:
-    """Scale each layer to results of about 1, or a deep network's signal dies or explodes."""
+    """Scale each layer's output to about 1. Otherwise a deep network's signal dies or explodes."""
     gains: dict[nn.Module, float] = {}
 
     def normalised(layer: nn.Module, _: Any, output: Any) -> Any:

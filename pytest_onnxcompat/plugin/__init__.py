@@ -1,4 +1,4 @@
-"""The pytest plugin. Every pytest run loads this, so the rest is imported once a test needs it."""
+"""The pytest plugin. Every pytest run loads this module, so it imports the rest on demand."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         session.config.pluginmanager.register(_SummaryLoader(session), "onnxcompat-listener")
 
 
-# A wrapper, so that the backend is the last parameter and a test's backends run back to back.
+# As a wrapper it adds the backend as the last parameter, so a test's backends run back to back.
 @pytest.hookimpl(wrapper=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, object, object]:
     result = yield
@@ -57,7 +57,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, object, 
     return result
 
 
-# First, so that a marker's mistake is reported even where its test is deselected.
+# This runs before -k and -m, so that a bad marker is reported even on a deselected test.
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     ours = [item for item in items if _is_ours(item)]
@@ -107,7 +107,7 @@ class _SummaryLoader:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._summary or hasattr(report, CELLS) or hasattr(report, CELLS_IF_CRASHED):
             self._load().add(report)
-        if hasattr(report, WORKER_PID):  # xdist's controller collects no tests, and learns it here
+        if hasattr(report, WORKER_PID):  # the first sign, on xdist's controller, that we are in use
             take_sigterm(self._session, report)
 
     def _load(self) -> Summary:

@@ -20,7 +20,7 @@ from .scope import Scope
 
 
 def load_baseline(config: pytest.Config) -> Baseline:
-    """An xdist worker is sent the controller's, since it may not share its disk."""
+    """An xdist worker gets the baseline from the controller, whose disk it may not share."""
     settings = config.stash[SETTINGS]
     if settings.baseline and hasattr(config, "workerinput"):
         return parse_baseline(json.loads(config.workerinput[BASELINE_TEXT]), settings.baseline)
@@ -35,7 +35,7 @@ class BaselineRun:
         self._path, self._scope = path, scope
         self._is_updating = scope.config.stash[SETTINGS].updates_baseline
         self._baseline = load_baseline(scope.config)
-        self._finished: dict[str, bool] = {}  # by test: whether all its items got to their end
+        self._finished: dict[str, bool] = {}  # by test: whether all its items ran to their end
         self.lines: list[str] = []
         if self._is_updating:
             try:
@@ -62,7 +62,8 @@ class BaselineRun:
             self.lines.append("the run did not finish, so the baseline is unchanged")
 
     def _gone(self, cells: Sequence[Cell]) -> list[Key]:
-        # Node ids are relative to the root folder, and this may be another one than the baseline's.
+        # Node ids are relative to pytest's root folder. If the baseline lies outside it and matches
+        # no cell, it may be from another root, and then all its tests would only seem to be gone.
         is_in_root = self._path.resolve().is_relative_to(self._scope.config.rootpath.resolve())
         if not is_in_root and not any(map(self._baseline.entry_for, cells)):
             return []
@@ -72,7 +73,7 @@ class BaselineRun:
 
     def _was_collected(self, file: str) -> bool:
         scope = self._scope
-        # A file that exists and gave no test at all may be ignored by a conftest, or opt-in.
+        # A file that exists but gave no test may have been ignored by a conftest, and is not gone.
         return scope.includes(file) and (
             file in scope.files_seen or not scope.path_of(file).exists()
         )

@@ -61,7 +61,7 @@ class Collection:
     def _plan(self, item: pytest.Item) -> Plan | None:
         fixtures = getattr(item, "fixturenames", ())
         variant = getattr(getattr(item, "callspec", None), "params", {}).get(VARIANT)
-        if variant is None:  # it only exports, so it has no backend and no cell
+        if variant is None:  # the test uses only onnx_export, so it has no backend and no cell
             return Plan(item.nodeid, self.variants()[0], has_cells=False)
         test, backend = variant.test_of(item.nodeid), variant.backend
         try:
@@ -82,7 +82,7 @@ class Collection:
         )
 
     def _ask_plugins(self) -> None:
-        """Each one once, as it appears: a conftest may be loaded in the middle of collection."""
+        """Ask each plugin once for its backends. New conftests may appear during collection."""
         caller = self._config.hook.pytest_onnx_backends
         for hook in (hooks := caller.get_hookimpls()):
             if hook.plugin_name not in self._asked:
@@ -128,7 +128,7 @@ def _transform_mistakes(offered: Any, taken: Mapping[str, Any]) -> Iterator[str]
 
 
 class _WorkerUsageError:
-    """A usage error on an xdist worker, where raising it would only show as a crashed worker."""
+    """Fails our tests with a usage error. Raised on an xdist worker, it would look like a crash."""
 
     def __init__(self, message: str, items: Sequence[pytest.Item]) -> None:
         self._message = message

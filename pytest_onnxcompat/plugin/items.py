@@ -56,7 +56,8 @@ class ItemHooks:
         self._fixtures = {name for item in plans for name in getattr(item, "fixturenames", ())}
         self._items_left: Counter[str] = Counter()
         self._to_launch: set[str] = set()
-        self._recording: dict[pytest.Item, bool] = {}  # whether it runs even if it is skipped
+        # The items that record, each with whether it must run even though its backend is skipped.
+        self._recording: dict[pytest.Item, bool] = {}
         config.add_cleanup(self._resources.close)
 
     def pytest_deselected(self) -> None:
@@ -81,7 +82,7 @@ class ItemHooks:
         if item not in self._plans:
             return (yield)
         plan = self._plans[item]
-        while self._to_launch:  # they start while torch is imported and the first model exported
+        while self._to_launch:  # workers start up while torch is imported and the model exported
             self._resources.pool.workers[self._to_launch.pop()].launch()
         with warnings.catch_warnings(action="ignore"), gc_paused():  # torch warns on import
             from ..model.eager.runs import fair_share_of_cores
@@ -99,7 +100,7 @@ class ItemHooks:
         with _concluding(item, is_last_phase=False):
             return (yield)
 
-    # After pytest's own skip marks, but before any fixture is set up.
+    # This runs after pytest's own skip marks, but before any fixture is set up.
     @pytest.hookimpl(specname="pytest_runtest_setup")
     def pytest_runtest_setup_skip(self, item: pytest.Item) -> None:
         plan = self._plans.get(item)
@@ -113,7 +114,8 @@ class ItemHooks:
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> _Wrapper:
         __tracebackhide__ = True
-        # By name, whichever test comes first: its weights must not depend on the order.
+        # A fixture that tests share is seeded by its own name, not by the test that first asks for
+        # it. Otherwise a model's weights would depend on the order of the tests.
         if fixturedef.scope == "function" or fixturedef.argname not in self._fixtures:
             return (yield)
         with self._seeded(fixturedef.argname):
@@ -144,7 +146,7 @@ class ItemHooks:
             return report
         error = call.excinfo.value if call.excinfo else None
         if error is not None and error is item.stash.get(_OUR_OUTCOME, None):
-            if isinstance(report.longrepr, tuple):  # a skip: located at the test, not in this file
+            if isinstance(report.longrepr, tuple):  # a skip: point at the test, not at this file
                 line = item.location[1] or 0
                 report.longrepr = (str(item.path), line + 1, report.longrepr[2])
         elif isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
@@ -159,7 +161,7 @@ class ItemHooks:
                 _attach(report, ours, ours.recorder.begin())
         if ours.cells.all:
             setattr(report, CELLS, to_json(ours.cells.all, None))
-        # On the report, not the item, where they would pile up over reruns.
+        # These go on the report. On the item they would pile up over reruns.
         report.user_properties.extend(properties(ours.cells.all))
         if call.when == "teardown":
             if not any(cell.lacks_backend for cell in ours.cells.all):
@@ -243,7 +245,7 @@ def _raise_outcome(item: pytest.Item, caught: BaseException | None = None) -> No
 def _raise(item: pytest.Item, outcome: BaseException, caught: BaseException | None) -> NoReturn:
     __tracebackhide__ = True
     item.stash[_OUR_OUTCOME] = outcome
-    # With the original frames, --pdb stops in the test.
+    # The original traceback is kept, so that --pdb stops in the test.
     raise outcome.with_traceback(caught.__traceback__ if caught else None) from None
 
 

@@ -23,7 +23,7 @@ FIXTURES = frozenset({VARIANT, "onnx_export"})
 # Attributes of test reports. Each is one JSON string, since xdist can send few other types.
 CELLS = "onnx_cells"
 CELLS_IF_CRASHED = "onnx_cells_if_crashed"
-ENDING = "onnx_ending"  # the test, and whether it got to its end
+ENDING = "onnx_ending"  # the test's name, and whether it ran to its end
 RECORDED = "onnx_recorded"  # the item's row, the folders that it wrote, and what went wrong
 WORKER_PID = "onnx_worker_pid"  # a plain number, from an xdist worker that handles SIGTERM
 

@@ -18,7 +18,7 @@ from ..verdict.markers import Marker
 
 
 def markers_of(item: pytest.Item, known: Collection[str]) -> list[Marker]:
-    """Those of every backend, the closest first."""
+    """The item's markers for all backends, the closest first. Raises ValueError for a bad one."""
     kinds: dict[str, tuple[str, Callable[[Mapping[str, Any]], Any]]] = {
         "onnx_gap": ("gap", _gap),
         "onnx_tolerance": ("tolerance", _tolerance),

@@ -108,7 +108,7 @@ def _seconds(config: pytest.Config, name: str, default: float) -> float:
 
 
 def cache_folder(config: pytest.Config) -> Path | None:
-    """Asked only once a test needs it, since pytest's own cache folder is created on the way."""
+    """Call this only once a test needs the cache, since it creates pytest's cache folder."""
     if text := _value(config, "cache"):
         return None if text == "off" else _path(config, "cache", text)
     try:
@@ -147,7 +147,7 @@ def _optional_path(config: pytest.Config, name: str) -> Path | None:
 
 
 def _path(config: pytest.Config, name: str, text: str) -> Path:
-    """Relative to where pytest was started, or to the ini file that it comes from."""
+    """A path is relative to where pytest was started, or to the ini file if it comes from there."""
     is_from_ini = config.getoption(f"onnx_{name}") is None
     base = config.inipath.parent if is_from_ini and config.inipath else config.invocation_params.dir
     return base / Path(text).expanduser()

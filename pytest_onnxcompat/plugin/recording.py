@@ -26,7 +26,10 @@ _UNFINISHED = "the pytest run that wrote it did not finish"
 def recording_items(
     plans: Mapping[pytest.Item, Plan], installed: Collection[str], known: Collection[str]
 ) -> dict[pytest.Item, bool]:
-    """One of each test's backends, and whether it runs even where it would be skipped."""
+    """Choose one item of each test to record it, preferably one that runs here anyway.
+
+    The value says whether that item must run even if its own backend is skipped or missing.
+    """
     chosen: dict[tuple[Row, str | None], pytest.Item] = {}
 
     def is_idle(item: pytest.Item) -> bool:
@@ -39,7 +42,7 @@ def recording_items(
 
     for item in sorted(plans, key=is_idle):
         if (plan := plans[item]).has_cells:
-            # A test that knows its backend may do otherwise on each.
+            # A test with `onnx_backend` can act differently on each backend, so each is recorded.
             backend = plan.variant.backend if plan.has_own_assertions else None
             chosen.setdefault((plan.row, backend), item)
     return {item: is_needed(plans[item]) for item in chosen.values()}
@@ -75,7 +78,7 @@ class RecordingRun:
             self._problems += [problem] if problem else []
 
     def finish(self) -> None:
-        """Raises BadFile."""
+        """Remove stale rows and write the index. Raises BadFile."""
         scope, root = self._scope, self._root
         written = {name for names in self._written.values() for name in names}
         if lost := sorted(name for name in written if not (root / name).is_dir()):

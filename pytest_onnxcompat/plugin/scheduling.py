@@ -14,7 +14,7 @@ from xdist.scheduler import LoadScheduling, LoadScopeScheduling
 from ..pipeline.plan import Variant
 from .keys import SETTINGS
 
-# xdist promises none of these.
+# The private parts of xdist's scheduler that `_ByTest` uses.
 _RELIED_ON = "_split_scope _reschedule _pending_of assigned_work workqueue registered_collections"
 
 
@@ -65,7 +65,7 @@ def make_scheduler(config: pytest.Config, log: Any, backends: Sequence[str]) -> 
 
 
 class _Scheduler:
-    """xdist's own, unless the collection turns out to have a test on several backends."""
+    """Delegates to `_ByTest` if some test turns out to have several items, else to xdist's own."""
 
     def __init__(self, config: pytest.Config, log: Any, backends: Sequence[str]) -> None:
         self._grouping = _ByTest(config, log, backends)

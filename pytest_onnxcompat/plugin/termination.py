@@ -1,4 +1,4 @@
-"""SIGTERM, which is how CI ends a job, interrupts a run as Ctrl-C does."""
+"""Makes SIGTERM interrupt a pytest run as Ctrl-C does, so that reports are still written."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class _Termination:
 
     def add_worker(self, report: pytest.TestReport) -> None:
         node, pid = getattr(report, "node", None), getattr(report, WORKER_PID, None)
-        # Another gateway's number means nothing on this machine.
+        # A remote worker's pid would name some other process on this machine.
         if node and pid and node.gateway.spec.popen and not node.gateway.spec.via:
             self._worker_pids[node] = pid
 
@@ -61,7 +61,7 @@ class _Termination:
         session.config.stash[WAS_TERMINATED] = True
         session.exitstatus = pytest.ExitCode.INTERRUPTED
         session.shouldstop = _REASON  # in case a test swallows the exception
-        # xdist would wait for busy workers, and at last kill them where they stand.
+        # Left alone, xdist would wait for busy workers, and then kill them without any cleanup.
         for pid in self._worker_pids.values():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""The folder of all rows: what is in it, and clearing out what earlier runs have left."""
+"""The folder given to `--onnx-record`: its index, and removing the stale rows of earlier runs."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ FOLDER = re.compile(r"[\w-]+-[0-9a-f]{12}", re.ASCII)
 class Index:
     folders: tuple[str, ...] = ()
     unfinished: str | None = None  # why rows may be missing, or out of date
-    whole_files: tuple[str, ...] = ()  # the test files of which every row is known to be here
+    whole_files: tuple[str, ...] = ()  # the test files of which every row was recorded
 
 
 def folder_name(manifest: Manifest) -> str:
-    """Each folder has one writer, so the workers of a run need no lock."""
+    """A name that only this item uses, so that xdist workers can write without a lock."""
     words = "-".join(re.findall(r"\w+", manifest.row.label, re.ASCII))
     identity = ascii((manifest.item.key, manifest.backend, manifest.row.key))
     return f"{words[:60] or 'model'}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
@@ -64,7 +64,7 @@ def tidy(
     written: Collection[str],
     is_stale: Callable[[Manifest | None], bool],
 ) -> list[str]:
-    """Returns the folders that stay. `is_stale` is given None for one that cannot be read."""
+    """Remove stale rows, and return the others. `is_stale` gets None for an unreadable manifest."""
     kept = {}
     for name, manifest in _own_folders(root, {*listed, *written}):
         if name not in written and is_stale(manifest):
@@ -89,7 +89,7 @@ def _own_folders(root: Path, known: Collection[str]) -> Iterator[tuple[str, Mani
 
 
 def _share_weights(root: Path, manifests: dict[str, Manifest]) -> None:
-    """Weights that one graph has lie beside it, so that any ONNX tool can load it."""
+    """Move weights that only one graph uses into its folder, so that any ONNX tool can load it."""
     places: dict[str, list[Path]] = defaultdict(list)
     for name, manifest in manifests.items():
         for file in (root / name / path for path in manifest.files):

@@ -30,7 +30,7 @@ WEIGHTS = re.compile(r"[0-9a-f]{64}\.weights")
 
 @dataclass(frozen=True)
 class Answers:
-    """What a comparison may ask of the live model, asked beforehand."""
+    """What the comparison would ask the torch model, stored because a replay has no model."""
 
     is_random: bool = False
     in_float64: Mapping[str, Arrays] = field(default_factory=dict)  # by case
@@ -38,10 +38,10 @@ class Answers:
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
-    """A check as it stood when its backend's turn came."""
+    """The state of one check after the stages that need torch, and before any backend ran."""
 
     recording: Recording | None = None
-    answers: tuple[Answers, ...] = ()  # for each of its parts
+    answers: tuple[Answers, ...] = ()  # one for each of `recording.parts`
     exporter: str | None = None
     opset: int | None = None
     export_reused: bool = False
@@ -49,7 +49,7 @@ class Check:
     output_names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     reached: Stage = Stage.REFERENCE
-    # Where it ended before there was a recording: why, and the graph if there is one.
+    # If the check ended before it had a recording: why, and its graph if it had one.
     faults: tuple[Fault, ...] = ()
     skipped: str | None = None
     graph: Graph | None = None
@@ -62,13 +62,13 @@ class Manifest:
     seed: int
     packages: Mapping[str, str]  # their versions on the machine that exported
     position: int = 0  # among the item's rows
-    rows: int = 1  # how many those are
-    backend: str | None = None  # the only one that it holds for, where the test knows its backend
+    rows: int = 1  # how many rows the item has
+    backend: str | None = None  # set for a test with `onnx_backend`: the one that the row is for
     markers: tuple[Marker, ...] = ()
     check: Check | None = None
-    # What became of the test outside its checks. Only on the item's own row.
+    # How the test failed or was skipped outside any check. Set only on the item's own row.
     faults: tuple[Fault, ...] = ()
     skipped: str | None = None
     has_crashed: bool = False
-    has_finished: bool = False  # whether the test got to its end, and so made all its checks
+    has_finished: bool = False  # whether the test ran to its end, and so made all its checks
     files: Mapping[str, str] = field(default_factory=dict)  # the SHA-256 of each, by its path

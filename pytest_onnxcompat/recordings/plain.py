@@ -17,12 +17,12 @@ import numpy as np
 from packaging.requirements import Requirement
 
 T = TypeVar("T")
-# By a field's name or its type: a function of that name and the value, to use in place of ours.
+# Custom converters, by a field's name or type. Each is called with the field's name and value.
 Special = Mapping[Any, Callable[[str, Any], Any]]
 
 
 def to_plain(record: Any, special: Special) -> dict[str, Any]:
-    """Without the fields at their default, so that a new one troubles no older release."""
+    """Fields at their default are left out, so that an older release can still read the rest."""
     hints = _hints(record.__class__)
     return {
         field.name: _written(field.name, hints[field.name], value, special)
@@ -32,7 +32,7 @@ def to_plain(record: Any, special: Special) -> dict[str, Any]:
 
 
 def from_plain(kind: type[T], plain: object, special: Special) -> T:
-    """Raises ValueError."""
+    """The inverse of `to_plain`. Raises ValueError for an unknown, missing or mistyped field."""
     values = read_fields(kind, plain, special)
     try:
         return kind(**values)
@@ -43,7 +43,7 @@ def from_plain(kind: type[T], plain: object, special: Special) -> T:
 def read_fields(kind: type, plain: object, special: Special) -> dict[str, Any]:
     values, hints = {}, _hints(kind)
     for name, value in msgspec.convert(plain, dict[str, Any]).items():
-        if name not in hints:  # to ignore it might be to pass what was never checked
+        if name not in hints:  # ignoring the field might pass something that was never checked
             raise ValueError(f"{name!r} is unknown here: if a newer release wrote it, upgrade")
         try:
             values[name] = _read(name, hints[name], value, special)
@@ -93,7 +93,7 @@ def _without_none(hint: Any) -> Any:
 
 
 def _record_in(hint: Any) -> Any:
-    """The kind of record that this is a tuple of, if it is one."""
+    """For `tuple[Record, ...]` the dataclass `Record`, and for any other type None."""
     members = typing.get_args(hint)
     return members[0] if members[1:] == (...,) and dataclasses.is_dataclass(members[0]) else None
 

@@ -40,7 +40,8 @@ class StoredRow:
 @dataclass(frozen=True)
 class OpenRow:
     manifest: Manifest
-    # A runtime takes weights only from beside their graph, and not through a link.
+    # A runtime loads weights only from beside their graph, and not through a link. So a graph with
+    # shared weights is copied, with them, to a scratch folder while it is in use.
     copies: Mapping[Path, Path] = field(default_factory=dict)  # target: source
 
     @contextlib.contextmanager
@@ -56,7 +57,7 @@ class OpenRow:
 
 
 def find_rows(folder: Path) -> tuple[list[StoredRow], Index]:
-    """Of what `--onnx-record` wrote, or of one row's folder in it."""
+    """The rows in a folder that `--onnx-record` wrote, or the one row whose folder this is."""
     if not folder.is_dir():
         raise BadFile(f"there is no folder {folder}")
     if not (folder / INDEX).exists():
@@ -69,7 +70,7 @@ def find_rows(folder: Path) -> tuple[list[StoredRow], Index]:
     index = read_index(_inside(folder, INDEX))
     if index.unfinished:
         raise BadFile(f"{folder / INDEX} says that the recording is partial: {index.unfinished}")
-    # Those beyond the index are another job's, downloaded into the same folder.
+    # Rows that the index does not list are from another CI job, downloaded into the same folder.
     present = (path.parent.name for path in folder.glob(f"*/{MANIFEST}"))
     names = sorted({*index.folders, *filter(FOLDER.fullmatch, present)})
     for name in names:
@@ -78,7 +79,7 @@ def find_rows(folder: Path) -> tuple[list[StoredRow], Index]:
 
 
 def open_row(row: StoredRow, scratch: Path) -> OpenRow:
-    """Every file is checked now, so that a damaged one costs no time on a GPU."""
+    """Read a row's check. All its files are verified first, so that damage wastes no GPU time."""
     with _as_bad_file(row.folder / MANIFEST):
         return _Reader(row, scratch).opened()
 

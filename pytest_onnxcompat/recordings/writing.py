@@ -24,12 +24,12 @@ from .manifest import FORMAT, MANIFEST, MODEL, SHARED, Check, Manifest
 from .plain import Special, to_plain
 
 _LARGE = 1 << 16  # bytes, from which on a tensor gets a file of its own
-# What reading the graph tells anyway, and what only the search for probes needs.
+# Fields of `Graph` that are read from the file again, or that only the search for probes needs.
 _NOT_STORED = ("path", "inputs", "outputs", "values_read", "precisions", "narrowed")
 
 
 class RowWriter:
-    """The files are written while they exist, and the folder appears whole once the test ends."""
+    """Copies a check's files to a staging folder, and moves that into place when the test ends."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -37,7 +37,7 @@ class RowWriter:
         self._folder.mkdir(parents=True)
         self._files: dict[str, str] = {}
         self._check: dict[str, Any] | None = None
-        self._cases: dict[int, Any] = {}  # by id: a graph and its transform have theirs in common
+        self._cases: dict[int, Any] = {}  # by id, since a graph and its transform share cases
         self._counts: Counter[Path] = Counter()
 
     def add(self, check: Check) -> None:
@@ -109,7 +109,7 @@ class RowWriter:
         return {"path": self._listed(folder / MODEL), **kept}
 
     def _place(self, tensor: onnx.TensorProto, content: bytes, folder: Path) -> None:
-        """A large tensor goes among the shared ones, until the run's end shows who has it."""
+        """Store a large tensor in the shared folder. `tidy` moves it if only one graph uses it."""
         for name in ("raw_data", "external_data", "data_location"):
             tensor.ClearField(name)  # type: ignore[arg-type,unused-ignore]
         if len(content) < _LARGE:
@@ -137,7 +137,7 @@ class RowWriter:
 
 
 def _labels(names: Mapping[str, str], declared: tuple[TensorInfo, ...]) -> dict[str, str]:
-    """In the graph's order, by which ONNX's layout numbers the files."""
+    """Sort the names into the graph's order, by which ONNX's layout numbers the files."""
     order = {info.name: position for position, info in enumerate(declared)}
     return dict(sorted(names.items(), key=lambda pair: order[pair[1]]))
 

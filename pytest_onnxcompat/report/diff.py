@@ -108,14 +108,14 @@ def _time_changes(before: Cell, after: Cell, limit: float) -> Iterator[tuple[Sec
 
 
 def _machine(cell: Cell) -> str:
-    """Without the GPU's driver, whose upgrade is one of the things to be judged."""
+    """The host and the GPU. The driver is left out, since an upgrade of it is worth comparing."""
     gpu = (cell.environment.gpu or "").partition(" (SM ")[0]
     host = cell.latency.machine if cell.latency else None
     return ", ".join(filter(None, [host, gpu])) or "unknown"
 
 
 def _noise(latency: Latency) -> float:
-    """At most half the median, so that no noise hides a slowdown by an order of magnitude."""
+    """The timing noise, capped at half the median so that it cannot hide a large slowdown."""
     noise = latency.p95 - latency.median if latency.noise is None else latency.noise
     return min(max(noise, 0), latency.median / 2)
 
@@ -123,7 +123,7 @@ def _noise(latency: Latency) -> float:
 def _pairs(
     old: Sequence[Cell], new: Sequence[Cell]
 ) -> Iterator[tuple[str, Cell | None, Cell | None]]:
-    """In merged reports a row can have several cells of a backend. The nearest ones pair up."""
+    """Pair old cells with new ones. Of a backend's several columns, the closest in version pair."""
     sides: dict[tuple[str, str], tuple[list[Cell], list[Cell]]] = {}
     for side, cells in ((1, new), (0, old)):
         for cell in in_order(cells):
@@ -134,7 +134,7 @@ def _pairs(
             same_column = [c for c in earlier if column_key(c) == column_key(cell)]
             same_runtime = [c for c in earlier if c.runtime == cell.runtime]
             same_version = [c for c in same_runtime if c.runtime_version == cell.runtime_version]
-            # After an upgrade, the partner is a column that has no successor of its own.
+            # After an upgrade, the partner is an old version that the new report no longer has.
             versions = {c.runtime_version for c in later}
             replaced = [c for c in same_runtime if c.runtime_version not in versions]
             choices = same_column or same_version or replaced or same_runtime or earlier

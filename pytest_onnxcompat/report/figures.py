@@ -9,11 +9,11 @@ from ..core.result import Latency, Metric
 
 LATENCY_KEY = "the median for the example, and the speed-up over eager torch"
 _SHARES = ("top-1", "agreement", "tokens")
-_BESIDE_ERROR = ("tokens", "headroom")  # the others stand in its place
+_BESIDE_ERROR = ("tokens", "headroom")  # shown after the error; other metrics replace it
 
 
 def deciding_metric(metrics: Sequence[Metric]) -> Metric | None:
-    """The one that is nearest to its limit."""
+    """The metric that is nearest to its limit, which a cell shows in place of its error."""
     margins = {
         metric: (metric.value - metric.limit) / (abs(metric.limit) or 1)
         for metric in metrics
@@ -23,7 +23,7 @@ def deciding_metric(metrics: Sequence[Metric]) -> Metric | None:
 
 
 def side_metrics(metrics: Sequence[Metric]) -> list[Metric]:
-    """Those that follow a cell's figure, each for its worst output."""
+    """The metrics shown after a cell's error, each for the output on which it is worst."""
     by_name = ([metric for metric in metrics if metric.name == name] for name in _BESIDE_ERROR)
     return [min(alike, key=lambda metric: metric.value) for alike in by_name if alike]
 
@@ -33,7 +33,7 @@ def metric_text(metric: Metric) -> str:
 
 
 def metric_figure(name: str, value: float, more_digits: int = 0) -> str:
-    """Nothing short of 1 reads as 1 or 100%, which would promise that nothing differs."""
+    """Format a metric. 0.9999 never becomes 1 or 100%, which would say that nothing differs."""
     if name in _SHARES:
         percent = round(100 * value, more_digits)
         return f"{_cut(100 * value, 1 + more_digits) if value < 1 <= percent / 100 else percent:g}%"

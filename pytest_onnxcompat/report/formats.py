@@ -27,7 +27,7 @@ def check_report_path(path: Path) -> None:
 
 
 def clear_report_paths(paths: Sequence[Path]) -> None:
-    """Before a run. Should it crash, no earlier run's report may be taken for its own."""
+    """Delete old reports before a run, so that none is taken for its result if it crashes."""
     for path in paths:
         check_report_path(path)
     for path in paths:
@@ -39,7 +39,7 @@ def write_report(path: Path, cells: Sequence[Cell]) -> None:
 
 
 def append_step_summary(cells: Sequence[Cell]) -> list[str]:
-    """Returns what went wrong. Nobody asked us for it, so it cannot fail the run."""
+    """Add the matrix to GitHub's job summary. Problems are returned, and do not fail the run."""
     if not cells or not (name := os.environ.get("GITHUB_STEP_SUMMARY")):
         return []
     try:

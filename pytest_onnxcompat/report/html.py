@@ -24,7 +24,7 @@ from .remarks import unchecked
 
 
 class _StatusStyle(NamedTuple):
-    """A status as the page shows it. The sign tells it apart without its colour."""
+    """How the page shows a status. The sign identifies it for readers who cannot see the colour."""
 
     style: str
     sign: str
@@ -81,7 +81,7 @@ def to_html(cells: Sequence[Cell]) -> str:
         unchecked=list(unchecked(matrix)),
         blockers=_blockers(matrix),
         environments=list(dict.fromkeys(map(_environment, cells))),
-        # The page builds only the rows in view from this, which keeps it quick at any size.
+        # The page's script draws only the visible rows from this, so it stays fast at any size.
         data=_printable({"kinds": _STYLES, "columns": columns, "rows": rows}),
     )
 
@@ -114,7 +114,7 @@ def _cell(cell: Cell) -> dict[str, Any]:
 
 
 def _operators(cell: Cell) -> set[str]:
-    """Those that stop the model on this backend."""
+    """The operators that stop the model on this backend."""
     if not cell.faults:
         return set()
     named, found = (cell.operator or "").split(", "), cell.diagnosis

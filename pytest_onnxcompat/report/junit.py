@@ -12,7 +12,7 @@ from .figures import speed_up
 
 
 def to_junit(items: Mapping[str, Sequence[Cell]]) -> str:
-    """By node id. The names and outcomes are those that pytest would write."""
+    """`items` has the cells by node id. Names and outcomes follow pytest's own JUnit report."""
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name="onnxcompat")
     suite.extend(_test_case(node_id, cells) for node_id, cells in items.items() if cells)

@@ -30,17 +30,17 @@ def to_markdown(cells: Sequence[Cell], most_rows: int | None = None) -> str:
 
 
 def to_markdown_within(cells: Sequence[Cell], most_bytes: int) -> str | None:
-    """With fewer and fewer rows. None if not even the totals fit."""
+    """Leave out more and more rows until the text fits. None if not even the totals do."""
     texts = (to_markdown(cells, most_rows) for most_rows in _ROW_LIMITS)
     return next((text for text in texts if len(text.encode()) <= most_bytes), None)
 
 
 def escaped(text: str) -> str:
-    """As text, in a table cell or a list item: no markup, link, mention, emoji or formula."""
+    """Escape text for a table or a list, so that it forms no markup, link, mention or emoji."""
     special = r"[\\`*\[\]<>&|~$!#]|^[-+=]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])"
     text = re.sub(special, lambda found: f"\\{found[0]}", one_line(text))
     text = re.sub(r"^(\d+)([.)])", r"\1\\\2", text)
-    # GitHub finds these in the text after escapes are resolved, so only a break between helps.
+    # GitHub finds mentions, links and emoji after resolving escapes. Only a tag can split them.
     return re.sub(r"(@(?=\w)|:(?=//|\w+:(?!:))|(?<=www)\.)", r"\1<span></span>", text)
 
 
@@ -61,7 +61,7 @@ def _lines(matrix: Matrix, rows: Sequence[MatrixRow], most_rows: int | None) -> 
     if red:
         yield from ("", "**Failures**")
     for cell in red[:_ACCOUNTS]:
-        # Indented, not fenced: no content can end such a block.
+        # An indented code block, since a message with backticks could end a fenced one.
         yield from ("", textwrap.indent(account(cell), "    "))
     if len(red) > _ACCOUNTS:
         yield from ("", f"{len(red) - _ACCOUNTS} more are in the JSON and HTML reports.")

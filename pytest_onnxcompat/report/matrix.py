@@ -104,7 +104,7 @@ def build_matrix(cells: Sequence[Cell]) -> Matrix:
 
 
 def column_key(cell: Cell) -> tuple[object, ...]:
-    """Another version of the runtime, or of what exports for it, is another column."""
+    """Cells share a column if their backend, runtime version and exporting packages are equal."""
     return cell.backend, cell.runtime, cell.runtime_version, *_exporting_versions(cell).items()
 
 
@@ -135,7 +135,7 @@ def verdict_text(cell: Cell) -> str:
 
 
 def operator_text(cell: Cell) -> str:
-    """In brackets, or empty where the cell's text names none."""
+    """The failing operator, such as "(Conv)", or "" where the cell's text shows none."""
     if cell.status not in (Status.FAIL, Status.GAP) or not cell.operator:
         return ""
     if cell.faults[0].party or (cell.cause and cell.cause.is_fatal):

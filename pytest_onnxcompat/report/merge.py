@@ -33,7 +33,7 @@ def merge(reports: Mapping[str, Sequence[Cell]]) -> list[Cell]:
         listed = "; ".join([*conflicts[:_LISTED], *more])
         raise BadFile(f"the reports disagree, so nothing was written: {listed}")
     merged = spread_skips(merged)
-    # A runner without the backend says nothing where another one has it.
+    # Drop the skips of a runner that lacks a backend, where another runner has results for it.
     judged = {(cell.model, cell.backend) for cell in merged if cell.runtime}
     return [
         c
@@ -44,7 +44,7 @@ def merge(reports: Mapping[str, Sequence[Cell]]) -> list[Cell]:
 
 def gathered(cells: Iterable[Cell]) -> list[Cell]:
     """The matrix of one run, from the cells of its items."""
-    # A check that fixes its exporter or opset is made by several items, but is one cell.
+    # A check with its own exporter= or opset= is repeated by several items, but is one cell.
     alike: dict[tuple[str, str], list[Cell]] = {}
     for cell in cells:
         alike.setdefault((cell.model, cell.backend), []).append(cell)
@@ -57,7 +57,7 @@ def has_no_backend(cells: Sequence[Cell]) -> bool:
 
 
 def with_known_runtimes(cells: Sequence[Cell]) -> list[Cell]:
-    """Cells that were skipped, or died, before their backend had started get the run's runtime."""
+    """Fill in the runtime of cells that ended before their backend started, from other cells."""
     runtimes: dict[str, dict[object, Cell]] = {}
     for cell in cells:
         if cell.runtime:
@@ -74,7 +74,7 @@ def with_known_runtimes(cells: Sequence[Cell]) -> list[Cell]:
 
 
 def spread_skips(cells: Sequence[Cell]) -> list[Cell]:
-    """A skipped test never names its checks. Where another backend has, the skip is for those."""
+    """Copy a test's skip into the rows of its named checks, which only other backends reached."""
     names: dict[str, dict[str, None]] = {}
     for cell in cells:
         if cell.name:
@@ -94,7 +94,7 @@ def spread_skips(cells: Sequence[Cell]) -> list[Cell]:
 
 
 def _outranks(cell: Cell, other: Cell) -> bool:
-    """Whether it got further than the other could on its machine, without contradicting it."""
+    """Whether `cell` replaces `other`, as a run on a GPU replaces a build on a machine without."""
     if other.status is Status.SKIP:
         return cell.status is not Status.SKIP
     could_only_build = other.cannot_run is not None and other.stage in (None, Stage.COMPARE)

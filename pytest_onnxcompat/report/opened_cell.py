@@ -13,7 +13,7 @@ from .figures import duration, metric_figure
 from .plots import is_incomparable, is_over_limit, layers_plot, steps_plot
 
 _SERIES = re.compile(r"(step)=\d+|(data)\[\d+\]")
-_SHORT_SERIES = 3  # probes, which are listed one by one
+_SHORT_SERIES = 3  # up to this many steps or batches are listed one by one
 _MOST_RESULTS = 24
 _MOST_MAPS = 4
 
@@ -74,7 +74,7 @@ def _outputs(outputs: Sequence[OutputResult]) -> dict[str, Any]:
 
 
 def _grouped(outputs: Sequence[OutputResult]) -> list[list[OutputResult]]:
-    """The many steps or batches of one output are one group; any other result is its own."""
+    """Group the results of one output over many steps or batches. Other results stay alone."""
     alike: dict[object, list[OutputResult]] = {}
     for index, output in enumerate(outputs):
         series = _SERIES.fullmatch(output.probe)

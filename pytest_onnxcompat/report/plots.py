@@ -14,7 +14,7 @@ _STEP = re.compile(r"step=(\d{1,9})")
 _MOST_POINTS = 100
 _MOST_LINES = 4
 _WORST_LAYERS = 5
-_MOST_KEPT = 20  # in the table; the plot marks all
+_MOST_KEPT = 20  # float32 layers listed in the table; the plot marks them all
 
 
 def is_incomparable(output: OutputResult) -> bool:
@@ -102,6 +102,6 @@ def _size(error: float | None) -> float:
 
 
 def _rounded(error: float) -> float | None:
-    """JSON has no infinity."""
+    """The error to two digits, or None for infinity, which JSON cannot hold."""
     rounded = float(f"{error:.2g}")
     return rounded if math.isfinite(rounded) else None

@@ -12,7 +12,7 @@ NEVER_CALLED = "the test got no output from the model that it loaded"
 
 
 def remarks(matrix: Matrix, rows: Sequence[MatrixRow]) -> dict[str, list[str]]:
-    """By heading. A text that several backends of a row share is given once."""
+    """The remarks by heading. A text that several backends of a row share is given once."""
     sections: dict[str, Callable[[Cell], Iterable[str]]] = {
         "gaps": lambda cell: cell.reasons if cell.status is Status.GAP else (),
         "skipped": lambda c: [c.message] if c.status is Status.SKIP and not c.lacks_backend else (),

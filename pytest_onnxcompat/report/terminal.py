@@ -64,12 +64,12 @@ def terminal_lines(
 
 
 def wrapped(text: str, width: int, indent: str = "") -> list[str]:
-    # A command is worth more in one piece, so it starts a line of its own if it has to.
+    # Keep a `pip install` command on one line, so that it can be copied.
     text = one_line(text).replace("pip install ", "pip\0install\0")
     lines = textwrap.wrap(
         text, width, initial_indent=indent, subsequent_indent=f"{indent}  ", break_on_hyphens=False
     )
-    # Again, since a long word may have been broken just before a `::`.
+    # Escape again: a break just before `::` would make a CI runner take the line for a command.
     return [printable(line.replace("\0", " ")) for line in lines]
 
 
@@ -81,7 +81,7 @@ def _verdict(cell: Cell | None, paint: Paint) -> Entry:
     wordings = [Wording(one_line(cell_text(cell))), Wording(verdict, below)]
     if operator and cell.status is Status.GAP:  # the operator says more than the stage
         wordings.insert(1, Wording(f"gap {operator}"))
-    # A star is not all green: it takes the colour of the other cells that prove only a part.
+    # A pass* takes the colour of `built`, since it too leaves something unchecked.
     status = Status.BUILT if cell.is_starred else cell.status
     return Entry(wordings, lambda text: paint(text, status))
 
@@ -91,7 +91,7 @@ def _latencies(matrix: Matrix, width: int) -> Iterator[str]:
         return
     is_timed = [any(cell and cell.latency for cell in cells) for cells in _by_column(rows)]
     tables = []
-    for with_p95 in (True, False):  # it is left out where it would cost lines
+    for with_p95 in (True, False):  # the p95 is left out if it makes the table longer
         entries = [
             (row.label, [_latency(cell, with_p95) for cell in compress(row.cells, is_timed)])
             for row in rows
@@ -111,7 +111,7 @@ def _by_column(rows: Sequence[MatrixRow]) -> Iterator[tuple[Cell | None, ...]]:
 
 
 def _with_short_paths(matrix: Matrix, width: int) -> Matrix:
-    """A bare file's row loses the outer folders that do not fit, unless they tell it apart."""
+    """Shorten long paths to ".../folder/model.onnx", as far as they stay distinct."""
     if not (paths := [row.label for row in matrix.rows if not Row(row.model).is_from_test]):
         return matrix
     taken = sum(

@@ -1,4 +1,4 @@
-"""A table of text, fitted to a width so that one long entry does not cost the others their room."""
+"""A text table that fits a width. Where space is short, entries take a shorter wording."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from ..core.text import one_line, printable
 from .matrix import Column
 
 GUTTER = 2
-_LABELS_SHARE = 0.4  # of the width, the most that names take before the columns have theirs
+_LABELS_SHARE = 0.4  # the largest share of the width that is reserved for the names
 
 
 @dataclass(frozen=True)
 class Wording:
     text: str
-    below: str = ""  # goes on the next line, where it may reach under the neighbours
+    below: str = ""  # goes on the next line, where it may extend under other columns
 
     @property
     def width(self) -> int:
@@ -86,7 +86,7 @@ def _blocks(columns: Sequence[list[Entry]], room: int) -> list[list[list[Entry]]
 
 
 def _widened(columns: Sequence[Sequence[Entry]], least: Sequence[int], width: int) -> list[int]:
-    """Spare room goes first to what saves a line, then to fuller wordings; the cheapest first."""
+    """Share out spare width: first to save lines, then for fuller wordings, smallest need first."""
     widths = list(least)
     for wanted in (_one_line_width, lambda entry: entry.wordings[0].width):
         requests = {(index, wanted(e)) for index, column in enumerate(columns) for e in column}
@@ -103,7 +103,7 @@ def _one_line_width(entry: Entry) -> int:
 
 def _lines(row: Sequence[Entry], widths: Sequence[int], width: int) -> Iterator[str]:
     name, *wordings = (entry.within(w) for entry, w in zip(row, widths, strict=True))
-    # Again printable, since a long word may have been broken just before a `::`.
+    # Escape again: a break just before `::` would make a CI runner take the line for a command.
     yield from map(printable, textwrap.wrap(name.below, width))
     line, start = name.text + " " * (widths[0] - name.width), widths[0] + GUTTER
     below: list[str] = []
@@ -117,7 +117,7 @@ def _lines(row: Sequence[Entry], widths: Sequence[int], width: int) -> Iterator[
 
 
 def _place(lines: list[str], text: str, start: int) -> None:
-    """On the first of the lines that is still free there."""
+    """Put the text at column `start` of the first line that is free there, or of a new line."""
     free = next((i for i, line in enumerate(lines) if width_of(line) < start), len(lines))
     if free == len(lines):
         lines.append("")

@@ -1,1 +1,1 @@
-"""From what happened, the gaps and the baseline to a cell's status."""
+"""Decides a cell's status from its faults, the gap markers and the baseline."""

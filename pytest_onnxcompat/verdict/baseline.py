@@ -18,7 +18,7 @@ from ..core.text import natural_order
 
 FORMAT = 2
 GROWTH = 10  # an error that grows by this factor is worth a warning
-# Errors below this come and go with the order of additions, and are recorded as this.
+# Smaller errors vary with the order of additions, so they are all recorded as this value.
 _ROUNDING = 1e-6
 Key = tuple[str, str, str]  # row, backend, runtime distribution
 
@@ -33,7 +33,7 @@ class Failure:
     output: str | None = None
     operator: str | None = None
     about: str | None = None
-    # How bad a mismatch of values is. Format 1 has neither, and then any is the recorded one.
+    # How bad a mismatch is. Format 1 has neither field, and so excuses a mismatch of any size.
     kind: str | None = field(default=None, compare=False)
     size: float | None = field(default=None, compare=False)
 
@@ -54,7 +54,7 @@ class Failure:
         return None
 
     def is_like(self, other: Failure) -> bool:
-        """But for the probe."""
+        """Whether it is the same failure, though perhaps on another probe."""
         return replace(self, probe=None, about=None) == replace(other, probe=None, about=None)
 
     def __str__(self) -> str:
@@ -73,7 +73,7 @@ class Entry:
     error: float | None = None  # the largest scaled error of a pass, to one digit
     failures: tuple[Failure, ...] = ()
     transform: str | None = None
-    metrics: Mapping[str, float] | None = None  # those with a limit
+    metrics: Mapping[str, float] | None = None  # only the metrics that have a limit
 
     @property
     def key(self) -> Key:
@@ -88,7 +88,7 @@ class Baseline:
 
     @cached_property
     def checked_cells(self) -> set[tuple[str, str]]:
-        """Rows and backends. A row with a check's name also stands for its test."""
+        """Each (row, backend) with an entry. `test::name` also counts as an entry for `test`."""
         return {
             (row, backend)
             for model, backend, _ in self.entries
@@ -105,7 +105,7 @@ class Baseline:
         return sorted(changes)
 
     def updated(self, cells: Collection[Cell], gone: Collection[Key] = ()) -> Baseline:
-        """With what these cells judged. Every other entry stays, except those that are `gone`."""
+        """A copy with these cells' results. Other entries stay, except those that are `gone`."""
         entries = {key: entry for key, entry in self.entries.items() if key not in gone}
         judged = []
         for cell in cells:
@@ -173,8 +173,9 @@ def baseline_text(baseline: Baseline) -> str:
 
 
 def _entry(cell: Cell, before: Entry | None) -> Entry | None:
-    """None where the cell says less than what is recorded, or nothing about the conversion."""
-    # While updating, a cell is red only through its marker, its test or the installation.
+    """The entry to record, or None to keep the old one, as for a skip or a run without a GPU."""
+    # An update excuses the conversion's failures. So a red cell is due to its marker, its test or
+    # the installation, none of which belongs in a baseline.
     if not cell.runtime or cell.status is Status.SKIP or cell.status.is_red:
         return None
     entry = Entry(cell.model, cell.backend, cell.runtime, cell.status, transform=cell.transform)
@@ -191,7 +192,7 @@ def _entry(cell: Cell, before: Entry | None) -> Entry | None:
         status = Status.FAIL if failures else Status.GAP
         stage = None if failures else cell.stage
         return replace(entry, status=status, stage=stage, failures=tuple(sorted(failures, key=str)))
-    # Where a metric judges, the error of single elements is large and means nothing.
+    # Where a metric decides, as for int8, the error of single elements is large and meaningless.
     error = None if entry.metrics else largest_error(cell, near_example=True)
     return replace(entry, error=_stable(error, before.error if before else None))
 
@@ -201,7 +202,7 @@ def limited_metrics(cell: Cell) -> dict[str, float]:
 
 
 def changed_metrics(before: Mapping[str, float], now: Mapping[str, float]) -> dict[str, str]:
-    """Those that moved by more than a hundredth, each as a phrase."""
+    """A phrase for each metric that changed by more than 1%."""
     return {
         name: f"{name} went from {before[name]:.4g} to {value:.4g}"
         for name, value in now.items()
@@ -216,7 +217,7 @@ def _stable_metrics(cell: Cell, before: Entry | None) -> dict[str, float]:
 
 
 def _stable(error: float | None, before: float | None) -> float | None:
-    """The old figure stays until the new one is of another order, so rounding causes no churn."""
+    """Keep the recorded error unless it changed tenfold, so that rounding causes no diff in git."""
     if error is None:
         return None
     error = float(f"{max(error, _ROUNDING):.0e}")

@@ -1,4 +1,4 @@
-"""Holding a cell against the baseline, after the markers have had their say."""
+"""Compares a cell with the baseline, for the faults that no gap marker covers."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ class Expectations:
         now, recorded = Failure.of(fault), self._failures(key)
         if self.is_updating or now in recorded:
             return self.is_updating or not recorded[recorded.index(now)].worsening(now)
-        # An entry that knows its size was recorded with the wider probes, and would list this one.
+        # Older baselines were recorded without the wide probes, so their failure also excuses its
+        # repeat on one of those. An entry with a `kind` is newer, and would have listed this probe.
         origin = origins.get(fault.probe)
         return origin is not None and any(
             known.probe and not known.kind and known.is_like(now)
@@ -45,7 +46,7 @@ class Expectations:
         )
 
     def gone(self, key: Key, is_only_built: bool, is_starred: bool) -> str:
-        """The recorded failures, if a check without a fault shows that they are mended."""
+        """For a check without faults: the recorded failures that it shows to be fixed, as text."""
         failures = [f for f in self._failures(key) if not (is_starred and f.about == UNCHECKED)]
         is_open = is_only_built and any(f.stage.order >= Stage.RUN.order for f in failures)
         return "" if is_open else _listed(failures)
@@ -55,7 +56,7 @@ class Expectations:
         return entry.failures if entry else ()
 
     def with_remarks(self, cell: Cell) -> Cell:
-        """What else has changed, for a cell whose status is settled."""
+        """Add warnings and notes on how the cell differs from its entry. Its status stays."""
         if self.is_updating:
             return cell
         entry = self.baseline.entry_for(cell)

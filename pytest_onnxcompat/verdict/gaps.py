@@ -48,7 +48,11 @@ class Gap:
     def unmet_requirement(
         self, runtime: Runtime | None, rivals: Sequence[str], recorded: Mapping[str, str]
     ) -> str | None:
-        """Why the gap does not hold here. Of the backend's `rivals`, only one is in use."""
+        """Why the gap's `affects=` does not apply here, or None if it does.
+
+        `rivals` are the distributions that can provide this backend, of which only one is in use.
+        `recorded` has the versions on the machine that exported, in a replay.
+        """
         from packaging.utils import canonicalize_name
 
         for requirement in self.affects:

@@ -12,7 +12,7 @@ from .gaps import Gap
 
 @dataclass(frozen=True)
 class Marker:
-    """Holds one of the three."""
+    """One marker. Exactly one of `gap`, `tolerance` and `skip_reason` is set."""
 
     backends: tuple[str, ...] = ()  # names or globs; none stands for all
     gap: Gap | None = None

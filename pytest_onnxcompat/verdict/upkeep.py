@@ -1,4 +1,4 @@
-"""At the end of a run: which of the baseline's entries are stale, and rewriting it."""
+"""The baseline file over a run: loading it, finding stale entries, and rewriting it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def absent(baseline: Baseline, cells: Sequence[Cell], finished: Collection[str])
     present = {row.plain_key for row in rows}
     # A test that did not get to its end may have more checks than it has shown.
     beginnings = tuple(
-        # This is the id of a test whose list of parameters is empty here.
+        # pytest gives the id NOTSET to a test whose list of parameters is empty here.
         f"{test.partition('[')[0]}[" if "NOTSET" in test else f"{test}::"
         for test in {row.test for row in rows if row.test not in finished}
     )
@@ -70,7 +70,7 @@ def update(
     gone: Collection[Key],
     without_file: Collection[Key] = (),
 ) -> Iterator[str]:
-    """Rewrites the file, and says how. `baseline` is what it held when the run began."""
+    """Rewrite the file, and yield lines that say how. `baseline` is its content at the start."""
     # A row may exist only on machines with a GPU, or for backends that were not selected.
     judged = {(cell.backend, cell.runtime) for cell in cells}
     build_only = {cell.backend for cell in cells if cell.cannot_run}

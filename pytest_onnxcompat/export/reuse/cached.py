@@ -1,7 +1,8 @@
 """Reusing the export of an earlier run.
 
-The model is captured in every run, so whatever decides what it does has had its say. The rest of
-an export depends on the captured program, the options and the toolchain, and those are the key.
+Every run captures the model with torch.export, so any change to its code, weights or settings shows
+in the captured program. Only the translation to ONNX is cached. Its key is that program, the
+options and the toolchain.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from .patches import is_customised
 from .program_digest import program_digest, stack_traces
 from .toolchain import toolchain
 
-# Any other brings code of the user's own, or asks for something besides the graph.
+# Any other option brings in the user's code, or asks for more than the graph, and prevents reuse.
 _PLAIN_OPTIONS = (
     "input_names",
     "output_names",
@@ -53,7 +54,7 @@ def may_reuse(options: Mapping[str, Any]) -> bool:
         return False
     try:
         return not is_customised()
-    except Exception:  # a private name is gone, so there is no telling
+    except Exception:  # torch's internals have changed, so we cannot tell
         return False
 
 
@@ -66,15 +67,15 @@ def reuse_or_translate(
     translate: Callable[[Path], Translated],
 ) -> Translated:
     """`axes` are the dynamic axes as they were declared, in plain containers."""
-    if not may_reuse(options):  # any more: the model may have patched something while it ran
+    if not may_reuse(options):  # asked again, as the model may have patched something while it ran
         return translate(path)
     try:
         plain = {name: options[name] for name in _PLAIN_OPTIONS if name in options}
         key = engine_key(program_digest(program, plain, axes), "export", path.name, toolchain())
-    except Exception:  # something that cannot be described, or a private name that is gone
+    except Exception:  # the program has no digest, or torch's internals have changed
         return translate(path)
     traces = stack_traces(program)
-    # A folder to itself, since which files an export writes is the exporter's choice.
+    # An empty folder, since we cannot know in advance which files the exporter writes.
     with tempfile.TemporaryDirectory(dir=path.parent) as name:
         folder = Path(name)
         found = _reused(folder / path.name, traces) if cache.get_folder(key, folder) else None
@@ -99,7 +100,7 @@ def _reused(path: Path, traces: Sequence[str]) -> Translated | None:
 
 
 def _move_lines(path: Path, earlier: Sequence[str], traces: Sequence[str]) -> bool:
-    """Give each node today's stack trace. False where the earlier one does not tell which."""
+    """Update the nodes' stack traces after code has moved. False if the mapping is ambiguous."""
     moves = {("", ""), *zip(earlier, traces, strict=True)}
     moved = dict(moves)
     if len(moved) < len(moves):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-# Those whose exporter is known to capture as `capture` does, and to use nothing of the model
+# The torch versions whose exporter is known to capture as `capture` does, and not to use the model
 # afterwards. Add a version once its `export_compat` has been read and tests/export pass on it.
 _KNOWN_VERSIONS = ("2.13.",)
 

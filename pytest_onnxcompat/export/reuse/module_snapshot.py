@@ -1,4 +1,4 @@
-"""What one of a library's modules holds at this moment: functions, constants, rules and tables."""
+"""A digest of a library module's functions, constants and tables, which shows monkeypatching."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _LIBRARIES = (
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype})
 _STANDARD = sysconfig.get_path("stdlib")
 _RULE_STATE = ("_matcher", "_target_pattern")
-_REMADE = "_pt_onnx_signature"  # by every export before it is used, and slow to compare
+_REMADE = "_pt_onnx_signature"  # every export rewrites this, and it is slow to compare
 _DEEPEST = 6  # enough to get from a registry to the function that it holds
 
 
 class ModuleSnapshot:
-    """Without `with_data`, only of the module's functions and of its classes' methods."""
+    """Covers the module's functions and methods, and `with_data` also its constants and tables."""
 
     def __init__(self, module: ModuleType, *, with_data: bool) -> None:
         self._module, self._with_data = module, with_data
@@ -40,7 +40,7 @@ class ModuleSnapshot:
         self.digest = hashlib.sha256(ascii(described).encode()).hexdigest()
 
     def is_current(self, module: ModuleType) -> bool:
-        """Far quicker than another snapshot, since `==` passes over what is identical."""
+        """Whether nothing has changed. This is fast, since `==` skips identical objects."""
         try:
             return module is self._module and self._containers == self._copies
         except Exception:  # something was replaced by a thing that cannot be compared
@@ -81,13 +81,13 @@ class ModuleSnapshot:
         if issubclass(kind, logging.Logger):
             return None  # transformers, for one, adds methods to them all
         if issubclass(kind, type):
-            # The others import classes from optional libraries, such as tqdm.
+            # Helper modules import classes from optional libraries, such as tqdm, and may do so.
             self.is_foreign |= self._with_data and _is_foreign_class(value)
             is_own = depth == _DEEPEST and value.__module__ == self._module.__name__
             return value.__qualname__, self._namespace(vars(value), depth - 1) if is_own else None
         if issubclass(kind, torch._ops.OpOverload):
             for kernel in self._watched(value.py_kernels).values():
-                self._value(kernel, 1)  # only to see whose it is: importing adds some
+                self._value(kernel, 1)  # only sets `is_foreign`, as imports also add kernels
             return str(value)
         self.is_foreign |= _is_foreign_class(kind)
         return kind.__name__, self._contents(value, kind, depth) if depth else None
@@ -115,12 +115,12 @@ class ModuleSnapshot:
 
 
 def _changes_with_use(name: str) -> bool:
-    """What changes by being used. A rewrite rule keeps its last match, and its name will do."""
+    """Whether the attribute changes in normal use, as a cache or a rule's last match does."""
     return name.startswith("__") or "cache" in name.lower() or name in _RULE_STATE
 
 
 def _is_custom_operator(key: Any) -> bool:
-    """Whether it is a custom operator. A program that has one is never reused."""
+    """Such keys can be ignored, since a program with a custom operator is never reused."""
     return issubclass(type(key), torch._ops.OpOverload) and key.namespace not in ("aten", "prims")
 
 

@@ -17,7 +17,7 @@ import torch
 
 from .module_snapshot import ModuleSnapshot
 
-# Their constants and tables count, as well as their functions.
+# The modules that translate. Their constants and tables go into the key, as their functions do.
 _TRANSLATORS = (
     "onnxscript.",
     "onnx_ir.",
@@ -26,9 +26,9 @@ _TRANSLATORS = (
     "torch.onnx._internal.fx.",
 )
 _TABLES = "torch._decomp"
-# What decompositions call. One of these functions may have been put in another's place.
+# The modules that decompositions call. Their functions go into the key, in case one was replaced.
 _OPERATIONS = ("torch", "torch._refs", "torch._tensor", "torch.linalg", "torch.nn.functional")
-# These only must hold no code of a stranger's.
+# These do not go into the key, but third-party code patched into them prevents reuse.
 _HELPERS = (
     *("onnx.", "torch.onnx.", "torch.export.", "torch._export.", "torch.fx.", "torch._functorch."),
     *("torch._decomp.", "torch._refs.", "torch._prims", "torch._subclasses.", "torch.functional."),
@@ -58,10 +58,10 @@ def is_customised() -> bool:
 
 
 def exporters_state() -> list[tuple[str, str]]:
-    """The digest of each module that somebody may have changed, for a key.
+    """The digest of each module that somebody may have patched, for the cache key.
 
-    One that is not imported yet cannot have been, and is left so. Nor has one that is still as
-    an export imported it, which is why a run that translates and one that does not agree.
+    Modules that are not imported, or are still as an export imported them, cannot have been patched
+    and are left out. So a run that translates and a run that reuses arrive at the same key.
     """
     if "onnxscript" in sys.modules:
         with noting_imports():  # now, or its registries would differ after the first export
@@ -73,11 +73,12 @@ def exporters_state() -> list[tuple[str, str]]:
 
 @contextlib.contextmanager
 def noting_imports() -> Iterator[None]:
+    """Remember the digests of the modules that are first imported inside this block."""
     before = set(sys.modules)
     try:
         yield
     finally:
-        with contextlib.suppress(Exception):  # unnoted, they go into the key
+        with contextlib.suppress(Exception):  # at worst these modules go into the key
             added = filter(_is_in_key, sys.modules.keys() - before)
             _as_imported.update(
                 (name, snapshot.digest) for name, snapshot in _current_snapshots(added)

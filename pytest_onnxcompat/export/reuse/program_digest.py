@@ -22,7 +22,7 @@ _FUNCTION_MODULES = ("_operator", "math", "torch")
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
 _TORCH_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-# Where a node came from, and a summary of its `val`.
+# Metadata that does not affect the graph: where a node came from, and a summary of its `val`.
 _IGNORED_METADATA = ("stack_trace", "from_node", "seq_nr", "source_fn_stack", "tensor_meta")
 
 
@@ -31,7 +31,7 @@ class Indescribable(Exception):
 
 
 def program_digest(program: ExportedProgram, *more: object) -> str:
-    """`more` are plain values and Dims."""
+    """`more` goes into the digest as well, and may hold plain values and Dims."""
     inputs = torch.utils._pytree.tree_leaves(program.example_inputs)
     tensors = {"weights": program.state_dict, "constants": program.constants, "inputs": inputs}
     everything = (
@@ -48,7 +48,7 @@ def program_digest(program: ExportedProgram, *more: object) -> str:
 
 
 def stack_traces(program: ExportedProgram) -> list[str]:
-    """One for each node, in an order that equal digests have in common."""
+    """Each node's stack trace. Programs with equal digests list their nodes in the same order."""
     nodes = (node for _, module in _graphs(program) for node in module.graph.nodes)
     return [node.meta.get("stack_trace") or "" for node in nodes]
 
@@ -71,7 +71,7 @@ def _nodes(module: fx.GraphModule) -> Iterator[object]:
 
 
 def _assumptions(program: ExportedProgram) -> Iterator[object]:
-    """What the capture learnt about sizes. Decomposing goes on from there."""
+    """The guards and ranges that the capture found for symbolic sizes. Decomposing uses them."""
     values = torch.utils._pytree.tree_leaves([n.meta.get("val") for n in program.graph.nodes])
     modes = (value.fake_mode for value in values if hasattr(value, "fake_mode"))
     for sizes in {id(mode.shape_env): mode.shape_env for mode in modes if mode.shape_env}.values():

@@ -31,7 +31,7 @@ _CONFIGS = (
 
 
 def toolchain() -> object:
-    """Equal where the same program becomes the same graph, unless `is_customised`."""
+    """A value that is equal whenever a program translates to the same graph, barring patches."""
     variables = {
         name: value
         for name, value in sorted(os.environ.items())

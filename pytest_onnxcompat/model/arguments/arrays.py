@@ -17,7 +17,7 @@ SCALARS = (bool, int, float)
 
 
 def to_array(tensor: torch.Tensor, *, copy: bool = True) -> Array:
-    """Contiguous. Complex numbers become pairs, as the dynamo exporter has them."""
+    """A contiguous array. Complex numbers become pairs of floats, as in a dynamo export."""
     convert = np.array if copy else np.asarray
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.is_complex():
@@ -28,7 +28,7 @@ def to_array(tensor: torch.Tensor, *, copy: bool = True) -> Array:
 
 
 def to_tensor(array: Array, like: torch.Tensor, *, copy: bool = True) -> torch.Tensor:
-    """Takes only the device from `like`, and whether pairs are complex numbers."""
+    """`like` gives the device, and says whether pairs of floats stand for complex numbers."""
     if array.dtype.name == "bfloat16":
         tensor = torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16)
     else:

@@ -30,7 +30,7 @@ class Axis:
     least: int = 0
     most: int | None = None
     may_be_fixed: bool = False  # Dim.AUTO
-    is_stepped: bool = False  # made dynamic for the steps, which are all that visits its sizes
+    is_stepped: bool = False  # we made it dynamic because it changes from step to step
     is_understood: bool = True  # False where this torch hides the range from us
 
     def __str__(self) -> str:
@@ -51,7 +51,7 @@ def read_axes(dynamic_shapes: Any, call: Call) -> list[Axis]:
 
 
 def _spread_variadics(spec: Any, call: Call) -> Any:
-    """torch wants the entries for *args and **kwargs nested; we keep each on its own."""
+    """torch nests the entries for *args and **kwargs. Flatten them, as `Call.arguments` is."""
     if isinstance(spec, Mapping):
         return call.spread(spec)
     for at, parameter in enumerate(call.signature.parameters.values()):
@@ -112,7 +112,7 @@ def _axis(name: str, index: int, dim: Any, where: str) -> Axis | None:
         raise mistake(f"{where}: axis {index} must be a string, a Dim or None, not {dim!r}")
     try:
         return _read_dim(name, index, dim)
-    except AttributeError:  # torch promises none of the attributes that we read
+    except AttributeError:  # the attributes that we read are private to torch
         return Axis(name, index, dim, may_be_fixed=True, is_understood=False)
 
 

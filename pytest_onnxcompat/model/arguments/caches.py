@@ -17,7 +17,7 @@ _ATTRIBUTES = {"key": "keys", "value": "values", "length": "cumulative_length"}
 
 
 class CacheKey(str):
-    """Such as `0.key` or `0.encoder.value`."""
+    """The name of a tensor in a cache, such as `0.key` or `0.encoder.value`."""
 
 
 def is_cache(value: Any) -> bool:
@@ -26,7 +26,7 @@ def is_cache(value: Any) -> bool:
 
 
 def cache_tensors(cache: Any) -> dict[CacheKey, Any]:
-    """Layer by layer, in the order that deployments have them."""
+    """The cache's tensors, layer by layer, in the order that exported decoders list them."""
     return {
         CacheKey(f"{number}{side}.{part}"): getattr(layer, attribute)
         for number, side, layer in _layers(cache)
@@ -36,7 +36,7 @@ def cache_tensors(cache: Any) -> dict[CacheKey, Any]:
 
 
 def with_tensors(cache: Any, tensors: Mapping[CacheKey, Any]) -> Any:
-    """A cache that shares nothing with this one that a model would change."""
+    """A copy of the cache with these tensors. Updating it leaves the original alone."""
 
     def filled(number: int, side: str, layer: Any) -> Any:
         new = copy.copy(layer)
@@ -51,7 +51,7 @@ def with_tensors(cache: Any, tensors: Mapping[CacheKey, Any]) -> Any:
 
 
 def is_unshaped(cache: Any, *, only_static: bool) -> bool:
-    """Whether it is new, and so has no tensors yet that could be a graph's inputs."""
+    """Whether the cache is unused, and so has no tensors yet that could be a graph's inputs."""
     layers = [layer for _, _, layer in _layers(cache)]
     if only_static and not any(_kind(layer) in _STATIC for layer in layers):
         return False
@@ -59,13 +59,13 @@ def is_unshaped(cache: Any, *, only_static: bool) -> bool:
 
 
 def emptied(cache: Any) -> Any:
-    """A used cache as it was at the start, but with tensors of its shapes."""
+    """A copy of a used cache without its tokens. Unlike a new cache, it has shaped tensors."""
 
     def empty(number: int, side: str, layer: Any) -> Any:
         new = copy.copy(layer)
         if layer.keys is None:
             return new
-        if side == ".encoder":  # the model would take tensors here for the encoder's
+        if side == ".encoder":  # any tensors here would be taken for the encoder's real keys
             return _uninitialised(layer)
         length = None if _kind(layer) in _STATIC else 0
         new.keys, new.values = (
@@ -86,7 +86,10 @@ def without_encoder_side(cache: Any) -> Any:
 
 
 def carriable(cache: Any) -> Any:
-    """With all its state in tensors. The mask then does what a sliding layer's forgetting did."""
+    """A copy whose state is all in tensors, so that a graph can carry it from step to step.
+
+    Sliding layers become plain ones that keep every token. The mask still applies the window.
+    """
 
     def whole(number: int, side: str, layer: Any) -> Any:
         if _kind(layer) == _STATIC_SLIDING or (_kind(layer) == _SLIDING and _evicted_tokens(layer)):

@@ -47,7 +47,7 @@ class Call:
         self.signature = _signature(model)
         given = self._interpret(args, kwargs or {}, self.signature.bind, "the example")
         self._positional = len(given.args)
-        #: By parameter, in the signature's order, with *args and **kwargs spread out.
+        #: The arguments by parameter, in the signature's order, with *args and **kwargs unpacked.
         self.arguments = self._by_parameter(given)
         found = dict(leaves(self.arguments))
         for path, leaf in found.items():
@@ -57,10 +57,11 @@ class Call:
             zip(paths, unique_names(map(name_of, paths)), strict=True)
         )
         self.tensors: Tensors = {name: found[path].detach() for path, name in self.names.items()}
-        #: Where the example has sizes that an export would fix, another call's tensors.
+        #: Tensors to export with instead, if the example has sizes of 0 or 1, which torch would
+        #: fix.
         self.exported_with: Tensors | None = None
         first: dict[int, str] = {}
-        #: For an input whose example is the very tensor of an earlier one, that one.
+        #: For `model(x, x)`: the second input's name, mapped to the first one's.
         self.aliases = {
             name: earlier
             for path, name in self.names.items()
@@ -74,7 +75,7 @@ class Call:
         return any(n not in parameters or parameters[n].kind in _VARIADIC for n in self.arguments)
 
     def with_tensors(self, tensors: Tensors) -> Inputs:
-        """The example's arguments around other tensors."""
+        """The example's arguments, with these tensors in place of its own."""
         arguments = map_leaves(
             lambda path, leaf: tensors[self.names[path]] if path in self.names else leaf,
             self.arguments,
@@ -105,7 +106,7 @@ class Call:
         return self.with_tensors(self.copies(tensors))
 
     def for_export(self) -> Tensors:
-        """Copies that are one tensor where the example's are, as in the user's own export."""
+        """Copies to export with. Inputs that are one tensor in the example remain one."""
         if self.exported_with is not None:
             return self.copies(self.exported_with)
         copies = self.copies(self.tensors)
@@ -138,7 +139,7 @@ class Call:
     def _interpret(
         self, args: Any, kwargs: Mapping[str, Any], bind: Callable[..., Any], what: str
     ) -> Inputs:
-        """A tuple is the arguments. A list or a dict may also be the one argument."""
+        """Read `args` as all the arguments or as a single one, whichever fits the signature."""
         readings = [Inputs((args,), kwargs)]
         if isinstance(args, Inputs):
             readings = [Inputs(args.args, {**args.kwargs, **kwargs})]
@@ -175,7 +176,7 @@ class Call:
 
 
 def _signature(model: Callable[..., Any]) -> inspect.Signature:
-    model = getattr(model, "_orig_mod", model)  # torch.compile hides it behind *args
+    model = getattr(model, "_orig_mod", model)  # torch.compile hides the signature
     function = model.forward if isinstance(model, torch.nn.Module) else model
     if schema := getattr(function, "schema", None):  # TorchScript
         parameters = []

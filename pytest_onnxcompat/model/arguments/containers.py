@@ -27,14 +27,15 @@ class Branch:
 
 def split(value: Any) -> Branch | None:
     """One level of a container, or None for a leaf."""
-    if is_cache(value):  # first, since transformers' own exporter registers them with torch
+    if is_cache(value):  # before pytree, with which transformers may have registered caches
         tensors = cache_tensors(value)
         return Branch(
             dict(tensors),
             lambda new: with_tensors(value, dict(zip(tensors, new, strict=True))),
             False,
         )
-    own = id(value)  # torch keeps `is_leaf` in a reference cycle, which must not hold the tensors
+    # Torch keeps `is_leaf` in a reference cycle, so it must not hold on to `value` itself.
+    own = id(value)
     children, spec = pytree.tree_flatten(value, is_leaf=lambda child: id(child) != own)
     if not spec.is_leaf():
         keys = _keys(value, len(children))
@@ -88,7 +89,7 @@ def unique_names(wanted: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
 
 
 def name_of(path: Path, cache: str = "past_key_values") -> str:
-    """`logits`, `boxes_0`; and where nothing has a name, `output` or `output_0`."""
+    """A leaf's name, such as `logits` or `boxes_0`. Unnamed results are `output` or `output_0`."""
     if path and isinstance(path[-1], CacheKey):
         return f"{cache}.{path[-1]}"
     parts = path if path and isinstance(path[0], str) and path[0] else ("output", *path)

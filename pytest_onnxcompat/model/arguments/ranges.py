@@ -1,4 +1,4 @@
-"""Reading `ranges`: what each input can be."""
+"""Reading `ranges=`: the lowest and the highest legal value of each input."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .call import Call
 
 
 def read_ranges(ranges: Any, call: Call) -> dict[str, tuple[float, float]]:
-    """By input. A parameter's name stands for every tensor in it."""
+    """The range of each input. A parameter's name stands for every tensor in that argument."""
     if ranges is None:
         return {}
     if not isinstance(ranges, Mapping):
