@@ -85,14 +85,13 @@ class Generation:
         layout = layout_of(graph) if graph else ours
         example = _with_caches(self._first_calls[0], layout)
         name, probe = next(iter(self._probes.items()))
-        part = GenerationPart(
-            "prefill", probes={name: _with_caches(probe, layout)}, exported_from=name
-        )
-        part = replace(part, handed=_handed(example, first=0))
+        probes, handed = {name: _with_caches(probe, layout)}, _handed(example, first=0)
+        part = GenerationPart("prefill", probes=probes, exported_from=name, handed=handed)
         decoder = decoder_of(self._model, layout.gives)
         return self._request("prefill", decoder, example, self._shapes(example), part)
 
     def _decode(self, first: int) -> Request:
+        """`first` is 0 if this graph also takes the prompt, and 1 if it starts after a prefill."""
         layout, calls = self._layout, self._calls
         probes = {n: _with_caches(c, layout) for n, c in list(self._probes.items())[first:]}
         example, steps = _with_caches(self._first_calls[first], layout), calls[first + 1 :]

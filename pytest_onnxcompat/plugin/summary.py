@@ -90,11 +90,13 @@ class Summary:
             status = status if self._errors else pytest.ExitCode.USAGE_ERROR
             self._errors.append("no selected backend is available, so nothing was checked")
         writers: list[Callable[[], None]] = [
-            *(partial(write_report, path, cells) for path in self._settings.reports),
-            *([partial(self._baseline.finish, cells)] if self._baseline else []),
-            *([self._recording.finish] if self._recording else []),
+            partial(write_report, path, cells) for path in self._settings.reports
         ]
-        for write in writers:  # one that fails does not keep the others from their files
+        if self._baseline:
+            writers.append(partial(self._baseline.finish, cells))
+        if self._recording:
+            writers.append(self._recording.finish)
+        for write in writers:  # if one file cannot be written, the others still are
             try:
                 write()
             except BadFile as error:

@@ -62,7 +62,7 @@ def test_finished_cells_are_reported_while_a_backend_hangs(project, options, sen
     assert not (project.path / "b.json").exists()
 
 
-def test_command_tidies_up(tmp_path):
+def test_command_removes_its_temporary_files(tmp_path):
     endless = graph("""g (float[1] x) => (float[1] y) {
         yes = Constant<value = bool {1}>()
         y = Loop("", yes, x) <body = b (int64 i, bool go, float[1] a) => (bool on, float[1] z) {

@@ -96,4 +96,6 @@ def test_long_matrix_shows_totals_and_what_needs_attention():
         "60 rows without a new failure left out; -v shows all",
         "ort 1.32.0: 60 pass, 1 fail",
     ]
-    assert len(list(terminal_lines(cells, verbose=True))) == 63
+    _heading, *rows, totals = terminal_lines(cells, verbose=True)
+    assert [row.split()[0] for row in rows] == [*(f"test[{n}]" for n in range(60)), "test_a"]
+    assert totals == "ort 1.32.0: 60 pass, 1 fail"

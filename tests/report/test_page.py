@@ -223,7 +223,7 @@ def test_links_name_a_backend_or_one_of_its_versions(show):
     assert headings(show(large_suite(), "#backend=ort+1.20.1")) == ["ort 1.20.1"]
     page = show(large_suite(), "#backend=gone&model=%3Cb%3E%&on=tvm")
     assert "the backend gone and <b>% on tvm" in page.inner_text("#stale")
-    assert len(labels(page)) == 182
+    assert len(labels(page)) == len({cell.model for cell in large_suite()})
 
 
 def test_stars_have_their_own_filter_colour_and_key(show):
