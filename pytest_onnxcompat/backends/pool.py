@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ..cache.disk import EngineCache
 from ..core.settings import Settings
@@ -25,11 +25,22 @@ def builtin_backends() -> dict[str, Backend]:
     return {"ort": OrtBackend(), "trt": TrtBackend(), "tvm": TvmBackend()}
 
 
+def expand_all(names: Iterable[str], backends: Mapping[str, Backend]) -> tuple[str, ...]:
+    """Replace "all" with the installed backends, or with "ort", which then says what is missing."""
+    expanded = []
+    for name in names:
+        if name == "all":
+            expanded += [n for n, backend in backends.items() if backend.is_installed()] or ["ort"]
+        else:
+            expanded.append(name)
+    return tuple(dict.fromkeys(expanded))
+
+
 class WorkerPool:
     def __init__(
         self, backends: Mapping[str, Backend], settings: Settings, cache: EngineCache | None = None
     ) -> None:
-        self._names, timeout = settings.backends, settings.timeout
+        self._names, timeout = expand_all(settings.backends, backends), settings.timeout
         self.workers = {name: Worker(b, timeout, cache, name) for name, b in backends.items()}
         self.witnesses = {name: Worker(b, timeout, name=name) for name, b in _WITNESSES.items()}
         self.for_transforms = Worker(EvaluatorBackend(), timeout)
@@ -39,7 +50,7 @@ class WorkerPool:
         return {
             name: worker
             for name, worker in self.workers.items()
-            if (name in self._names or "all" in self._names) and worker.backend.is_installed()
+            if name in self._names and worker.backend.is_installed()
         }
 
     def others(self, worker: Worker) -> tuple[list[Worker], list[Worker]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ..backends.base import Backend
+from ..backends.pool import expand_all
 from ..backends.registry import Registry
 from ..core.result import Cell
 from ..core.text import describe_error, one_line, unknown_name
@@ -51,7 +52,7 @@ def known_backends(files: Sequence[Path]) -> dict[str, Backend]:
 
 
 def report_unmet(cells: Sequence[Cell], required: Sequence[str]) -> bool:
-    """Whether a required backend compared nothing. Prints why."""
+    """Print an error for each required backend that compared nothing, and say if there was one."""
     problems = list(unmet_requirements(cells, required))
     for problem in problems:
         print(f"ERROR: {one_line(problem)}")
@@ -63,18 +64,15 @@ def _names(text: str, known: Mapping[str, Backend]) -> tuple[str, ...]:
     for name in names or [""]:
         if name not in (*known, "all"):
             raise BadInput(unknown_name("backend", name, [*known, "all"]))
-    if "all" in names:
-        # With none installed, the default is there to say what is missing.
-        names += [name for name, backend in known.items() if backend.is_installed()] or ["ort"]
-    return tuple(name for name in dict.fromkeys(names) if name != "all")
+    return expand_all(sorted(names, key=lambda name: name == "all"), known)  # named ones first
 
 
 def _imported(file: Path, name: str) -> ModuleType:
-    """Under a name of ours, since the file's may be a runtime's, as in openvino.py."""
+    """Import the file under `name`. Its own, such as openvino.py, might hide a runtime."""
     spec = importlib.util.spec_from_file_location(name, file.resolve())
     if not file.is_file() or spec is None or spec.loader is None:
         raise BadInput(f"--backends-from: {file} is not a Python file")
-    # Like a conftest it can import its neighbours, but they hide no installed package.
+    # As a conftest can, it may import the files beside it. Installed packages come first.
     sys.path.append(str(file.resolve().parent))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:

@@ -13,7 +13,7 @@ from ..core.progress import Progress
 from ..core.result import EXPORTERS, CannotGoOn, Cell, CheckFailed, StageError, Status, mistake
 from ..core.row import Row
 from ..execute.backend import Prepared
-from ..generation.script import check_can_generate, one_call
+from ..generation.trace import check_can_generate, one_call
 from ..model.eager.randomness import derive_seed
 from ..model.request import ExportSettings, Request
 from ..model.weights import redrawn_weights

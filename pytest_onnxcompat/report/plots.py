@@ -14,12 +14,16 @@ _STEP = re.compile(r"step=(\d{1,9})")
 _MOST_POINTS = 100
 _MOST_LINES = 4
 _WORST_LAYERS = 5
-_MOST_KEPT = 20  # in the table; the plot marks all
+_MOST_KEPT = 20  # float32 layers listed in the table; the plot marks them all
+
+
+def is_incomparable(output: OutputResult) -> bool:
+    """Whether it has elements but no error, for example because its shape is wrong."""
+    return output.max_abs_error is None and output.elements > 0
 
 
 def is_over_limit(output: OutputResult) -> bool:
-    is_incomparable = output.max_abs_error is None and output.elements > 0  # as of another shape
-    return is_incomparable or bool(output.differing) or (output.share_of_limit or 0) > 1
+    return is_incomparable(output) or bool(output.differing) or (output.share_of_limit or 0) > 1
 
 
 def steps_plot(outputs: Sequence[OutputResult]) -> dict[str, Any] | None:
@@ -98,6 +102,6 @@ def _size(error: float | None) -> float:
 
 
 def _rounded(error: float) -> float | None:
-    """JSON has no infinity."""
+    """The error to two digits, or None for infinity, which JSON cannot hold."""
     rounded = float(f"{error:.2g}")
     return rounded if math.isfinite(rounded) else None

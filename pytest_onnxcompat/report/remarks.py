@@ -3,29 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
-from ..core.result import Cell, Status
+from ..core.result import Cell, Stage, Status
 from ..core.text import plural
 from .matrix import Matrix, MatrixRow
 
 NEVER_CALLED = "the test got no output from the model that it loaded"
 
 
-@dataclass(frozen=True)
-class Remark:
-    text: str
-    places: str  # the rows and backends that it is about
-
-    def __str__(self) -> str:
-        return f"{self.places}: {self.text}"
-
-
-def remarks(matrix: Matrix, rows: Sequence[MatrixRow]) -> dict[str, list[Remark]]:
-    """By heading. A text that several backends of a row share is given once."""
+def remarks(matrix: Matrix, rows: Sequence[MatrixRow]) -> dict[str, list[str]]:
+    """The remarks by heading. A text that several backends of a row share is given once."""
     sections: dict[str, Callable[[Cell], Iterable[str]]] = {
         "gaps": lambda cell: cell.reasons if cell.status is Status.GAP else (),
-        "skipped": lambda cell: [cell.message] if _was_skipped(cell) else (),
+        "skipped": lambda c: [c.message] if c.status is Status.SKIP and not c.lacks_backend else (),
         "unchecked (*)": lambda cell: cell.unchecked if cell.is_starred else (),
         "notes": lambda cell: () if cell.status is Status.FAIL else cell.notes,
         "against the baseline": lambda cell: cell.warnings,
@@ -50,11 +40,10 @@ def unchecked(matrix: Matrix) -> Iterator[str]:
             yield f"{column.backend}: {count} built, not run or compared ({why})"
 
 
-def unmet_requirements(cells: Iterable[Cell], required: Sequence[str]) -> Iterator[str]:
-    cells = list(cells)
+def unmet_requirements(cells: Sequence[Cell], required: Sequence[str]) -> Iterator[str]:
     for backend in required:
         own = [cell for cell in cells if cell.backend == backend]
-        if any(c.outputs or (c.status is Status.RAN and "run" in c.seconds) for c in own):
+        if any(c.outputs or (c.status is Status.RAN and Stage.RUN in c.seconds) for c in own):
             continue
         causes = [cell.cannot_run for cell in own if cell.cannot_run]
         causes += [f.message for cell in own for f in cell.faults if not f.is_about_model]
@@ -62,18 +51,12 @@ def unmet_requirements(cells: Iterable[Cell], required: Sequence[str]) -> Iterat
         yield f"{backend} is required, but ran and compared nothing: {next(iter(causes), fallback)}"
 
 
-def _was_skipped(cell: Cell) -> bool:
-    return cell.status is Status.SKIP and not cell.lacks_backend
-
-
 def _of_row(
     matrix: Matrix, row: MatrixRow, texts_of: Callable[[Cell], Iterable[str]]
-) -> Iterator[Remark]:
+) -> Iterator[str]:
     places: dict[str, list[str]] = {}
-    backends = [column.backend for column in matrix.columns]
     for column, cell in zip(matrix.columns, row.cells, strict=True):
         for text in texts_of(cell) if cell else ():
-            is_unique = backends.count(column.backend) == 1
-            places.setdefault(text, []).append(column.backend if is_unique else column.heading)
+            places.setdefault(text, []).append(column.name)
     for text, names in places.items():
-        yield Remark(text, f"{row.label} on {', '.join(names)}")
+        yield f"{row.label} on {', '.join(names)}: {text}"

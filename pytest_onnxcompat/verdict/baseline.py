@@ -18,7 +18,7 @@ from ..core.text import natural_order
 
 FORMAT = 2
 GROWTH = 10  # an error that grows by this factor is worth a warning
-# Errors below this come and go with the order of additions, and are recorded as this.
+# Smaller errors vary with the order of additions, so they are all recorded as this value.
 _ROUNDING = 1e-6
 Key = tuple[str, str, str]  # row, backend, runtime distribution
 
@@ -33,7 +33,7 @@ class Failure:
     output: str | None = None
     operator: str | None = None
     about: str | None = None
-    # How bad a mismatch of values is. Format 1 has neither, and then any is the recorded one.
+    # How bad a mismatch is. Format 1 has neither field, and so excuses a mismatch of any size.
     kind: str | None = field(default=None, compare=False)
     size: float | None = field(default=None, compare=False)
 
@@ -54,7 +54,7 @@ class Failure:
         return None
 
     def is_like(self, other: Failure) -> bool:
-        """But for the probe."""
+        """Whether it is the same failure, though perhaps on another probe."""
         return replace(self, probe=None, about=None) == replace(other, probe=None, about=None)
 
     def __str__(self) -> str:
@@ -73,7 +73,7 @@ class Entry:
     error: float | None = None  # the largest scaled error of a pass, to one digit
     failures: tuple[Failure, ...] = ()
     transform: str | None = None
-    metrics: Mapping[str, float] | None = None  # those with a limit
+    metrics: Mapping[str, float] | None = None  # only the metrics that have a limit
 
     @property
     def key(self) -> Key:
@@ -88,7 +88,7 @@ class Baseline:
 
     @cached_property
     def checked_cells(self) -> set[tuple[str, str]]:
-        """Rows and backends. A row with a check's name also stands for its test."""
+        """Each (row, backend) with an entry. `test::name` also counts as an entry for `test`."""
         return {
             (row, backend)
             for model, backend, _ in self.entries
@@ -99,16 +99,13 @@ class Baseline:
         return self.entries.get((cell.model, cell.backend, cell.runtime or ""))
 
     def changed_versions(self, cells: Iterable[Cell]) -> list[str]:
-        changes = {
-            f"{name} {before} -> {version}"
-            for runtime, now in _versions(cells).items()
-            for name, version in now.items()
-            if (before := self.versions.get(runtime, {}).get(name, version)) != version
-        }
+        changes: set[str] = set()
+        for runtime, now in _versions(cells).items():
+            changes |= version_changes(self.versions.get(runtime, {}), now)
         return sorted(changes)
 
     def updated(self, cells: Collection[Cell], gone: Collection[Key] = ()) -> Baseline:
-        """With what these cells judged. Every other entry stays, except those that are `gone`."""
+        """A copy with these cells' results. Other entries stay, except those that are `gone`."""
         entries = {key: entry for key, entry in self.entries.items() if key not in gone}
         judged = []
         for cell in cells:
@@ -118,6 +115,14 @@ class Baseline:
         versions = {**self.versions, **_versions(judged)}
         in_use = {entry.runtime for entry in entries.values()}
         return Baseline(entries, {name: versions[name] for name in versions if name in in_use})
+
+
+def worsening(before: Iterable[Failure], now: Iterable[Failure]) -> str | None:
+    """How the first failure that both sides have became worse, if any did."""
+    current = {failure: failure for failure in now}
+    return next(
+        filter(None, (old.worsening(current[old]) for old in before if old in current)), None
+    )
 
 
 def grown_error(before: float | None, now: float | None) -> bool:
@@ -136,10 +141,8 @@ def read_baseline(path: Path) -> Baseline:
 def parse_baseline(document: Mapping[str, Any], path: Path) -> Baseline:
     try:
         if not isinstance(document.get("entries"), list):
-            raise ValueError(
-                "it has no list of 'entries'"
-                + (", and looks like a report" if "cells" in document else "")
-            )
+            guess = ", and looks like a report" if "cells" in document else ""
+            raise ValueError(f"it has no list of 'entries'{guess}")
         entries: dict[Key, Entry] = {}
         for number, plain in enumerate(document["entries"], 1):
             try:
@@ -148,7 +151,7 @@ def parse_baseline(document: Mapping[str, Any], path: Path) -> Baseline:
                 raise ValueError(f"entry {number}: {error}") from None
             if entries.setdefault(entry.key, entry) != entry:
                 raise ValueError(f"it has two entries for {entry.model} on {entry.backend}")
-        return Baseline(entries, msgspec.convert(document, _Versions).versions)
+        return replace(msgspec.convert({**document, "entries": {}}, Baseline), entries=entries)
     except ValueError as error:
         raise BadFile(f"{path} is not a valid baseline: {error}") from None
 
@@ -169,33 +172,29 @@ def baseline_text(baseline: Baseline) -> str:
     return "\n".join([*head, ' "entries": [', ",\n".join(lines), " ]", "}", ""])
 
 
-@dataclass(frozen=True)
-class _Versions:
-    versions: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-
-
 def _entry(cell: Cell, before: Entry | None) -> Entry | None:
-    """None where the cell says less than what is recorded, or nothing about the conversion."""
-    # While updating, a cell is red only through its marker, its test or the installation.
+    """The entry to record, or None to keep the old one, as for a skip or a run without a GPU."""
+    # An update excuses the conversion's failures. So a red cell is due to its marker, its test or
+    # the installation, none of which belongs in a baseline.
     if not cell.runtime or cell.status is Status.SKIP or cell.status.is_red:
         return None
     entry = Entry(cell.model, cell.backend, cell.runtime, cell.status, transform=cell.transform)
-    entry = replace(entry, metrics=_steady_metrics(cell, before) or None)
-    if cell.cannot_run and before and has_run(before) and not _ends_early(cell):
+    entry = replace(entry, metrics=_stable_metrics(cell, before) or None)
+    if cell.cannot_run and before and has_run(before) and was_built(cell):
         return None
     if cell.faults:
         # A failure that a marker covers is listed, but not excused should the marker be removed.
         sizes = {failure: failure.size for failure in (before.failures if before else ())}
         failures = {
-            replace(failure, size=_steady(failure.size, sizes.get(failure)))
+            replace(failure, size=_stable(failure.size, sizes.get(failure)))
             for failure in (Failure.of(fault) for fault in cell.faults if not fault.has_marker)
         }
         status = Status.FAIL if failures else Status.GAP
         stage = None if failures else cell.stage
         return replace(entry, status=status, stage=stage, failures=tuple(sorted(failures, key=str)))
-    # Where a metric judges, the error of single elements is large and means nothing.
+    # Where a metric decides, as for int8, the error of single elements is large and meaningless.
     error = None if entry.metrics else largest_error(cell, near_example=True)
-    return replace(entry, error=_steady(error, before.error if before else None))
+    return replace(entry, error=_stable(error, before.error if before else None))
 
 
 def limited_metrics(cell: Cell) -> dict[str, float]:
@@ -203,7 +202,7 @@ def limited_metrics(cell: Cell) -> dict[str, float]:
 
 
 def changed_metrics(before: Mapping[str, float], now: Mapping[str, float]) -> dict[str, str]:
-    """Those that moved by more than a hundredth, each as a phrase."""
+    """A phrase for each metric that changed by more than 1%."""
     return {
         name: f"{name} went from {before[name]:.4g} to {value:.4g}"
         for name, value in now.items()
@@ -211,35 +210,38 @@ def changed_metrics(before: Mapping[str, float], now: Mapping[str, float]) -> di
     }
 
 
-def _steady_metrics(cell: Cell, before: Entry | None) -> dict[str, float]:
+def _stable_metrics(cell: Cell, before: Entry | None) -> dict[str, float]:
     old, now = (before.metrics if before else None) or {}, limited_metrics(cell)
     kept = {name: old[name] for name in old.keys() & now.keys() - changed_metrics(old, now).keys()}
     return {name: kept.get(name, float(f"{value:.4g}")) for name, value in now.items()}
 
 
-def _steady(error: float | None, before: float | None) -> float | None:
-    """The old figure stays until the new one is of another order, so rounding causes no churn."""
+def _stable(error: float | None, before: float | None) -> float | None:
+    """Keep the recorded error unless it changed tenfold, so that rounding causes no diff in git."""
     if error is None:
         return None
     error = float(f"{max(error, _ROUNDING):.0e}")
     return before if before and abs(math.log(error / before)) < math.log(GROWTH) - 1e-9 else error
 
 
-def _ends_early(cell: Cell) -> bool:
-    return cell.stage is not None and cell.stage.order < Stage.RUN.order
+def was_built(cell: Cell) -> bool:
+    """For a cell that was not skipped: whether nothing failed before the engine was to run."""
+    return cell.stage in (None, Stage.RUN, Stage.COMPARE)
+
+
+def package_versions(cell: Cell) -> dict[str, str]:
+    runtime = {cell.runtime: cell.runtime_version} if cell.runtime and cell.runtime_version else {}
+    return {**cell.environment.packages, **runtime}
+
+
+def version_changes(before: Mapping[str, str], now: Mapping[str, str]) -> set[str]:
+    return {f"{name} {before[name]} -> {v}" for name, v in now.items() if before.get(name, v) != v}
 
 
 def _versions(cells: Iterable[Cell]) -> dict[str, dict[str, str]]:
+    # Without the "+cpu" or "+cu128", or two machines would keep rewriting each other's version.
     return {
-        cell.runtime: {
-            # The CPU and CUDA builds of torch must not take turns in a shared file.
-            name: version.partition("+")[0]
-            for name, version in {
-                **cell.environment.packages,
-                cell.runtime: cell.runtime_version,
-            }.items()
-            if version
-        }
+        cell.runtime: {name: v.partition("+")[0] for name, v in package_versions(cell).items()}
         for cell in cells
         if cell.runtime
     }

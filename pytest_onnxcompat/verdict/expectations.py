@@ -1,4 +1,4 @@
-"""Holding a cell against the baseline, after the markers have had their say."""
+"""Compares a cell with the baseline, for the faults that no gap marker covers."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from .baseline import (
     grown_error,
     has_run,
     limited_metrics,
+    worsening,
 )
 
 if TYPE_CHECKING:
@@ -35,7 +36,8 @@ class Expectations:
         now, recorded = Failure.of(fault), self._failures(key)
         if self.is_updating or now in recorded:
             return self.is_updating or not recorded[recorded.index(now)].worsening(now)
-        # An entry that knows its size was recorded with the wider probes, and would list this one.
+        # Older baselines were recorded without the wide probes, so their failure also excuses its
+        # repeat on one of those. An entry with a `kind` is newer, and would have listed this probe.
         origin = origins.get(fault.probe)
         return origin is not None and any(
             known.probe and not known.kind and known.is_like(now)
@@ -44,7 +46,7 @@ class Expectations:
         )
 
     def gone(self, key: Key, is_only_built: bool, is_starred: bool) -> str:
-        """The recorded failures, if a check without a fault shows that they are mended."""
+        """For a check without faults: the recorded failures that it shows to be fixed, as text."""
         failures = [f for f in self._failures(key) if not (is_starred and f.about == UNCHECKED)]
         is_open = is_only_built and any(f.stage.order >= Stage.RUN.order for f in failures)
         return "" if is_open else _listed(failures)
@@ -54,27 +56,25 @@ class Expectations:
         return entry.failures if entry else ()
 
     def with_remarks(self, cell: Cell) -> Cell:
-        """What else has changed, for a cell whose status is settled."""
+        """Add warnings and notes on how the cell differs from its entry. Its status stays."""
         if self.is_updating:
             return cell
-        if (entry := self.baseline.entry_for(cell)) is None:
-            is_early_skip = cell.status is Status.SKIP and not cell.runtime
-            if is_early_skip and (cell.model, cell.backend) in self.baseline.checked_cells:
-                return replace(cell, warnings=("it used to be checked, and is now skipped",))
+        entry = self.baseline.entry_for(cell)
+        # A test that is skipped before its backend starts has no runtime to look an entry up by.
+        is_listed = not cell.runtime and (cell.model, cell.backend) in self.baseline.checked_cells
+        if cell.status is Status.SKIP and (entry or is_listed):
+            return replace(cell, warnings=("it used to be checked, and is now skipped",))
+        if entry is None:
             return cell
         if cell.status is Status.FAIL and cell.faults[0].is_excusable:
-            now = {failure: failure for failure in map(Failure.of, cell.faults)}
-            changes = (f.worsening(now[f]) for f in entry.failures if f in now)
             note = f"in the baseline, this cell has: {_listed(entry.failures) or entry.status}"
-            if worse := next(filter(None, changes), None):
+            if worse := worsening(entry.failures, map(Failure.of, cell.faults)):
                 note = f"the baseline has this mismatch, but {worse}"
             return replace(cell, notes=(*cell.notes, note))
         return replace(cell, warnings=tuple(filter(None, [_warning(entry, cell)])))
 
 
 def _warning(entry: Entry, cell: Cell) -> str | None:
-    if cell.status is Status.SKIP:
-        return "it used to be checked, and is now skipped"
     if cell.status is Status.BUILT and has_run(entry):
         return "it used to run, and is now only built"
     error = largest_error(cell, near_example=True)

@@ -1,11 +1,11 @@
-"""At the end of a run: which of the baseline's entries are stale, and rewriting it."""
+"""The baseline file over a run: loading it, finding stale entries, and rewriting it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ..core.files import locked
+from ..core.files import BadFile, locked
 from ..core.result import Cell, Status
 from ..core.row import Row
 from ..core.text import plural
@@ -14,13 +14,28 @@ from .baseline import Baseline, Key, has_run, read_baseline, write_baseline
 _LISTED = 10
 
 
+def load(path: Path | None, is_updating: bool, update_flag: str) -> Baseline:
+    """The file may be missing only if this run is going to write it."""
+    if path and path.exists():
+        return read_baseline(path)
+    if path and not is_updating:
+        raise BadFile(f"there is no baseline {path}: create it with {update_flag}")
+    return Baseline()
+
+
+def check_not_overwritten(path: Path | None, reports: Iterable[Path | None]) -> None:
+    for report in reports:
+        if path and report and report.resolve() == path.resolve():
+            raise BadFile(f"{report} is the baseline, and a report would overwrite it")
+
+
 def absent(baseline: Baseline, cells: Sequence[Cell], finished: Collection[str]) -> list[Key]:
     """The entries without a row in this run. `finished` are the tests that got to their end."""
     rows = list(map(Row.of, cells))
     present = {row.plain_key for row in rows}
     # A test that did not get to its end may have more checks than it has shown.
     beginnings = tuple(
-        # This is the id of a test whose list of parameters is empty here.
+        # pytest gives the id NOTSET to a test whose list of parameters is empty here.
         f"{test.partition('[')[0]}[" if "NOTSET" in test else f"{test}::"
         for test in {row.test for row in rows if row.test not in finished}
     )
@@ -32,10 +47,20 @@ def absent(baseline: Baseline, cells: Sequence[Cell], finished: Collection[str])
     ]
 
 
-def remarks(baseline: Baseline, cells: Sequence[Cell], gone: Collection[Key] = ()) -> Iterator[str]:
+def conclude(
+    baseline: Baseline,
+    cells: Sequence[Cell],
+    gone: Collection[Key],
+    rewrite: Path | None,
+    without_file: Collection[Key] = (),
+) -> Iterator[str]:
+    """Yields the lines to show below the matrix, and updates the file `rewrite` if there is one."""
     if changes := baseline.changed_versions(cells):
         yield f"changed since the baseline: {', '.join(changes)}"
-    yield from _listing("in the baseline, but its test is gone", gone)
+    if rewrite:
+        yield from update(rewrite, baseline, cells, gone, without_file)
+    else:
+        yield from _listing("in the baseline, but its test is gone", gone)
 
 
 def update(
@@ -45,11 +70,11 @@ def update(
     gone: Collection[Key],
     without_file: Collection[Key] = (),
 ) -> Iterator[str]:
-    """Rewrites the file, and says how. `baseline` is what it held when the run began."""
+    """Rewrite the file, and yield lines that say how. `baseline` is its content at the start."""
     # A row may exist only on machines with a GPU, or for backends that were not selected.
     judged = {(cell.backend, cell.runtime) for cell in cells}
-    hampered = {cell.backend for cell in cells if cell.cannot_run}
-    elsewhere = {key[0] for key in gone if key[1] in hampered and has_run(baseline.entries[key])}
+    build_only = {cell.backend for cell in cells if cell.cannot_run}
+    elsewhere = {key[0] for key in gone if key[1] in build_only and has_run(baseline.entries[key])}
     removed = [k for k in gone if (k[1:] in judged and k[0] not in elsewhere) or k in without_file]
     yield from _listing(
         "not in this run, but kept for other machines", sorted({*gone} - {*removed})

@@ -15,9 +15,9 @@ from types import ModuleType
 
 import torch
 
-from .module_snapshot import Survey
+from .module_snapshot import ModuleSnapshot
 
-# Their constants and tables count, as well as their functions.
+# The modules that translate. Their constants and tables go into the key, as their functions do.
 _TRANSLATORS = (
     "onnxscript.",
     "onnx_ir.",
@@ -26,9 +26,9 @@ _TRANSLATORS = (
     "torch.onnx._internal.fx.",
 )
 _TABLES = "torch._decomp"
-# What decompositions call. One of these functions may have been put in another's place.
+# The modules that decompositions call. Their functions go into the key, in case one was replaced.
 _OPERATIONS = ("torch", "torch._refs", "torch._tensor", "torch.linalg", "torch.nn.functional")
-# These only must hold no code of a stranger's.
+# These do not go into the key, but third-party code patched into them prevents reuse.
 _HELPERS = (
     *("onnx.", "torch.onnx.", "torch.export.", "torch._export.", "torch.fx.", "torch._functorch."),
     *("torch._decomp.", "torch._refs.", "torch._prims", "torch._subclasses.", "torch.functional."),
@@ -40,7 +40,7 @@ _FILLS_REGISTRIES = (
 )
 _TORCHS_OWN_KERNELS = ("Meta", "MPS", "CUDA")  # none of which a decomposition consults
 
-_surveys: dict[str, Survey] = {}
+_snapshots: dict[str, ModuleSnapshot] = {}
 _as_imported: dict[str, str] = {}  # digests, of the modules that an export itself imported
 
 
@@ -51,41 +51,47 @@ def is_customised() -> bool:
     kernels = (name for name in torch.library._impls if name.startswith("aten/"))
     if not all(name.endswith(_TORCHS_OWN_KERNELS) for name in kernels):
         return True
-    return any(survey.is_foreign for _, survey in _surveyed(filter(_is_watched, list(sys.modules))))
+    return any(
+        snapshot.is_foreign
+        for _, snapshot in _current_snapshots(filter(_is_watched, list(sys.modules)))
+    )
 
 
 def exporters_state() -> list[tuple[str, str]]:
-    """The digest of each module that somebody may have changed, for a key.
+    """The digest of each module that somebody may have patched, for the cache key.
 
-    One that is not imported yet cannot have been, and is left so. Nor has one that is still as
-    an export imported it, which is why a run that translates and one that does not agree.
+    Modules that are not imported, or are still as an export imported them, cannot have been patched
+    and are left out. So a run that translates and a run that reuses arrive at the same key.
     """
     if "onnxscript" in sys.modules:
         with noting_imports():  # now, or its registries would differ after the first export
             for name in _FILLS_REGISTRIES:
                 import_module(name)
-    surveys = _surveyed(filter(_is_in_key, list(sys.modules)))
-    return sorted((name, s.digest) for name, s in surveys if s.digest != _as_imported.get(name))
+    snapshots = _current_snapshots(filter(_is_in_key, list(sys.modules)))
+    return sorted((name, s.digest) for name, s in snapshots if s.digest != _as_imported.get(name))
 
 
 @contextlib.contextmanager
 def noting_imports() -> Iterator[None]:
+    """Remember the digests of the modules that are first imported inside this block."""
     before = set(sys.modules)
     try:
         yield
     finally:
-        with contextlib.suppress(Exception):  # unnoted, they go into the key
+        with contextlib.suppress(Exception):  # at worst these modules go into the key
             added = filter(_is_in_key, sys.modules.keys() - before)
-            _as_imported.update((name, survey.digest) for name, survey in _surveyed(added))
+            _as_imported.update(
+                (name, snapshot.digest) for name, snapshot in _current_snapshots(added)
+            )
 
 
-def _surveyed(names: Iterator[str]) -> Iterator[tuple[str, Survey]]:
+def _current_snapshots(names: Iterator[str]) -> Iterator[tuple[str, ModuleSnapshot]]:
     for name in names:
         if isinstance(module := sys.modules.get(name), ModuleType):
-            if name not in _surveys or not _surveys[name].is_current(module):
+            if name not in _snapshots or not _snapshots[name].is_current(module):
                 with_data = name == _TABLES or f"{name}.".startswith(_TRANSLATORS)
-                _surveys[name] = Survey(module, with_data=with_data)
-            yield name, _surveys[name]
+                _snapshots[name] = ModuleSnapshot(module, with_data=with_data)
+            yield name, _snapshots[name]
 
 
 @cache

@@ -19,11 +19,11 @@ from ...model.eager.tensor_bytes import tensor_digest
 _NAMESPACES = ("aten", "prims", "onnx", "onnx_symbolic")
 _WITH_SUBGRAPHS = ("cond", "while_loop", "scan", "wrap_with_autocast", "wrap_with_set_grad_enabled")
 _FUNCTION_MODULES = ("_operator", "math", "torch")
-_SPELT_OUT = (type(None), type(...), bool, int, float, complex, str, bytes)
+_LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
 _TORCH_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-# Where a node came from, and a summary of its `val`.
-_IDLE_METADATA = ("stack_trace", "from_node", "seq_nr", "source_fn_stack", "tensor_meta")
+# Metadata that does not affect the graph: where a node came from, and a summary of its `val`.
+_IGNORED_METADATA = ("stack_trace", "from_node", "seq_nr", "source_fn_stack", "tensor_meta")
 
 
 class Indescribable(Exception):
@@ -31,7 +31,7 @@ class Indescribable(Exception):
 
 
 def program_digest(program: ExportedProgram, *more: object) -> str:
-    """`more` are plain values and Dims."""
+    """`more` goes into the digest as well, and may hold plain values and Dims."""
     inputs = torch.utils._pytree.tree_leaves(program.example_inputs)
     tensors = {"weights": program.state_dict, "constants": program.constants, "inputs": inputs}
     everything = (
@@ -48,7 +48,7 @@ def program_digest(program: ExportedProgram, *more: object) -> str:
 
 
 def stack_traces(program: ExportedProgram) -> list[str]:
-    """One for each node, in an order that equal digests have in common."""
+    """Each node's stack trace. Programs with equal digests list their nodes in the same order."""
     nodes = (node for _, module in _graphs(program) for node in module.graph.nodes)
     return [node.meta.get("stack_trace") or "" for node in nodes]
 
@@ -62,7 +62,7 @@ def _graphs(program: ExportedProgram) -> Iterator[tuple[str, fx.GraphModule]]:
 
 def _nodes(module: fx.GraphModule) -> Iterator[object]:
     for node in module.graph.nodes:
-        metadata = {key: value for key, value in node.meta.items() if key not in _IDLE_METADATA}
+        metadata = {key: value for key, value in node.meta.items() if key not in _IGNORED_METADATA}
         bindings = repr(metadata.pop("unbacked_bindings", None))
         held = getattr(module, node.target) if node.op == "get_attr" else None
         parts = (node.target, node.args, node.kwargs, metadata)
@@ -71,7 +71,7 @@ def _nodes(module: fx.GraphModule) -> Iterator[object]:
 
 
 def _assumptions(program: ExportedProgram) -> Iterator[object]:
-    """What the capture learnt about sizes. Decomposing goes on from there."""
+    """The guards and ranges that the capture found for symbolic sizes. Decomposing uses them."""
     values = torch.utils._pytree.tree_leaves([n.meta.get("val") for n in program.graph.nodes])
     modes = (value.fake_mode for value in values if hasattr(value, "fake_mode"))
     for sizes in {id(mode.shape_env): mode.shape_env for mode in modes if mode.shape_env}.values():
@@ -93,7 +93,7 @@ def _aliases(values: list[Any]) -> list[tuple[int, int]]:
 
 
 def _described(value: Any) -> object:
-    if type(value) in _SPELT_OUT or isinstance(value, _TORCH_VALUES + _SYMBOLIC):
+    if type(value) in _LITERALS or isinstance(value, _TORCH_VALUES + _SYMBOLIC):
         return type(value).__name__, repr(value)
     if isinstance(value, fx.Node):
         return "node", value.name

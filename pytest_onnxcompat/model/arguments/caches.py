@@ -11,13 +11,13 @@ import torch
 
 from ...core.result import mistake
 
-_DYNAMIC = ("DynamicLayer", "DynamicSlidingWindowLayer")
-_STATIC = ("StaticLayer", "StaticSlidingWindowLayer")
+_SLIDING, _STATIC_SLIDING = "DynamicSlidingWindowLayer", "StaticSlidingWindowLayer"
+_DYNAMIC, _STATIC = ("DynamicLayer", _SLIDING), ("StaticLayer", _STATIC_SLIDING)
 _ATTRIBUTES = {"key": "keys", "value": "values", "length": "cumulative_length"}
 
 
 class CacheKey(str):
-    """Such as `0.key` or `0.encoder.value`."""
+    """The name of a tensor in a cache, such as `0.key` or `0.encoder.value`."""
 
 
 def is_cache(value: Any) -> bool:
@@ -26,7 +26,7 @@ def is_cache(value: Any) -> bool:
 
 
 def cache_tensors(cache: Any) -> dict[CacheKey, Any]:
-    """Layer by layer, in the order that deployments have them."""
+    """The cache's tensors, layer by layer, in the order that exported decoders list them."""
     return {
         CacheKey(f"{number}{side}.{part}"): getattr(layer, attribute)
         for number, side, layer in _layers(cache)
@@ -36,22 +36,22 @@ def cache_tensors(cache: Any) -> dict[CacheKey, Any]:
 
 
 def with_tensors(cache: Any, tensors: Mapping[CacheKey, Any]) -> Any:
-    """A cache that shares nothing with this one that a model would change."""
+    """A copy of the cache with these tensors. Updating it leaves the original alone."""
 
     def filled(number: int, side: str, layer: Any) -> Any:
         new = copy.copy(layer)
         for part, attribute in _ATTRIBUTES.items():
             if (key := CacheKey(f"{number}{side}.{part}")) in tensors:
                 setattr(new, attribute, tensors[key])
-        if _kind(layer) == _DYNAMIC[1] and isinstance(new.keys, torch.Tensor):
-            new.cumulative_length = new.keys.shape[-2] + _forgotten(layer)
+        if _kind(layer) == _SLIDING and isinstance(new.keys, torch.Tensor):
+            new.cumulative_length = new.keys.shape[-2] + _evicted_tokens(layer)
         return new
 
     return _mapped(cache, filled)
 
 
 def is_unshaped(cache: Any, *, only_static: bool) -> bool:
-    """Whether it is new, and so has no tensors yet that could be a graph's inputs."""
+    """Whether the cache is unused, and so has no tensors yet that could be a graph's inputs."""
     layers = [layer for _, _, layer in _layers(cache)]
     if only_static and not any(_kind(layer) in _STATIC for layer in layers):
         return False
@@ -59,14 +59,14 @@ def is_unshaped(cache: Any, *, only_static: bool) -> bool:
 
 
 def emptied(cache: Any) -> Any:
-    """A used cache as it was at the start, but with tensors of its shapes."""
+    """A copy of a used cache without its tokens. Unlike a new cache, it has shaped tensors."""
 
     def empty(number: int, side: str, layer: Any) -> Any:
         new = copy.copy(layer)
         if layer.keys is None:
             return new
-        if side == ".encoder":  # the model would take tensors here for the encoder's
-            return _unused(layer)
+        if side == ".encoder":  # any tensors here would be taken for the encoder's real keys
+            return _uninitialised(layer)
         length = None if _kind(layer) in _STATIC else 0
         new.keys, new.values = (
             torch.zeros_like(t[..., :length, :]) for t in (new.keys, new.values)
@@ -80,19 +80,24 @@ def emptied(cache: Any) -> Any:
 
 
 def without_encoder_side(cache: Any) -> Any:
-    return _mapped(cache, lambda _, side, layer: _unused(layer) if side == ".encoder" else layer)
+    return _mapped(
+        cache, lambda _, side, layer: _uninitialised(layer) if side == ".encoder" else layer
+    )
 
 
 def carriable(cache: Any) -> Any:
-    """With all its state in tensors. The mask then does what a sliding layer's forgetting did."""
+    """A copy whose state is all in tensors, so that a graph can carry it from step to step.
+
+    Sliding layers become plain ones that keep every token. The mask still applies the window.
+    """
 
     def whole(number: int, side: str, layer: Any) -> Any:
-        if _kind(layer) == _STATIC[1] or (_kind(layer) == _DYNAMIC[1] and _forgotten(layer)):
+        if _kind(layer) == _STATIC_SLIDING or (_kind(layer) == _SLIDING and _evicted_tokens(layer)):
             raise mistake(
                 f"a {_kind(layer)} counts its tokens in a Python number, which no graph can carry. "
                 "Start from DynamicCache() with no config, which keeps all the tokens"
             )
-        if _kind(layer) != _DYNAMIC[1]:
+        if _kind(layer) != _SLIDING:
             return layer
         new = sys.modules["transformers.cache_utils"].DynamicLayer()
         if layer.keys is not None:
@@ -102,7 +107,7 @@ def carriable(cache: Any) -> Any:
     return _mapped(cache, whole)
 
 
-def _unused(layer: Any) -> Any:
+def _uninitialised(layer: Any) -> Any:
     new = copy.copy(layer)
     new.keys, new.values, new.is_initialized = None, None, False
     if hasattr(new, "cumulative_length"):
@@ -149,5 +154,5 @@ def _kind(layer: Any) -> str:
     return type(layer).__name__
 
 
-def _forgotten(layer: Any) -> Any:
+def _evicted_tokens(layer: Any) -> Any:
     return 0 if layer.keys is None else layer.cumulative_length - layer.keys.shape[-2]

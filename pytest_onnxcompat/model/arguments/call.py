@@ -47,7 +47,7 @@ class Call:
         self.signature = _signature(model)
         given = self._interpret(args, kwargs or {}, self.signature.bind, "the example")
         self._positional = len(given.args)
-        #: By parameter, in the signature's order, with *args and **kwargs spread out.
+        #: The arguments by parameter, in the signature's order, with *args and **kwargs unpacked.
         self.arguments = self._by_parameter(given)
         found = dict(leaves(self.arguments))
         for path, leaf in found.items():
@@ -57,14 +57,15 @@ class Call:
             zip(paths, unique_names(map(name_of, paths)), strict=True)
         )
         self.tensors: Tensors = {name: found[path].detach() for path, name in self.names.items()}
-        #: Where the example has sizes that an export would fix, another call's tensors.
+        #: Tensors to export with instead, if the example has sizes of 0 or 1, which torch would
+        #: fix.
         self.exported_with: Tensors | None = None
         first: dict[int, str] = {}
-        #: For an input whose example is the very tensor of an earlier one, that one.
+        #: For `model(x, x)`: the second input's name, mapped to the first one's.
         self.aliases = {
-            name: twin
+            name: earlier
             for path, name in self.names.items()
-            if (twin := first.setdefault(id(found[path]), name)) != name
+            if (earlier := first.setdefault(id(found[path]), name)) != name
         }
         self.constants = {path: leaf for path, leaf in found.items() if path not in self.names}
 
@@ -74,20 +75,29 @@ class Call:
         return any(n not in parameters or parameters[n].kind in _VARIADIC for n in self.arguments)
 
     def with_tensors(self, tensors: Tensors) -> Inputs:
-        """The example's arguments around other tensors."""
+        """The example's arguments, with these tensors in place of its own."""
         arguments = map_leaves(
             lambda path, leaf: tensors[self.names[path]] if path in self.names else leaf,
             self.arguments,
         )
-        items = list(arguments.items())
-        args = tuple(value for _, value in items[: self._positional])
-        return Inputs(args, dict(items[self._positional :]), arguments)
+        return self._as_inputs(arguments)
 
     def replaced(self, arguments: Mapping[str, Any]) -> Call:
-        """The same call, but for these arguments."""
-        items = list({**self.arguments, **arguments}.items())
-        args = tuple(value for _, value in items[: self._positional])
-        return Call(self._model, Inputs(args, dict(items[self._positional :])), None)
+        """The same call, with these arguments in place of the example's."""
+        return Call(self._model, self._as_inputs({**self.arguments, **arguments}), None)
+
+    def spread(self, by_parameter: Mapping[str, Any]) -> dict[str, Any]:
+        """Unpack the entries for *args and **kwargs: `{"args": (a, b)}` gives args_0 and args_1."""
+        spread, parameters = {}, self.signature.parameters
+        for name, value in by_parameter.items():
+            kind = parameters[name].kind if name in parameters else None
+            if kind is Parameter.VAR_POSITIONAL:
+                spread.update({f"{name}_{index}": item for index, item in enumerate(value or ())})
+            elif kind is Parameter.VAR_KEYWORD:
+                spread.update(value or {})
+            else:
+                spread[name] = value
+        return spread
 
     def copies(self, tensors: Tensors) -> Tensors:
         return {name: tensor.clone() for name, tensor in tensors.items()}
@@ -96,7 +106,7 @@ class Call:
         return self.with_tensors(self.copies(tensors))
 
     def for_export(self) -> Tensors:
-        """Copies that are one tensor where the example's are, as in the user's own export."""
+        """Copies to export with. Inputs that are one tensor in the example remain one."""
         if self.exported_with is not None:
             return self.copies(self.exported_with)
         copies = self.copies(self.tensors)
@@ -129,13 +139,16 @@ class Call:
     def _interpret(
         self, args: Any, kwargs: Mapping[str, Any], bind: Callable[..., Any], what: str
     ) -> Inputs:
-        """A tuple is the arguments. A list or a dict may also be the one argument."""
+        """Read `args` as all the arguments or as a single one, whichever fits the signature."""
         readings = [Inputs((args,), kwargs)]
         if isinstance(args, Inputs):
             readings = [Inputs(args.args, {**args.kwargs, **kwargs})]
         elif isinstance(args, tuple):
-            readings.insert(0, Inputs(tuple(args), kwargs))
-            del readings[1 + hasattr(args, "_fields") :]
+            # Only a named tuple may also be the one argument.
+            readings = [
+                Inputs(tuple(args), kwargs),
+                *(readings if hasattr(args, "_fields") else ()),
+            ]
         elif isinstance(args, Mapping):
             readings.insert(0, Inputs((), {**args, **kwargs}))
         elif isinstance(args, list):
@@ -154,37 +167,24 @@ class Call:
         )
 
     def _by_parameter(self, given: Inputs) -> dict[str, Any]:
-        arguments = {}
-        for name, value in self.signature.bind_partial(
-            *given.args, **given.kwargs
-        ).arguments.items():
-            kind = self.signature.parameters[name].kind
-            if kind is Parameter.VAR_POSITIONAL:
-                arguments.update({f"{name}_{index}": item for index, item in enumerate(value)})
-            elif kind is Parameter.VAR_KEYWORD:
-                arguments.update(value)
-            else:
-                arguments[name] = value
-        return arguments
+        return self.spread(self.signature.bind_partial(*given.args, **given.kwargs).arguments)
+
+    def _as_inputs(self, arguments: Mapping[str, Any]) -> Inputs:
+        items = list(arguments.items())
+        args = tuple(value for _, value in items[: self._positional])
+        return Inputs(args, dict(items[self._positional :]), arguments)
 
 
 def _signature(model: Callable[..., Any]) -> inspect.Signature:
-    model = getattr(model, "_orig_mod", model)  # torch.compile hides it behind *args
+    model = getattr(model, "_orig_mod", model)  # torch.compile hides the signature
     function = model.forward if isinstance(model, torch.nn.Module) else model
     if schema := getattr(function, "schema", None):  # TorchScript
-        return inspect.Signature(
-            [
-                Parameter(
-                    argument.name.replace(".", "_"),
-                    Parameter.POSITIONAL_OR_KEYWORD,
-                    default=argument.default_value
-                    if argument.has_default_value()
-                    else Parameter.empty,
-                )
-                for argument in schema.arguments
-                if argument.name != "self"
-            ]
-        )
+        parameters = []
+        for argument in schema.arguments:
+            default = argument.default_value if argument.has_default_value() else Parameter.empty
+            name = argument.name.replace(".", "_")
+            parameters.append(Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default))
+        return inspect.Signature([p for p in parameters if p.name != "self"])
     try:
         return inspect.signature(function)
     except ValueError:  # torch's built-in functions have none
