@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +12,13 @@ from ..core.recording import Array
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
-Block = tuple[slice, ...]  # one for each axis
+Block = tuple[slice, ...]  # an index into an array, with one slice for each axis
 
 BLOCK_ELEMENTS = 1 << 15  # a dozen temporaries of this size still fit a processor's cache
 
 
 def blocks(array: Array, weight: int = 1) -> Iterator[Block]:
-    """In row-major order; an empty array has none. An element may stand for `weight` others."""
+    """The array's blocks in row-major order. Each element counts as `weight` towards their size."""
     if not array.size:
         return
     room, cuts = max(BLOCK_ELEMENTS // weight, 1), []
@@ -29,16 +28,9 @@ def blocks(array: Array, weight: int = 1) -> Iterator[Block]:
     yield from itertools.product(*reversed(cuts))
 
 
-def finite_parts(actual: Array, expected: Array, block: Block) -> tuple[Floats, Floats, Mask]:
-    """Both sides in float64, zero where either is not finite, and where both are."""
+def finite_values(actual: Array, expected: Array, block: Block) -> tuple[Floats, Floats, Mask]:
+    """Both blocks in float64, zeroed where either is not finite, and the mask of the rest."""
     got, wanted = actual[block].astype(np.float64), expected[block].astype(np.float64)
     finite = np.isfinite(got) & np.isfinite(wanted)
     got[~finite] = wanted[~finite] = 0
     return got, wanted, finite
-
-
-def magnitude_type(array: Array) -> np.dtype[Any]:
-    """One that holds the magnitudes and is no wider, for the few copies of a whole output."""
-    if "float" in array.dtype.name:
-        return array.dtype
-    return np.dtype(f"u{array.itemsize}" if array.itemsize < 4 else f"f{min(array.itemsize, 8)}")

@@ -11,7 +11,7 @@ from ..core.result import Cause, Fault, Stage, TensorInfo
 from ..core.text import describe_error
 from ..core.tolerance import Tolerance
 from .outputs import Comparison, compare_outputs
-from .probes import scaled_up, without_noise, without_undecided
+from .probes import scaled_up, without_absolute_noise, without_undecided
 from .scorecard import Scorecard
 
 
@@ -44,7 +44,7 @@ class Comparer:
         case = replace(case, outputs=dict(case.outputs))  # read once, if it is on disk
         tolerances, example = self.tolerances, self.recording.cases[0]
         if case.origin:
-            actual = without_noise(actual, case, example)
+            actual = without_absolute_noise(actual, case, example)
         elif case.undecided:
             actual = without_undecided(actual, case)
         if is_wide := bool(case.origin and case.origin.is_wide):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,28 +15,30 @@ from ..core.result import Cause, Fault, Metric, Stage, mistake
 from ..core.text import describe_error
 from ..core.tolerance import NamedMetric, Tolerance
 from .blocks import Floats
-from .outputs import is_float
+from .fills import FILL_BY_SIZE
+from .outputs import cosine_distance, is_float
 
 _ROWS_AT_ONCE = 1 << 20  # elements
 
 
 @dataclass
 class Tally:
-    """One output's."""
+    """The running figures of one output. A slice is a vector along `axis=`, by default a row."""
 
     output: str
     tolerance: Tolerance | None
-    agreeing: int = 0
+    agreeing: int = 0  # how many of the predictions
     predictions: int = 0
     are_integers: bool = False
     has_classes: bool = True
     calls: int = 0
-    least_whole: float = 1.0  # cosines: of a call's whole tensor
-    farthest_whole: float = 0.0  # by its direction or its length
-    least_slice: float = 1.0  # and of a slice along the axis
-    farthest: float = 0.0  # the largest distance of a slice, by its direction or its length
-    where: str = ""  # that slice
-    pairs: list[tuple[Array, Array]] = field(default_factory=list)  # for `metric=` alone
+    # The least cosine and the largest `cosine_distance`, of a call's whole tensor and of a slice.
+    least_whole: float = 1.0
+    farthest_whole: float = 0.0
+    least_slice: float = 1.0
+    farthest_slice: float = 0.0
+    where: str = ""  # describes the farthest slice
+    pairs: list[tuple[Array, Array]] = field(default_factory=list)  # kept only for `metric=`
 
     def add(self, probe: str, actual: Array, expected: Array) -> None:
         self.calls += 1
@@ -61,66 +63,62 @@ class Tally:
     def agreement(self) -> float | None:
         return self.agreeing / self.predictions if self.predictions and self.has_classes else None
 
-    def metrics(self) -> Iterator[tuple[Metric, str | None]]:
-        """Each with what is wrong, if it misses its limit here. Whole cosines are judged apart."""
+    @property
+    def agreement_name(self) -> str:
+        return "agreement" if self.are_integers else "top-1"
+
+    def metrics(self) -> Iterator[tuple[Metric, Fault | None]]:
+        """Each metric that the tolerance asks for, with its fault if it misses the limit."""
         tolerance = self.tolerance
-        if tolerance is None or not self.calls:
+        if tolerance is None:
             return
         if tolerance.min_agreement is not None:
             yield self._agreement(tolerance.min_agreement)
         if (limit := tolerance.min_cosine) is not None and not self.are_integers:
-            if tolerance.axis is None:
+            if tolerance.axis is None:  # `compare_outputs` has judged this one, call by call
                 yield Metric("cosine", self.output, self.least_whole, limit), None
             else:
-                slack = math.sqrt(2 * (1 - limit))
-                is_off = self.least_slice < limit - 1e-12 or self.farthest > slack + 1e-7
-                problem = f"{self.where} (limits {limit}, and 1 +- {slack:.2g})" if is_off else None
-                yield Metric("cosine", self.output, self.least_slice, limit), problem
+                slack = cosine_distance(limit)
+                is_off = self.least_slice < limit - 1e-12 or self.farthest_slice > slack + 1e-7
+                problem = f"{self.where} (limits {limit}, and 1 +- {slack:.2g})"
+                yield self._judged("cosine", self.least_slice, limit, problem if is_off else None)
         if tolerance.at_least is not None and not isinstance(tolerance.metric, NamedMetric):
-            yield self._users(tolerance, tolerance.at_least)
-
-    def faults(self) -> Iterator[tuple[Metric, Fault | None]]:
-        for metric, problem in self.metrics():
-            fault = Fault(
-                Stage.COMPARE,
-                Cause.MISMATCH,
-                f"wrong values in '{self.output}': {problem}",
-                output=self.output,
-                about=metric.name,
-                size=max((metric.limit or 0) - metric.value, 0) or None,
-            )
-            yield metric, fault if problem else None
+            yield self._users_metric(tolerance, tolerance.at_least)
 
     def unchecked(self) -> str | None:
         """A cosine over a whole tensor hardly notices one wrong row among many."""
         tolerance = self.tolerance
         if not tolerance or tolerance.min_cosine is None or tolerance.axis is not None:
             return None
-        if (
-            1 - self.least_slice <= max(10 * (1 - tolerance.min_cosine), 0.05)
-            and self.least_slice > 0
-        ):
+        harmless = max(10 * (1 - tolerance.min_cosine), 0.05)
+        if 1 - self.least_slice <= harmless and self.least_slice > 0:
             return None
         return (
             f"min_cosine holds '{self.output}' as a whole, but {self.where}. Give axis=-1 to "
             "hold each row to it"
         )
 
-    def _agreement(self, limit: float) -> tuple[Metric, str | None]:
-        if self.agreement is None:
+    def _judged(
+        self, name: str, value: float, limit: float, problem: str | None
+    ) -> tuple[Metric, Fault | None]:
+        metric = Metric(name, self.output, value, limit)
+        message, size = f"wrong values in '{self.output}': {problem}", max(limit - value, 0) or None
+        fault = Fault(Stage.COMPARE, Cause.MISMATCH, message, output=self.output, about=name)
+        return metric, replace(fault, size=size) if problem else None
+
+    def _agreement(self, limit: float) -> tuple[Metric, Fault | None]:
+        if (value := self.agreement) is None:
             raise mistake(
                 f"onnx_tolerance: min_agreement needs integers, or scores of two or more classes "
                 f"along the last axis, and '{self.output}' has neither. Narrow it with output="
             )
-        name = "agreement" if self.are_integers else "top-1"
         problem = (
             f"{self.agreeing} of {self.predictions} predictions agree with the reference's, "
-            f"{self.agreement:.1%} (limit {limit:.1%})"
+            f"{value:.1%} (limit {limit:.1%})"
         )
-        metric = Metric(name, self.output, self.agreement, limit)
-        return metric, problem if self.agreement < limit else None
+        return self._judged(self.agreement_name, value, limit, problem if value < limit else None)
 
-    def _users(self, tolerance: Tolerance, limit: float) -> tuple[Metric, str | None]:
+    def _users_metric(self, tolerance: Tolerance, limit: float) -> tuple[Metric, Fault | None]:
         assert tolerance.metric is not None
         name = tolerance.metric_name
         try:
@@ -133,24 +131,25 @@ class Tally:
             problem = f"must return a finite number, and gives {value!r} for '{self.output}'"
             raise mistake(f"onnx_tolerance: metric={name} {problem}")
         problem = f"{name} is {float(value):.6g} (limit {limit:g})"
-        return Metric(name, self.output, float(value), limit), problem if value < limit else None
+        return self._judged(name, float(value), limit, problem if value < limit else None)
 
     def _add_cosines(self, probe: str, actual: Array, expected: Array) -> None:
-        axis = self.tolerance.axis if self.tolerance and self.tolerance.axis is not None else -1
+        named_axis = self.tolerance.axis if self.tolerance else None
+        axis = -1 if named_axis is None else named_axis
         if not -expected.ndim <= axis < expected.ndim:
             problem = f"axis={axis}, but '{self.output}' has the shape {list(expected.shape)}"
             raise mistake(f"onnx_tolerance: {problem}")
         sums = _products(np.moveaxis(actual, axis, -1), np.moveaxis(expected, axis, -1))
-        whole = _directions(sums.sum(1, keepdims=True))
+        whole = _cosines_and_gains(sums.sum(1, keepdims=True))
         self.least_whole = min(self.least_whole, float(whole[0][0]))
-        self.farthest_whole = max(self.farthest_whole, float(_distances(*whole)[0]))
-        if expected.shape[axis] == 1 and not (self.tolerance and self.tolerance.axis is not None):
+        self.farthest_whole = max(self.farthest_whole, float(cosine_distance(*whole)[0]))
+        if expected.shape[axis] == 1 and named_axis is None:
             return
-        cosines, gains = _directions(sums)
+        cosines, gains = _cosines_and_gains(sums)
         self.least_slice = min(self.least_slice, float(cosines.min()))
-        distances = _distances(cosines, gains)
-        if distances[worst := int(distances.argmax())] > self.farthest:
-            self.farthest = float(distances[worst])
+        distances = cosine_distance(cosines, gains)
+        if distances[worst := int(distances.argmax())] > self.farthest_slice:
+            self.farthest_slice = float(distances[worst])
             index = list(map(str, np.unravel_index(worst, np.delete(expected.shape, axis))))
             index.insert(axis % expected.ndim, ":")
             self.where = (
@@ -161,31 +160,25 @@ class Tally:
 
 def cosine(actual: Array, expected: Array) -> float:
     sums = _products(np.atleast_1d(actual), np.atleast_1d(expected))
-    return float(_directions(sums.sum(1, keepdims=True))[0][0])
-
-
-def _distances(cosines: Floats, gains: Floats) -> Floats:
-    """Cosine is blind to a wrong gain, so the length may be off by as much as the direction may."""
-    distances: Floats = np.maximum(np.sqrt(2 * np.maximum(1 - cosines, 0)), np.abs(gains - 1))
-    return distances
+    return float(_cosines_and_gains(sums.sum(1, keepdims=True))[0][0])
 
 
 def _products(actual: Array, expected: Array) -> Floats:
-    """For each row: actual with expected, and each with itself."""
+    """Three dot products for each row: actual with expected, and each of them with itself."""
     rows = [side.reshape(-1, side.shape[-1]) for side in (actual, expected)]
     step, parts = max(1, _ROWS_AT_ONCE // expected.shape[-1]), []
     for start in range(0, len(rows[0]), step):
         got, wanted = (side[start : start + step].astype(np.float64) for side in rows)
         # A mask's fill would set the direction by itself.
-        is_fill = (wanted <= -9e3) & (got <= -9e3) & (wanted == wanted.min())
+        is_fill = (np.maximum(wanted, got) <= -FILL_BY_SIZE) & (wanted == wanted.min())
         counted = np.isfinite(got) & np.isfinite(wanted) & ~is_fill
         got, wanted = np.where(counted, got, 0), np.where(counted, wanted, 0)
         parts.append([(got * wanted).sum(1), (got * got).sum(1), (wanted * wanted).sum(1)])
     return np.concatenate(parts, 1)
 
 
-def _directions(sums: Floats) -> tuple[Floats, Floats]:
-    """Cosines, and ratios of norms. Two rows of zeros are alike."""
+def _cosines_and_gains(sums: Floats) -> tuple[Floats, Floats]:
+    """A gain is the ratio of the norms. Two rows of zeros count as equal."""
     with np.errstate(all="ignore"):
         own, wanted = np.sqrt(sums[1]), np.sqrt(sums[2])
         are_zero = (own == 0) & (wanted == 0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +14,9 @@ from ..core.result import EXAMPLE, Cause, Fault, OnlyRounding, OutputResult, Sta
 from ..core.text import quoted
 from ..core.tolerance import Tolerance, tolerance_for
 from .blocks import Floats, Mask, blocks
-from .pair import Pair, Part, ratio, unequal
+from .pair import Chunk, Errors, Index, Pair, ratio, unequal
 from .rounding import second_opinion
 from .scale import rms
-from .survey import Index, Survey, survey
 
 # The factor of the default tolerance, and the type's smallest step. docs/tolerances.md has the
 # measurements behind the factors.
@@ -37,18 +37,12 @@ class Comparison:
     is_binding: bool = True
 
 
-@dataclass(frozen=True)
-class _Finding:
-    result: OutputResult
-    problem: str | None = None
-    hint: str | None = None
-    only_rounding: OnlyRounding | None = None
-    about: str | None = None  # what is wrong, if not the values
-    symptom: Symptom | None = None
-
-
 def is_float(array: Array) -> bool:
     return array.dtype.name in _FLOAT_TYPES
+
+
+def is_text(array: Array) -> bool:
+    return array.dtype.kind in "OSU"
 
 
 def default_factor(array: Array) -> float:
@@ -57,8 +51,8 @@ def default_factor(array: Array) -> float:
 
 def least_atol(expected: Array) -> float:
     """The absolute part of the default tolerance, where it is tightest."""
-    pair = Pair.of(expected, expected)
-    scales = (float(np.min(pair.scale.at(block))) for block in blocks(pair.expected))
+    pair = Pair(expected, expected)
+    scales = (float(np.min(pair.scale(block))) for block in blocks(pair.expected))
     return default_factor(expected) * min(scales, default=0.0)
 
 
@@ -75,7 +69,7 @@ def compare_outputs(
 
     `types` has the float type that an output was computed in, where that is not its own.
     """
-    results, faults, only_rounding = [], [], []
+    results, faults, only_rounding = list[OutputResult](), list[Fault](), list[OnlyRounding]()
     if extra := [name for name in actual if name not in expected]:
         problem = f"unexpected outputs {quoted(extra)}, beside {quoted(expected)}"
         faults.append(Fault(Stage.COMPARE, Cause.MISMATCH, problem, probe))
@@ -84,12 +78,9 @@ def compare_outputs(
         with np.errstate(all="ignore"):
             tolerance, coarse = tolerance_for(name, tolerances), (types or {}).get(name)
             found = _compare(blank, actual.get(name), wanted, tolerance, in_float64, coarse)
-        results.append(found.result)
-        if found.problem:
-            fault = Fault(Stage.COMPARE, Cause.MISMATCH, found.problem, probe, name)
-            faults.append(replace(fault, about=found.about, hint=found.hint, symptom=found.symptom))
-        if found.only_rounding:
-            only_rounding.append(found.only_rounding)
+        results += found.results
+        faults += found.faults
+        only_rounding += found.only_rounding
     return Comparison(tuple(results), tuple(faults), tuple(only_rounding))
 
 
@@ -97,6 +88,14 @@ def are_identical(actual: Arrays, expected: Arrays) -> bool:
     return actual.keys() == expected.keys() and all(
         _are_equal(actual[name], array) for name, array in expected.items()
     )
+
+
+def cosine_distance(cosine: Floats | float, gain: Floats | float = 1.0) -> Any:
+    """How far a vector is off, in direction or in length. `gain` is the ratio of the norms.
+
+    Cosine is blind to a wrong gain, so `min_cosine` allows as much in length as in direction.
+    """
+    return np.maximum(np.sqrt(2 * np.maximum(1 - cosine, 0)), np.abs(gain - 1))
 
 
 def _are_equal(actual: Array, expected: Array) -> bool:
@@ -112,125 +111,119 @@ def _compare(
     tolerance: Tolerance | None,
     in_float64: Callable[[], Arrays],
     coarse: str | None,
-) -> _Finding:
+) -> Comparison:
+    """Compare one output. `blank` is its result so far, which has names and no figures."""
     name = blank.name
     if actual is None:
         hint = "if it is left out on purpose, select the outputs to compare with postprocess="
-        return _Finding(blank, f"output '{name}' is missing", hint, about="missing")
+        return _mismatch(blank, f"output '{name}' is missing", hint=hint, about="missing")
     if actual.shape != expected.shape:
         shapes = f"got {list(actual.shape)}, expected {list(expected.shape)}"
-        return _Finding(blank, f"wrong shape of '{name}': {shapes}", about="shape")
-    if _is_text(actual) and _is_text(expected):
+        return _mismatch(blank, f"wrong shape of '{name}': {shapes}", about="shape")
+    if is_text(actual) and is_text(expected):
         return _compare_text(blank, actual.astype(str), expected.astype(str))
     if actual.dtype != expected.dtype:
         types = f"got {actual.dtype.name}, expected {expected.dtype.name}"
-        return _Finding(blank, f"wrong dtype of '{name}': {types}", about="dtype")
+        return _mismatch(blank, f"wrong dtype of '{name}': {types}", about="dtype")
     # A tolerance for a whole test is meant for its floats, and must not blur its indices.
-    is_counted = tolerance and (tolerance.output or tolerance.min_agreement or tolerance.metric)
-    is_exact = not is_float(expected) and not is_counted
+    is_meant = tolerance and (tolerance.output or tolerance.min_agreement or tolerance.metric)
+    is_exact = not is_float(expected) and not is_meant
     if _are_equal(actual, expected):
         equal = replace(blank, max_abs_error=0.0, max_scaled_error=0.0)
-        return _Finding(equal if is_exact else replace(equal, share_of_limit=0.0))
-    pair = Pair.of(actual, expected)
+        return Comparison((equal if is_exact else replace(equal, share_of_limit=0.0),))
+    pair = Pair(actual, expected)
     if is_exact:
         return _compare_exactly(blank, pair)
     if tolerance is None:
         return _compare_by_default(blank, pair, in_float64, coarse)
     rtol, atol = tolerance.rtol, tolerance.atol
     if rtol is not None and atol is not None:
-        found = _against_limit(blank, pair, lambda part: atol + rtol * np.abs(part.expected))
-    else:  # all that can be said of one call is whether its NaNs are in place
-        found = _against_limit(blank, pair, lambda part: np.full_like(part.error, np.inf))
-        found = replace(found, result=replace(found.result, share_of_limit=None))
-    if tolerance.min_cosine is not None and tolerance.axis is None and not found.problem:
-        found = _compare_directions(blank, pair, tolerance.min_cosine)
+        found = _against_limit(blank, pair, lambda chunk: atol + rtol * np.abs(chunk.expected))
+    else:  # metrics are judged over all calls, and one call only has to have its NaNs in place
+        found = _against_limit(blank, pair, lambda chunk: np.full_like(chunk.error, np.inf))
+        found = replace(found, results=(replace(found.results[0], share_of_limit=None),))
+    if tolerance.min_cosine is not None and tolerance.axis is None and not found.faults:
+        return _compare_cosine(blank, pair, tolerance.min_cosine)
     return found
 
 
-def _measured(blank: OutputResult, found: Survey) -> OutputResult:
-    if found.first_misplaced is not None:
-        return blank
-    return replace(
-        blank,
-        max_abs_error=_if_finite(found.max_abs_error),
-        max_scaled_error=_if_finite(found.max_scaled_error),
-    )
+def _mismatch(result: OutputResult, problem: str, **details: Any) -> Comparison:
+    fault = Fault(Stage.COMPARE, Cause.MISMATCH, problem, result.probe, result.name, **details)
+    return Comparison((result,), (fault,))
+
+
+def _wrong_values(result: OutputResult, example: str, **details: Any) -> Comparison:
+    headline = f"wrong values in '{result.name}': {result.differing} of {result.elements} differ"
+    return _mismatch(result, f"{headline}\n{example}", **details)
+
+
+def _measured(blank: OutputResult, errors: Errors) -> OutputResult:
+    result = replace(blank, differing=errors.differing)
+    if errors.first_misplaced is not None:
+        return result
+    absolute, scaled = _if_finite(errors.max_abs), _if_finite(errors.max_scaled)
+    return replace(result, max_abs_error=absolute, max_scaled_error=scaled)
 
 
 def _if_finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+    return float(value) if math.isfinite(value) else None
 
 
-def _is_text(array: Array) -> bool:
-    return array.dtype.kind in "OSU"
-
-
-def _compare_text(blank: OutputResult, actual: Array, expected: Array) -> _Finding:
+def _compare_text(blank: OutputResult, actual: Array, expected: Array) -> Comparison:
     differing = np.flatnonzero(actual != expected)
     if not len(differing):
-        return _Finding(replace(blank, max_abs_error=0.0, max_scaled_error=0.0))
-    result, first = replace(blank, differing=len(differing)), differing[0]
-    example = f"got {str(actual.flat[first])!r}, expected {str(expected.flat[first])!r}"
-    return _Finding(result, f"{_headline(result)}\n{example}")
+        return Comparison((replace(blank, max_abs_error=0.0, max_scaled_error=0.0),))
+    got, wanted = str(actual.flat[differing[0]]), str(expected.flat[differing[0]])
+    result = replace(blank, differing=len(differing))
+    return _wrong_values(result, f"got {got!r}, expected {wanted!r}")
 
 
-def _compare_exactly(blank: OutputResult, pair: Pair) -> _Finding:
-    def rule(part: Part) -> tuple[Mask, Floats, Floats]:
-        # As they came, since float64 cannot tell large int64 apart.
-        wrong = unequal(pair.actual[part.block], pair.expected[part.block])
-        return wrong, np.where(wrong, np.maximum(part.error, 1), 0), np.zeros_like(part.error)
+def _compare_exactly(blank: OutputResult, pair: Pair) -> Comparison:
+    def rule(chunk: Chunk) -> tuple[Mask, Floats, Floats]:
+        # In their own type, since float64 cannot tell large int64 apart.
+        wrong = unequal(pair.actual[chunk.block], pair.expected[chunk.block])
+        return wrong, np.where(wrong, np.maximum(chunk.error, 1), 0), np.zeros_like(chunk.error)
 
-    found = survey(pair, rule)
-    result = replace(
-        _measured(blank, found),
-        max_abs_error=found.worst.badness,
-        differing=found.differing,
-        error_map=found.error_map,
-    )
-    worst = _describe_element(pair, found.worst.index)
-    return _Finding(result, f"{_headline(result)}\n{worst}; these must be equal")
+    errors = pair.errors(rule)
+    worst, result = errors.worst, _measured(blank, errors)
+    result = replace(result, max_abs_error=worst.badness, error_map=errors.error_map)
+    return _wrong_values(result, f"{_describe_element(pair, worst.index)}; these must be equal")
 
 
-def _against_limit(blank: OutputResult, pair: Pair, limit_of: Callable[[Part], Floats]) -> _Finding:
-    def rule(part: Part) -> tuple[Mask, Floats, Floats]:
-        limit = limit_of(part)
-        shares = np.where(part.misplaced, np.inf, ratio(part.error, limit))
-        return part.misplaced | (part.error > limit), shares, limit
+def _against_limit(
+    blank: OutputResult, pair: Pair, limit_of: Callable[[Chunk], Floats]
+) -> Comparison:
+    def rule(chunk: Chunk) -> tuple[Mask, Floats, Floats]:
+        limit = limit_of(chunk)
+        shares = np.where(chunk.misplaced, np.inf, ratio(chunk.error, limit))
+        return chunk.misplaced | (chunk.error > limit), shares, limit
 
-    found = survey(pair, rule)
-    worst, misplaced = found.worst, found.first_misplaced
-    result = replace(
-        _measured(blank, found), share_of_limit=_if_finite(worst.badness), differing=found.differing
-    )
+    errors = pair.errors(rule)
+    worst, misplaced = errors.worst, errors.first_misplaced
+    result = replace(_measured(blank, errors), share_of_limit=_if_finite(worst.badness))
     if not result.differing:
-        return _Finding(result)
+        return Comparison((result,))
+    result = replace(result, error_map=errors.error_map)
+    element = _describe_element(pair, misplaced or worst.index)
     if misplaced:
-        verdict = "NaN and infinities must be in the same places"
-    else:
-        verdict = f"difference {worst.error:.3g}, limit {worst.limit:.3g}"
-    return _Finding(
-        replace(result, error_map=found.error_map),
-        f"{_headline(result)}\n{_describe_element(pair, misplaced or worst.index)}; {verdict}",
-        symptom=Symptom.NON_FINITE if misplaced else None,
-    )
+        demand = "NaN and infinities must be in the same places"
+        return _wrong_values(result, f"{element}; {demand}", symptom=Symptom.NON_FINITE)
+    figures = f"difference {worst.error:.3g}, limit {worst.limit:.3g}"
+    return _wrong_values(result, f"{element}; {figures}")
 
 
 def _compare_by_default(
     blank: OutputResult, pair: Pair, in_float64: Callable[[], Arrays], coarse: str | None
-) -> _Finding:
-    own = pair.expected.dtype.name
-    factor = max(_FLOAT_TYPES[own][0], _FLOAT_TYPES[coarse or own][0])
-    step = _FLOAT_TYPES[own][1]  # what underflows in a coarser type is lost, not rounded
+) -> Comparison:
+    # The step is that of the output's own type: an underflow in a coarser one is no rounding.
+    own_factor, step = _FLOAT_TYPES[pair.expected.dtype.name]
+    factor = max(own_factor, _FLOAT_TYPES[coarse][0]) if coarse else own_factor
 
-    def limit_of(part: Part) -> Floats:
-        return factor * part.size + step
+    def limit_of(chunk: Chunk) -> Floats:
+        return factor * chunk.size + step
 
     found = _against_limit(blank, pair, limit_of)
-    if (
-        not found.problem
-        or found.symptom is Symptom.NON_FINITE
-        or factor > default_factor(pair.expected)
-    ):
+    if not found.faults or found.faults[0].symptom is Symptom.NON_FINITE or factor > own_factor:
         return found
     exact = in_float64().get(blank.name)
     if exact is None or np.atleast_1d(exact).shape != pair.expected.shape:
@@ -241,51 +234,42 @@ def _compare_by_default(
             f"eager torch is itself {opinion.eager_error:.1g} (scaled) from its float64 result: "
             "the model is random, depends on its dtype or is ill-conditioned"
         )
-        return replace(found, problem=f"{found.problem}\n{doubt}")
+        return _mismatch(found.results[0], f"{found.faults[0].message}\n{doubt}")
     if opinion.is_rounding:
         excuse = OnlyRounding(blank.name, blank.probe, opinion.backend_error, opinion.eager_error)
-        return _Finding(replace(found.result, error_map=()), only_rounding=excuse)
+        return Comparison((replace(found.results[0], error_map=()),), only_rounding=(excuse,))
     return found
 
 
-def _compare_directions(blank: OutputResult, pair: Pair, min_cosine: float) -> _Finding:
-    found = survey(pair, lambda part: (part.error > 0, part.error, np.zeros_like(part.error)))
-    directions = [_direction(pair, pair.counted)]
+def _compare_cosine(blank: OutputResult, pair: Pair, min_cosine: float) -> Comparison:
+    errors = pair.errors(lambda chunk: (chunk.error > 0, chunk.error, np.zeros_like(chunk.error)))
+    candidates = [_whole_cosine(pair, pair.counted)]
     if pair.fills and pair.fills.is_certain:  # a mask would set the direction by itself
-        directions.append(_direction(pair, pair.fills.others))
-    cosine, gain = max(directions, key=lambda direction: _distance(*direction))
-    # Cosine is blind to a wrong gain, so the length may be off by as much as the direction may.
-    result, slack = _measured(blank, found), math.sqrt(2 * (1 - min_cosine))
+        candidates.append(_whole_cosine(pair, pair.fills.others))
+    cosine, gain = max(candidates, key=lambda candidate: cosine_distance(*candidate))
+    result, slack = _measured(blank, errors), cosine_distance(min_cosine)
     if slack:
-        result = replace(result, share_of_limit=_if_finite(_distance(cosine, gain) / slack))
+        result = replace(result, share_of_limit=_if_finite(cosine_distance(cosine, gain) / slack))
     if cosine >= min_cosine and abs(gain - 1) <= slack:
-        return _Finding(result)
-    return _Finding(
-        replace(result, differing=found.differing),
+        return Comparison((replace(result, differing=0),))
+    return _mismatch(
+        result,
         f"wrong values in '{blank.name}': cosine similarity {cosine:.6g} (limit {min_cosine}), "
         f"ratio of norms {gain:.4g} (limit 1 +- {slack:.2g})\n"
-        + _describe_element(pair, found.worst.index),
+        + _describe_element(pair, errors.worst.index),
     )
 
 
-def _direction(pair: Pair, counted: Mask) -> tuple[float, float]:
-    """The cosine, and the ratio of the norms."""
+def _whole_cosine(pair: Pair, counted: Mask) -> tuple[float, float]:
+    """The cosine of the counted elements as one vector, and the ratio of the norms."""
     actual_norm, expected_norm = rms(pair.actual, counted), rms(pair.expected, counted)
     if not (actual_norm and expected_norm):
         return 0.0, math.inf if actual_norm else 0.0
     products = sum(
-        ((part.actual / actual_norm) * (part.expected / expected_norm))[counted[part.block]].sum()
-        for part in pair.parts()
+        ((c.actual / actual_norm) * (c.expected / expected_norm))[counted[c.block]].sum()
+        for c in pair.chunks()
     )
     return float(products / np.count_nonzero(counted)), actual_norm / expected_norm
-
-
-def _distance(cosine: float, gain: float) -> float:
-    return max(math.sqrt(2 * max(1 - cosine, 0)), abs(gain - 1))
-
-
-def _headline(result: OutputResult) -> str:
-    return f"wrong values in '{result.name}': {result.differing} of {result.elements} differ"
 
 
 def _describe_element(pair: Pair, index: Index) -> str:

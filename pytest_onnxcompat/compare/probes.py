@@ -1,4 +1,4 @@
-"""What a comparison allows for on an input that we made up."""
+"""What a comparison allows for on an automatic probe, an input that the user did not choose."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import numpy as np
 
 from ..core.recording import Array, Arrays, Case
 from ..core.tolerance import Tolerance
+from .fills import without_distant_fills
 from .outputs import compare_outputs, default_factor, is_float
-
-_FILL = 1e3
 
 
 def without_undecided(actual: Arrays, case: Case) -> dict[str, Array]:
+    """The outputs, with eager's values in the elements that the case leaves out."""
     cleared = dict(actual)
     for name, where in case.undecided.items():
         got, expected = actual.get(name), case.compared[name]
@@ -24,21 +24,24 @@ def without_undecided(actual: Arrays, case: Case) -> dict[str, Array]:
     return cleared
 
 
-def without_noise(actual: Arrays, case: Case, example: Case) -> Arrays:
-    """With eager's values wherever a difference says nothing about the graph."""
+def without_absolute_noise(actual: Arrays, case: Case, example: Case) -> Arrays:
+    """As `without_undecided`, and also forgives tiny errors in an output that all but vanishes.
+
+    A sigmoid that gives 1e-9 on a probe has nothing left but the runtime's absolute error. That
+    is allowed as far as it would be on the example's larger output.
+    """
     cleared = without_undecided(actual, case)
+    if case.origin and not case.origin.leaves_range:
+        return cleared
     for name, expected in case.compared.items():
         got = cleared.get(name)
         if got is None or (got.shape, got.dtype) != (expected.shape, expected.dtype):
             continue
-        if is_float(expected) and (case.origin is None or case.origin.leaves_range):
-            # Where an output all but vanishes, a runtime's absolute errors are all that is left
-            # of it. Those that the example's scale allows are allowed here too.
-            least = _scale(example.compared.get(name))
-            if _scale(expected) < least / 2:
-                with np.errstate(all="ignore"):
-                    is_noise = np.abs(got - expected) <= default_factor(expected) * least
-                cleared[name] = np.where(is_noise, expected, got)
+        usual = _mean_size(example.compared.get(name))
+        if is_float(expected) and _mean_size(expected) < usual / 2:
+            with np.errstate(all="ignore"):
+                is_noise = np.abs(got - expected) <= default_factor(expected) * usual
+            cleared[name] = np.where(is_noise, expected, got)
     return cleared
 
 
@@ -47,27 +50,24 @@ def scaled_up(tolerances: Sequence[Tolerance], case: Case, example: Case) -> lis
 
     def growth(tolerance: Tolerance) -> float:
         names = filter(tolerance.applies_to, case.compared)
-        scales = [(_scale(case.compared[n]), _scale(example.compared.get(n))) for n in names]
-        return max([1.0, *(now / before for now, before in scales if before)])
+        sizes = [(_mean_size(case.compared[n]), _mean_size(example.compared.get(n))) for n in names]
+        return max([1.0, *(now / before for now, before in sizes if before)])
 
     return [replace(t, atol=t.atol * growth(t)) if t.atol else t for t in tolerances]
 
 
 def largest_difference(actual: Array | None, expected: Array) -> float:
-    """Scaled, as in a cell. Infinite where the two cannot be compared."""
+    """The largest scaled error, as a cell shows it. Infinite where the two cannot be compared."""
     if actual is None:
         return math.inf
     [result] = compare_outputs({"": actual}, {"": expected}).results
     return math.inf if result.max_scaled_error is None else result.max_scaled_error
 
 
-def _scale(output: Array | None) -> float:
+def _mean_size(output: Array | None) -> float:
+    """The mean magnitude of a sample of the elements, leaving out a mask's fill."""
     if output is None or not is_float(output):
         return 0.0
     sizes = np.abs(output.ravel()[:: max(1, output.size // 65521)].astype(np.float64))
-    sizes = sizes[np.isfinite(sizes)]
-    # A mask's fill is far above the rest, and must not pass for the scale.
-    rest = sizes[sizes < _FILL]
-    if len(rest) and len(rest) < len(sizes) and sizes[sizes >= _FILL].min() > 10 * rest.max():
-        sizes = rest
+    sizes = without_distant_fills(sizes[np.isfinite(sizes)])
     return float(sizes.mean()) if len(sizes) else 0.0

@@ -1,4 +1,7 @@
-"""The float64 second opinion: whether rounding explains each element that is over the limit."""
+"""The float64 second opinion: whether rounding explains each element that is over the limit.
+
+It does where eager torch, in that place, is about as far from its float64 result as the backend.
+"""
 
 from __future__ import annotations
 
@@ -9,20 +12,18 @@ import numpy as np
 
 from ..core.recording import Array
 from .blocks import Floats, blocks
-from .pair import Pair, Part, ratio
+from .pair import Chunk, Pair, ratio
 
 _TRUSTED_EAGER_ERROR = 1e-2  # beyond this, eager and float64 are not the same function
 # How much further from float64 a backend may be than eager torch is at its worst, and than it is
 # in the same place. The latter is higher, since in any one place eager torch may just be lucky.
 _OVERALL_RATIO, _LOCAL_RATIO = 10, 100
-_QUANTILE = 0.25  # a line counts as noisy only as far as three in four of its elements are
+_QUANTILE = 0.25  # a row or column has the noise that three in four of its elements reach
 
 
 @dataclass(frozen=True)
 class Opinion:
-    """The errors are the largest scaled ones against float64."""
-
-    eager_error: float
+    eager_error: float  # the largest scaled error against float64, as is the backend's
     backend_error: float
     is_rounding: bool
 
@@ -31,43 +32,43 @@ class Opinion:
         return self.eager_error <= _TRUSTED_EAGER_ERROR
 
 
-def second_opinion(pair: Pair, exact: Array, limit_of: Callable[[Part], Floats]) -> Opinion:
+def second_opinion(pair: Pair, exact: Array, limit_of: Callable[[Chunk], Floats]) -> Opinion:
     # The noise is kept as its logarithm, for which the narrowest float will do.
     largest, noise = np.zeros(2), np.empty(exact.shape, np.float16)
-    for part in pair.parts():
-        eager, backend = _errors(pair, part, exact)
+    for chunk in pair.chunks():
+        eager, backend = _errors(pair, chunk, exact)
         largest = np.maximum(largest, [eager.max(), backend.max()])
         # Zeros and constants say nothing about noise. It is taken relative to the value itself,
         # because that is how the small probabilities of a softmax show it.
-        tells = (part.expected != 0) & ((eager > 0) | (backend > 0))
-        noise[part.block] = np.where(
-            tells, np.log(eager * part.size / np.abs(part.expected)), np.nan
+        shows_noise = (chunk.expected != 0) & ((eager > 0) | (backend > 0))
+        noise[chunk.block] = np.where(
+            shows_noise, np.log(eager * chunk.size / np.abs(chunk.expected)), np.nan
         )
     eager_error, backend_error = largest.tolist()
     if not backend_error <= _OVERALL_RATIO * eager_error:
         return Opinion(eager_error, backend_error, False)
     lines = [_noise_along(axis, noise) for axis, length in enumerate(exact.shape) if length > 1]
 
-    def is_explained(part: Part) -> bool:
-        nearby, backend = _errors(pair, part, exact)
+    def is_explained(chunk: Chunk) -> bool:
+        nearby, backend = _errors(pair, chunk, exact)
         for line in lines:
-            nearby = np.fmax(nearby, np.exp(line[part.block].astype(np.float64)))
-        return bool(((part.error <= limit_of(part)) | (backend <= _LOCAL_RATIO * nearby)).all())
+            nearby = np.fmax(nearby, np.exp(line[chunk.block].astype(np.float64)))
+        return bool(((chunk.error <= limit_of(chunk)) | (backend <= _LOCAL_RATIO * nearby)).all())
 
-    return Opinion(eager_error, backend_error, all(map(is_explained, pair.parts())))
+    return Opinion(eager_error, backend_error, all(map(is_explained, pair.chunks())))
 
 
-def _errors(pair: Pair, part: Part, exact: Array) -> tuple[Floats, Floats]:
-    """Eager torch's and the backend's."""
+def _errors(pair: Pair, chunk: Chunk, exact: Array) -> tuple[Floats, Floats]:
+    """The scaled errors of eager torch and of the backend, against the float64 result."""
     # Mask fills may follow the dtype (finfo.min), and are equal on both sides anyway.
-    is_judged = pair.counted[part.block] | (part.error > 0)
-    truth = np.where(is_judged, exact[part.block].astype(np.float64), part.expected)
-    eager, backend = np.abs(part.expected - truth), np.abs(part.actual - truth)
-    return ratio(eager, part.size), ratio(backend, part.size)
+    is_judged = pair.counted[chunk.block] | (chunk.error > 0)
+    truth = np.where(is_judged, exact[chunk.block].astype(np.float64), chunk.expected)
+    eager, backend = np.abs(chunk.expected - truth), np.abs(chunk.actual - truth)
+    return ratio(eager, chunk.size), ratio(backend, chunk.size)
 
 
 def _noise_along(axis: int, noise: Array) -> Array:
-    """For each element, the noise of the line through it. A single element does not make one."""
+    """For each element, the noise along `axis` through it. NaN unless two elements show any."""
     typical = np.empty((*noise.shape[:axis], 1, *noise.shape[axis + 1 :]), noise.dtype)
     for block in blocks(typical, weight=noise.shape[axis]):
         lines = np.sort(noise[(*block[:axis], slice(None), *block[axis + 1 :])], axis)  # NaN last

@@ -3,84 +3,34 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 
 from ..core.recording import Array
-from .blocks import Block, Floats, Mask, blocks, magnitude_type
+from .blocks import Block, Floats, Mask, blocks
 from .fills import FEW_VALUES, Fills
 
-# Slices form a group of their own where all others are this many times larger.
+Scale = Callable[[Block], Floats | float]  # gives the scale of each element in a block
+
+# Slices along an axis form a group of their own where the next larger slice is this much larger.
 _GROUP_GAP = 8
-# A group may be mere cancellation noise of its neighbours, so its scale has a floor.
+# A group may be mere cancellation noise, so its scale is at least this share of the overall one.
 _GROUP_FLOOR = 1e-2
-# It is higher for a group with so few values that they may be small by chance.
-_FLOOR_FOR_FEW = 1e-1
-# What may be no mask lowers the scale only this far, to the size of the scores that masks go with.
+_FLOOR_FOR_FEW = 1e-1  # the same, for a group with so few values that they may be small by chance
+# Leaving out doubtful fills lowers the scale no further than this, the usual size of scores.
 _FLOOR_IF_UNCERTAIN = 1.0
 
 
-@dataclass(frozen=True)
-class _Groups:
-    """The slices along one axis, grouped by their largest magnitudes."""
-
-    peaks: Array  # for each element, that of its slice
-    tops: Floats  # the largest peak in each group, rising from the zero of empty slices
-    scales: Floats  # one for each group, and one more for all larger slices
-
-    def at(self, block: Block) -> Floats:
-        return self.scales[np.searchsorted(self.tops, self.peaks[block].astype(np.float64))]
-
-
-@dataclass(frozen=True)
-class _PlainScale:
-    """The rms of the counted elements, or of an element's own group of much smaller slices.
-
-    The groups keep scores from hiding behind the pixel boxes that share their tensor.
-    """
-
-    overall: float
-    groups: tuple[_Groups, ...]
-
-    @staticmethod
-    def of(expected: Array, counted: Mask) -> _PlainScale:
-        sizes = np.empty(expected.shape, magnitude_type(expected))
-        for block in blocks(expected):
-            sizes[block] = np.where(counted[block], np.abs(expected[block].astype(np.float64)), 0)
-        overall = rms(sizes, counted)
-        axes = [axis for axis, length in enumerate(sizes.shape) if length > 1 and overall]
-        found = (_groups_along(axis, sizes, counted, overall) for axis in axes)
-        return _PlainScale(overall, tuple(groups for groups in found if groups))
-
-    def at(self, block: Block) -> Floats | float:
-        scales: Floats | float = self.overall
-        for groups in self.groups:
-            scales = np.minimum(scales, groups.at(block))
-        return scales
-
-
-@dataclass(frozen=True)
-class Scale:
+def scale_of(expected: Array, counted: Mask, fills: Fills | None) -> Scale:
     """Each element's scale. Leaving out fills can only lower it."""
-
-    with_fills: _PlainScale
-    without_fills: _PlainScale | None = None
-    floor: float = 0.0  # how far they can
-
-    @staticmethod
-    def of(expected: Array, counted: Mask, fills: Fills | None) -> Scale:
-        with_fills = _PlainScale.of(expected, counted)
-        if fills is None:
-            return Scale(with_fills)
-        floor = max(fills.spread, 0.0 if fills.is_certain else _FLOOR_IF_UNCERTAIN)
-        return Scale(with_fills, _PlainScale.of(expected, fills.others), floor)
-
-    def at(self, block: Block) -> Floats | float:
-        scales = self.with_fills.at(block)
-        if self.without_fills:
-            scales = np.minimum(scales, np.maximum(self.without_fills.at(block), self.floor))
-        return scales
+    with_fills = _grouped_rms(expected, counted)
+    if fills is None:
+        return with_fills
+    without_fills = _grouped_rms(expected, fills.others)
+    floor = max(fills.spread, 0.0 if fills.is_certain else _FLOOR_IF_UNCERTAIN)
+    return lambda block: np.minimum(with_fills(block), np.maximum(without_fills(block), floor))
 
 
 def rms(values: Array, counted: Mask) -> float:
@@ -93,7 +43,26 @@ def rms(values: Array, counted: Mask) -> float:
     return largest * math.sqrt(squares / np.count_nonzero(counted)) if largest else 0.0
 
 
-def _groups_along(axis: int, sizes: Array, counted: Mask, overall: float) -> _Groups | None:
+def _grouped_rms(expected: Array, counted: Mask) -> Scale:
+    """The rms of the counted elements, or of an element's own group of much smaller slices.
+
+    In a detector's rows of [x, y, width, height, score], the scores thus get a scale of their own.
+    """
+    # A copy of the whole output, and so in the narrowest type that holds the magnitudes.
+    width = expected.itemsize
+    for_integers = f"u{width}" if width < 4 else f"f{min(width, 8)}"
+    is_float = "float" in expected.dtype.name
+    sizes = np.empty(expected.shape, expected.dtype if is_float else for_integers)
+    for block in blocks(expected):
+        sizes[block] = np.where(counted[block], np.abs(expected[block].astype(np.float64)), 0)
+    overall = rms(sizes, counted)
+    axes = [axis for axis, length in enumerate(sizes.shape) if length > 1 and overall]
+    by_axis = [scale for axis in axes if (scale := _groups_along(axis, sizes, counted, overall))]
+    return lambda block: reduce(np.minimum, [scale(block) for scale in by_axis], overall)
+
+
+def _groups_along(axis: int, sizes: Array, counted: Mask, overall: float) -> Scale | None:
+    """Group the slices along an axis by their peaks. The group of the largest gets infinity."""
     across = tuple(other for other, n in enumerate(sizes.shape) if other != axis and n > 1)
     peaks = sizes.max(axis=across, keepdims=True) if across else sizes  # saves a copy
     tops = _before_gaps(peaks)
@@ -114,11 +83,12 @@ def _groups_along(axis: int, sizes: Array, counted: Mask, overall: float) -> _Gr
         joined = sum(earlier > bottom for earlier in tops[: len(scales) - 1])
         scales[len(scales) - joined :] = [scale] * (joined + 1)
         bottom = bottom if is_few else top
-    return _Groups(peaks, np.array([0, *tops]), np.array([*scales, math.inf]))
+    bounds, by_group = np.array([0, *tops]), np.array([*scales, math.inf])
+    return lambda block: by_group[np.searchsorted(bounds, peaks[block].astype(np.float64))]
 
 
 def _before_gaps(peaks: Array) -> list[float]:
-    """Those after which the next larger is much larger, rising."""
+    """The largest peak of each group but the last: [2, 30] for the peaks 1, 2, 30 and 900."""
     rising, tops = np.sort(peaks, axis=None), []
     for block in blocks(rising[1:]):
         lower, upper = rising[:-1][block].astype(np.float64), rising[1:][block].astype(np.float64)

@@ -22,7 +22,7 @@ class Scorecard:
     recording: Recording
     tolerances: Sequence[Tolerance]
     _tallies: dict[str, Tally] = field(default_factory=dict)
-    _doubts: dict[str, str] = field(default_factory=dict)
+    _doubts: dict[str, str] = field(default_factory=dict)  # by output, for `unchecked`
 
     def add(self, case: Case, actual: Arrays) -> None:
         for name in filter(actual.__contains__, case.compared):
@@ -37,11 +37,9 @@ class Scorecard:
             where = case.undecided.get(name)
             is_by_rows = not (tolerance and (tolerance.metric or tolerance.axis is not None))
             if where is not None and where.shape == (*got.shape[:-1], 1) and is_by_rows:
-                got, expected = (
-                    got[~where[..., 0]],
-                    expected[~where[..., 0]],
-                )  # they would all agree
-            # Made-up input would blur a figure that was asked of real data.
+                # Undecided rows were given eager's values, and would all count as agreeing.
+                got, expected = got[~where[..., 0]], expected[~where[..., 0]]
+            # Automatic probes would blur a figure that was asked of real data.
             is_pooled = tolerance is None or tolerance.is_pooled
             if not (case.origin and self.recording.has_data and is_pooled):
                 self._tallies.setdefault(name, Tally(name, tolerance)).add(case.name, got, expected)
@@ -53,8 +51,8 @@ class Scorecard:
                 )
 
     def verdict(self) -> tuple[list[Metric], list[Fault], list[str]]:
-        """The metrics, those that miss their limit, and what they leave unchecked."""
-        judged = [pair for tally in self._tallies.values() for pair in tally.faults()]
+        """The metrics, the faults of those that miss their limit, and what is left unchecked."""
+        judged = [pair for tally in self._tallies.values() for pair in tally.metrics()]
         unchecked = [*filter(None, map(Tally.unchecked, self._tallies.values()))]
         faults = [fault for _, fault in judged if fault]
         return [metric for metric, _ in judged], faults, [*unchecked, *self._doubts.values()]
@@ -72,21 +70,20 @@ class Scorecard:
                     f"{fault.message}\nthe graph is quantised, and no tolerance fits all such "
                     f"graphs. Over {plural(tally.calls, 'call')} it reached: {listed}"
                 )
-                fault = replace(fault, message=message, hint=self._advice(tally, figures))
+                fault = replace(fault, message=message, hint=self._advice(tally))
             told.append(fault)
         return told, reached
 
     def _is_quantised(self, output: str) -> bool:
         return self.recording.precision_of(output) is Precision.QUANTISED
 
-    def _advice(self, tally: Tally, figures: Sequence[Metric]) -> str:
+    def _advice(self, tally: Tally) -> str:
         is_alone = len(self.recording.cases[0].compared) == 1 or self.recording.logits
         narrowing = {"transform": self.recording.transform, "output": not is_alone and tally.output}
         keywords = [f"{key}={json.dumps(value)}" for key, value in narrowing.items() if value]
         # Another processor rounds otherwise, so the marker leaves a little room.
-        values = {metric.name: metric.value for metric in figures}
         if tally.are_integers:
-            limit = f"min_agreement={_below(values['agreement'])}"
+            limit = f"min_agreement={_below(tally.agreement or 0)}"
         elif (whole := 1 - tally.farthest_whole**2 / 2) > 0.1:
             limit = f"min_cosine={_below(whole)}"
         else:
@@ -97,14 +94,14 @@ class Scorecard:
 
 def _figures(tally: Tally) -> Iterator[Metric]:
     if tally.agreement is not None:
-        yield Metric("agreement" if tally.are_integers else "top-1", tally.output, tally.agreement)
+        yield Metric(tally.agreement_name, tally.output, tally.agreement)
     if not tally.are_integers:
         yield Metric("cosine", tally.output, tally.least_whole)
         yield Metric("cosine of the worst row", tally.output, tally.least_slice)
 
 
 def _below(value: float) -> str:
-    """With half as much again of the distance to 1, rounded down to its second digit."""
+    """A limit with room: 1.5 times as far from 1, and rounded down. 0.9871 gives 0.980."""
     distance = max(1.5 * (1 - value), 1e-6)
     digits = 1 - math.floor(math.log10(distance))
     return f"{max(math.floor((1 - distance) * 10**digits) / 10**digits, 0.01):.{digits}f}"

@@ -8,14 +8,15 @@ import numpy as np
 
 from ..core.recording import Array, Case
 from ..core.text import some_of
-from .outputs import compare_outputs, is_float
+from .outputs import compare_outputs, is_float, is_text
 
-_ALL_NAN = "all NaN"
 _MOSTLY = 0.5
 
 
 def has_only_nan(cases: Sequence[Case]) -> bool:
-    return weakness(output for case in cases for output in case.compared.values()) == _ALL_NAN
+    outputs = (output for case in cases for output in case.compared.values())
+    are_nan = (is_float(output) and np.isnan(output).all() for output in outputs if output.size)
+    return bool(next(are_nan, False)) and all(are_nan)
 
 
 def weak_outputs(cases: Sequence[Case]) -> Iterator[str]:
@@ -36,7 +37,7 @@ def weakness(outputs: Iterable[Array]) -> str | None:
     """Why these values of one output, one for each probe, prove little, if they do."""
     first, largest, least_nan, is_constant = None, 0, 1.0, True
     for output in filter(np.size, outputs):  # one at a time, since they may be on disk
-        if output.dtype.kind in "OSU":
+        if is_text(output):
             return None
         first, largest = output.flat[0] if first is None else first, max(largest, output.size)
         least_nan = min(least_nan, float(np.isnan(output).mean()) if is_float(output) else 0)
@@ -46,7 +47,7 @@ def weakness(outputs: Iterable[Array]) -> str | None:
     if first is None:
         return "empty"
     if least_nan > _MOSTLY:
-        return _ALL_NAN if least_nan == 1 else "mostly NaN"
+        return "all NaN" if least_nan == 1 else "mostly NaN"
     return f"constant ({float(first):g})" if largest > 1 else None
 
 
@@ -58,10 +59,9 @@ def _ignores_its_inputs(cases: Sequence[Case]) -> bool:
         if case.origin
         and all(array.shape == example.inputs[name].shape for name, array in case.inputs.items())
     ]
-    if any(case.origin and case.origin.resizes for case in cases) and not any(
-        map(is_float, example.compared.values())
-    ):
-        return False  # it may well be the sizes that it returns
+    is_resized = any(case.origin and case.origin.resizes for case in cases)
+    if is_resized and not any(map(is_float, example.compared.values())):
+        return False  # the model may return sizes, which rightly ignore the inputs' values
     return bool(others) and not any(
         compare_outputs(case.compared, example.compared).faults for case in others
     )

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...compare.outputs import default_factor, is_float
-from ...compare.probes import largest_difference, without_noise
+from ...compare.probes import largest_difference, without_absolute_noise
 from ...core.recording import Arrays, Case, Origin
 from ...model.arguments.call import Tensors
 from ...model.reference import Reference
@@ -85,7 +85,9 @@ class Admission:
         """How far rounding moves each output, but for a few indices that turn on near ties."""
         differences = dict.fromkeys(case.compared, 0.0)
         for outputs in shaken(self.reference.eager, tensors):
-            actual = without_noise(self._compared(outputs, tensors), case, self.reference.example)
+            actual = without_absolute_noise(
+                self._compared(outputs, tensors), case, self.reference.example
+            )
             for name, expected in case.compared.items():
                 difference = largest_difference(actual.get(name), expected)
                 if difference and not is_float(expected) and math.isfinite(difference):
