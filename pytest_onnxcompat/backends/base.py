@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..core.environment import installed_version
 from ..core.result import Runtime, TensorInfo
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
     from ..cache.disk import EngineCache
 
-Feed = Mapping[str, "NDArray[Any]"]
+Array: TypeAlias = "NDArray[Any]"  # quoted, so that loading a backend does not import NumPy
+Feed = Mapping[str, "Array"]
 
 
 class BrokenInstallation(Exception):
@@ -79,7 +80,7 @@ class Backend(ABC):
 
     @property
     def _takes_any_gpu(self) -> bool:
-        """False where it is known to use none, or to have been told which."""
+        """Whether a worker should pick a GPU for it: not if it uses none, or was told which."""
         return True
 
     def _load_with_cache(self, path: Path, cache: EngineCache) -> Any:

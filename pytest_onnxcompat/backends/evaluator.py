@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..core.result import BackendUnavailable
-from .base import Backend, Feed
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
+from .base import Array, Backend, Feed
 
 
 class EvaluatorBackend(Backend):
@@ -21,15 +18,16 @@ class EvaluatorBackend(Backend):
         import onnx.inliner
         from onnx.reference import ReferenceEvaluator
 
+        from ..graph.model import opset_of
         from .evaluator_operators import operators_for
 
         model = onnx.load(path)
         if model.functions:  # the evaluator would not hand our operators on to them
             model = onnx.inliner.inline_local_functions(model)
-        opsets = [opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")]
-        return ReferenceEvaluator(model, new_ops=operators_for(opsets[0]) if opsets else None)
+        opset = opset_of(model)
+        return ReferenceEvaluator(model, new_ops=operators_for(opset) if opset else None)
 
-    def run(self, engine: Any, feed: Feed) -> Sequence[NDArray[Any]]:
+    def run(self, engine: Any, feed: Feed) -> Sequence[Array]:
         try:
             return list(engine.run(None, dict(feed)))
         except NotImplementedError as error:  # its own limit, and no objection to the graph

@@ -1,6 +1,6 @@
-"""Operators in which ONNX's reference evaluator is a poor witness. It takes them by class name.
+"""Replacements for operators that ONNX's reference evaluator gets wrong. It goes by class name.
 
-Mostly it has one implementation, which gives old opsets the newest meaning and defaults.
+Most are for old opsets, to which the evaluator gives the newest opset's meaning and defaults.
 """
 
 from __future__ import annotations

@@ -10,16 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..core.environment import installed_version
 from ..core.result import Runtime
 from ..core.text import quoted, unknown_name
-from .base import Backend, BrokenInstallation, Feed, Refusal
+from .base import Array, Backend, BrokenInstallation, Feed, Refusal
 from .gpu import describe_gpu
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _TENSORRT = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
@@ -41,7 +38,7 @@ _FOREIGN_TYPE = re.compile(r"bfloat16|float[468]_?e|int[24]\b")
 _CPP_ORIGIN = re.compile(
     r"\S+\.(?:h|cc):\d+ [^()\n]*::[^()\n]*\((?:[^()]|\([^()]*\))*\)(?: const)? "
 )
-# It begins errors of loading, and holds a temporary path.
+# How an error of loading begins. It is dropped, because it holds a temporary path.
 _PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : Load model from .*? failed:")
 _TOO_NEW = {
     "opset": re.compile(r"Opset (\d+) is under development.* ai\.onnx is till opset (\d+)"),
@@ -111,7 +108,7 @@ class OrtBackend(Backend):
                 )
         return session
 
-    def run(self, engine: Any, feed: Feed) -> Sequence[NDArray[Any]]:
+    def run(self, engine: Any, feed: Feed) -> Sequence[Array]:
         # OrtValues rather than plain arrays, because `run` knows only NumPy's own types. But
         # no OrtValue can be made of text.
         has_text = any(array.dtype.kind in "OU" for array in feed.values())
@@ -139,7 +136,7 @@ class OrtBackend(Backend):
 
     @property
     def _providers(self) -> list[tuple[str, dict[str, Any]]]:
-        """Each with its options. CUDA's own default, TF32, is too coarse for our tolerance."""
+        """Names with options. CUDA's own default, TF32, is too coarse for our tolerance."""
         defaults = {_CUDA: {"use_tf32": str(int(self.tf32))}}
         pairs = [(entry, {}) if isinstance(entry, str) else entry for entry in self.providers]
         return [(name, {**defaults.get(name, {}), **options}) for name, options in pairs]
@@ -192,7 +189,7 @@ def _refusal(error: Exception) -> Refusal:
     return Refusal(message, operators, node=node and node[1], spoils_process="CUDA" in message)
 
 
-def _to_value(array: NDArray[Any]) -> Any:
+def _to_value(array: Array) -> Any:
     from onnxruntime import OrtValue
 
     if not _FOREIGN_TYPE.search(array.dtype.name):
@@ -205,13 +202,13 @@ def _to_value(array: NDArray[Any]) -> Any:
     return value
 
 
-def _to_array(value: Any, feed: Feed) -> NDArray[Any]:
+def _to_array(value: Any, feed: Feed) -> Array:
     import numpy as np
 
     if not value.is_tensor():
         raise Refusal(f"an output is a {value.data_type()}, and only tensors can be compared")
     if not _FOREIGN_TYPE.search(value.data_type()):
-        array: NDArray[Any] = value.numpy()
+        array: Array = value.numpy()
         # An output may lie in an input's memory, which it does not keep alive.
         return array.copy() if any(np.may_share_memory(array, x) for x in feed.values()) else array
     import onnx

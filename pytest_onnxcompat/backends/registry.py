@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import pickle
-import re
 from collections.abc import Mapping
 
-from ..core.text import describe_error
+from ..core.text import describe_error, is_plain_name
 from .base import Backend
 from .pool import builtin_backends
-
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
 class Registry:
@@ -23,7 +20,7 @@ class Registry:
         if not isinstance(offered, Mapping):
             raise TypeError(f"must return a dict of backends by name, not {offered!r}")
         for name, backend in offered.items():
-            if not isinstance(name, str) or not _NAME.fullmatch(name) or name == "all":
+            if not is_plain_name(name) or name == "all":
                 raise ValueError(f"{name!r} cannot name a backend: use letters, digits, - _ and .")
             if name in self.backends:
                 raise ValueError(

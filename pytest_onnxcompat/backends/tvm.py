@@ -11,29 +11,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..cache.disk import EngineCache, engine_key, graph_digest
 from ..core.environment import installed_version
 from ..core.result import Runtime
 from ..core.text import describe_error
-from .base import Backend, Feed, Refusal
+from .base import Array, Backend, Feed, Refusal
 from .gpu import describe_gpu
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _Shapes = tuple[tuple[int, ...], ...]
 
 
 @dataclass
 class _Model:
-    """A graph and what was made of it, for each set of fixed input shapes, or for any (None)."""
+    """A graph, and a virtual machine for each set of fixed input shapes, or for any (None)."""
 
     path: Path
     input_names: list[str]
     output_types: list[Any]
-    imported: dict[_Shapes | None, Any] = field(default_factory=dict)
+    imported: Any = None  # the Relax module for any shapes, between `load` and `compile`
     machines: dict[_Shapes | None, Any] = field(default_factory=dict)
     cache: EngineCache | None = None
     digest: str = ""  # of the graph, where there is a cache
@@ -61,7 +58,7 @@ class TvmBackend(Backend):
         tvm.relax.get_pipeline(self.pipeline)  # a wrong option is no fault of any model
         if not self._device().exist:
             raise RuntimeError(f"there is no device for the target {self.target!r}")
-        gpu = describe_gpu() if tvm.target.Target(self.target).kind.name == "cuda" else None
+        gpu = describe_gpu() if self._target().kind.name == "cuda" else None
         return Runtime("apache-tvm", installed_version("apache-tvm") or tvm.__version__, gpu=gpu)
 
     def load(self, path: Path) -> _Model:
@@ -72,7 +69,7 @@ class TvmBackend(Backend):
             self._machine(loaded, feed)
         return loaded
 
-    def run(self, engine: _Model, feed: Feed) -> Sequence[NDArray[Any]]:
+    def run(self, engine: _Model, feed: Feed) -> Sequence[Array]:
         import tvm
 
         device = self._device()
@@ -86,9 +83,9 @@ class TvmBackend(Backend):
         return self.target != "llvm"
 
     def _load_with_cache(self, path: Path, cache: EngineCache) -> _Model:
-        # No key knows of a subclass's code, of changes to a source build, or of another device.
+        # A key cannot cover a subclass's code, edits to a source build of TVM, or a GPU.
         is_known = type(self) is TvmBackend and installed_version("apache-tvm")
-        if not is_known or not self._is_for_cpu():
+        if not is_known or self._target().kind.name != "llvm":
             return self.load(path)
         model = _read(path)
         model.cache, model.digest = cache, graph_digest(path)
@@ -99,7 +96,7 @@ class TvmBackend(Backend):
 
     def _imported(self, model: _Model) -> _Model:
         if not self.static_shapes:
-            model.imported[None] = _import(model, None)
+            model.imported = _import(model, None)
         return model
 
     def _machine(self, model: _Model, feed: Feed) -> Any:
@@ -112,9 +109,9 @@ class TvmBackend(Backend):
     def _compiled_machine(self, model: _Model, shapes: _Shapes | None) -> Any:
         import tvm
 
-        module = model.imported.pop(shapes, None) or _import(model, shapes)
+        module, model.imported = model.imported or _import(model, shapes), None
         module = tvm.relax.transform.DecomposeOpsForInference()(module)
-        target, pipeline = tvm.target.Target(self.target), self.pipeline
+        target, pipeline = self._target(), self.pipeline
         if pipeline == "zero":  # it folds and fuses, and leaves the lowering to another
             with target:
                 module, pipeline = tvm.relax.get_pipeline("zero")(module), "default"
@@ -145,15 +142,15 @@ class TvmBackend(Backend):
         versions = map(installed_version, ("apache-tvm", "apache-tvm-ffi", "onnx"))
         return engine_key(model.digest, self, *versions, shapes)
 
-    def _is_for_cpu(self) -> bool:
+    def _target(self) -> Any:
         import tvm
 
-        return bool(tvm.target.Target(self.target).kind.name == "llvm")
+        return tvm.target.Target(self.target)
 
     def _device(self) -> Any:
         import tvm
 
-        return tvm.device(tvm.target.Target(self.target).get_target_device_type())
+        return tvm.device(self._target().get_target_device_type())
 
 
 def _read(path: Path) -> _Model:
@@ -169,7 +166,7 @@ def _read(path: Path) -> _Model:
 
 
 def _as_library(executable: Any) -> bytes | None:
-    """None without a C compiler, which TVM needs as a linker."""
+    """The bytes of a shared library, or None without a C compiler to link it."""
     from tvm.support import cc
 
     if not cc.get_cc():
@@ -199,19 +196,18 @@ def _import(model: _Model, shapes: _Shapes | None) -> Any:
         frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
         nodes = [f["node"] for f in frames if isinstance(f.get("node"), onnx.NodeProto)]
         if nodes:
-            message = f"cannot import {nodes[-1].op_type} '{nodes[-1].name}': "
-            raise Refusal(
-                message + describe_error(error), [nodes[-1].op_type], node=nodes[-1].name
-            ) from error
+            node = nodes[-1]
+            message = f"cannot import {node.op_type} '{node.name}': {describe_error(error)}"
+            raise Refusal(message, [node.op_type], node=node.name) from error
         raise
 
 
-def _to_array(output: Any, onnx_type: int) -> NDArray[Any]:
+def _to_array(output: Any, onnx_type: int) -> Array:
     import numpy as np
     import onnx
 
     if hasattr(output, "numpy"):
-        array: NDArray[Any] = output.numpy()
+        array: Array = output.numpy()
         return array
     # Sizes come back as a Shape or a plain number, which carry no dtype of their own.
     values = output if isinstance(output, int | float) else list(output)

@@ -8,21 +8,18 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import platform
 import shutil
-import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import Any, BinaryIO
 
 from ..core.environment import installed_version
-
-if TYPE_CHECKING:
-    import onnx
+from ..core.files import sha256
+from ..core.machine import hardware
 
 _SUFFIX = ".engine"
 _DIGEST_BYTES = 32
@@ -45,7 +42,7 @@ class EngineCache:
         if checksum != _checksum(key, engine):
             return None
         with contextlib.suppress(OSError):
-            os.utime(path)  # the least recently used go first
+            os.utime(path)  # marks it as used, so that `_trim` drops it last
         return engine
 
     def put(self, key: str, engine: bytes) -> None:
@@ -58,7 +55,7 @@ class EngineCache:
         path = self.folder / f"{key}{_SUFFIX}"
         try:
             with zipfile.ZipFile(path) as archive:
-                if archive.comment != _seal(key, archive.namelist()):
+                if archive.comment != _listing_checksum(key, archive.namelist()):
                     return False
                 archive.extractall(folder)  # which checks each file's CRC
         except Exception:  # damage shows in many ways
@@ -78,7 +75,7 @@ class EngineCache:
             with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
                 for path in files:
                     archive.write(path, path.relative_to(folder))
-                archive.comment = _seal(key, archive.namelist())
+                archive.comment = _listing_checksum(key, archive.namelist())
 
         self._store(key, sum(path.stat().st_size for path in files), write)
 
@@ -90,8 +87,8 @@ class EngineCache:
 
         if size > self.most_bytes:
             return
-        # Readers need no lock, since an entry appears whole or not at all. The name is not the
-        # process's id, which threads have in common, and runs in two containers may.
+        # Readers need no lock, since an entry appears whole or not at all. The name is random,
+        # because threads, and runs in two containers, can have the same process id.
         partial = self.folder / f"{key}.{os.urandom(8).hex()}{_SUFFIX}-partial"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -120,71 +117,43 @@ class EngineCache:
 
 
 def engine_key(graph: str, *parts: object) -> str:
-    """`parts` are the backend's options, the runtime's version, the shapes and any GPU."""
+    """`graph` is a digest. `parts` is all else that matters: options, versions, shapes, a GPU."""
     everything = (installed_version("pytest-onnxcompat"), hardware(), graph, *parts)
     return hashlib.sha256(ascii(everything).encode()).hexdigest()
 
 
 def graph_digest(path: Path, *, with_metadata: bool = False) -> str:
-    """Of the graph and its weights. Metadata has the paths and line numbers of an export."""
+    """A digest of the graph and its weights. Metadata has an export's paths and line numbers."""
     import onnx
 
-    from ..graph.model import external_files
+    from ..graph.model import external_files, nested
 
     model = onnx.load(path, load_external_data=False)
     digest = hashlib.sha256()
     for location in external_files(model):
-        digest.update(file_digest(path.parent / location).encode())
+        digest.update(sha256(path.parent / location).encode())
     if with_metadata:
-        digest.update(file_digest(path).encode())
+        digest.update(sha256(path).encode())
         return digest.hexdigest()
-    for field in ("doc_string", "metadata_props", "producer_name", "producer_version"):
-        model.ClearField(field)
-    _strip(model.graph)
-    for function in model.functions:
-        _strip(function)
+    model.producer_name = model.producer_version = ""
+    kinds = onnx.GraphProto, onnx.FunctionProto, onnx.NodeProto, onnx.ValueInfoProto
+    parts: list[Any] = [model, *nested(model, *kinds, onnx.TensorProto)]
+    for part in parts:
+        part.ClearField("doc_string")
+        part.ClearField("metadata_props")
     digest.update(model.SerializeToString(deterministic=True))
     return digest.hexdigest()
 
 
-@cache
-def show_once(complaint: str) -> None:
-    """Past the filters, since with `-W error` it would fail a healthy cell."""
+def show_warning(complaint: str) -> None:
+    """This bypasses the warning filters, since `-W error` would make it fail a healthy cell."""
     warnings.showwarning(RuntimeWarning(complaint), RuntimeWarning, "onnxcompat", 0)
 
 
-def file_digest(path: str | os.PathLike[str]) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+show_once = cache(show_warning)
 
 
-@cache
-def hardware() -> str:
-    """Compiled code may use any instruction that this processor has."""
-    lines = []
-    with contextlib.suppress(OSError):
-        first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-        wanted = ("model name", "flags", "Features", "CPU part")
-        lines = [line for line in first_core.splitlines() if line.startswith(wanted)]
-    return "\n".join(
-        [sys.platform, platform.machine(), *platform.libc_ver(), *(lines or [platform.processor()])]
-    )
-
-
-def _strip(graph: onnx.GraphProto | onnx.FunctionProto) -> None:
-    from ..graph.model import subgraphs
-
-    values = [v for side in ("input", "output", "initializer") for v in getattr(graph, side, ())]
-    values = [value for value in values if not isinstance(value, str)]
-    for part in [graph, *graph.node, *graph.value_info, *values]:
-        part.ClearField("doc_string")
-        part.ClearField("metadata_props")
-    for node in graph.node:
-        for subgraph in subgraphs(node):
-            _strip(subgraph)
-
-
-def _seal(key: str, names: Sequence[str]) -> bytes:
+def _listing_checksum(key: str, names: Sequence[str]) -> bytes:
     return _checksum(key, ascii(list(names)).encode()).hex().encode()
 
 

@@ -19,7 +19,7 @@ def location(package: str) -> Path:
 
 @cache
 def source_digest(package: str, *parts: str) -> str:
-    """Of these files and folders in it, or of all of it.
+    """A digest of these files and folders of a package, or of all of it.
 
     A version says nothing of an editable install, or of a file that someone changed to try a fix.
     """

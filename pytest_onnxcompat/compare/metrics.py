@@ -13,7 +13,7 @@ from ..core.attribution import call_users
 from ..core.recording import Array
 from ..core.result import Cause, Fault, Metric, Stage, mistake
 from ..core.text import describe_error
-from ..core.tolerance import NamedMetric, Tolerance
+from ..core.tolerance import NamedMetric, Tolerance, function_name
 from .blocks import Floats
 from .fills import FILL_BY_SIZE
 from .outputs import cosine_distance, is_float
@@ -120,7 +120,7 @@ class Tally:
 
     def _users_metric(self, tolerance: Tolerance, limit: float) -> tuple[Metric, Fault | None]:
         assert tolerance.metric is not None
-        name = tolerance.metric_name
+        name = function_name(tolerance.metric)
         try:
             value = call_users(tolerance.metric, *map(list, zip(*self.pairs, strict=True)))
         except Exception as error:

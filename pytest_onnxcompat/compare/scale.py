@@ -12,7 +12,7 @@ from ..core.recording import Array
 from .blocks import Block, Floats, Mask, blocks
 from .fills import FEW_VALUES, Fills
 
-Scale = Callable[[Block], Floats | float]  # gives the scale of each element in a block
+Scale = Callable[[Block], Floats]  # gives the scales of a block's elements, or one for them all
 
 # Slices along an axis form a group of their own where the next larger slice is this much larger.
 _GROUP_GAP = 8
@@ -52,13 +52,13 @@ def _grouped_rms(expected: Array, counted: Mask) -> Scale:
     width = expected.itemsize
     for_integers = f"u{width}" if width < 4 else f"f{min(width, 8)}"
     is_float = "float" in expected.dtype.name
-    sizes = np.empty(expected.shape, expected.dtype if is_float else for_integers)
+    sizes: Array = np.empty(expected.shape, expected.dtype if is_float else for_integers)
     for block in blocks(expected):
         sizes[block] = np.where(counted[block], np.abs(expected[block].astype(np.float64)), 0)
     overall = rms(sizes, counted)
     axes = [axis for axis, length in enumerate(sizes.shape) if length > 1 and overall]
     by_axis = [scale for axis in axes if (scale := _groups_along(axis, sizes, counted, overall))]
-    return lambda block: reduce(np.minimum, [scale(block) for scale in by_axis], overall)
+    return lambda block: reduce(np.minimum, [s(block) for s in by_axis], np.asarray(overall))
 
 
 def _groups_along(axis: int, sizes: Array, counted: Mask, overall: float) -> Scale | None:

@@ -22,7 +22,7 @@ def installed_version(distribution: str) -> str | None:
 
 
 def involved_version(distribution: str, recorded: Mapping[str, str]) -> str | None:
-    """In a replay, `recorded` has those of the machine that exported."""
+    """In a replay, the exporter's packages have their `recorded` versions, and not those here."""
     there, here = recorded.get(distribution), installed_version(distribution)
     return (there or here) if distribution in _EXPORTING else (here or there)
 

@@ -54,21 +54,17 @@ def exhaustion(error: BaseException) -> str | None:
         if link is None or id(link) in seen:
             continue
         seen.add(id(link))
-        if phrase := _own_exhaustion(link):
+        if isinstance(link, MemoryError):
+            return NO_MEMORY
+        # An OSError goes by its number, since its text may hold any file's name.
+        number = link.errno if isinstance(link, OSError) else None
+        if phrase := _BY_NUMBER.get(number) if number else exhaustion_in(str(link)):
             return phrase
         pending += [link.__context__, link.__cause__]
     return None
 
 
 def exhaustion_in(text: str) -> str | None:
-    """The same, from a native library's message or last words."""
+    """What the machine ran out of, going by a native library's message or the end of its log."""
     lowered = text.lower()
     return next((phrase for words, phrase in _BY_WORDS.items() if words in lowered), None)
-
-
-def _own_exhaustion(error: BaseException) -> str | None:
-    if isinstance(error, MemoryError):
-        return NO_MEMORY
-    if isinstance(error, OSError) and error.errno:  # its text may hold any file's name
-        return _BY_NUMBER.get(error.errno)
-    return exhaustion_in(str(error))

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 _CONFLICT = re.compile(r"^(<{7}|>{7})(\s|$)", re.MULTILINE)
-_LOCK_SECONDS = 30  # its holder needs a fraction of one
+_LOCK_SECONDS = 30  # to wait for a lock, which is normally held for less than one
 
 
 class BadFile(Exception):
-    """Names the file, and what is wrong with it."""
+    """Its message names the file, and says what is wrong with it."""
 
 
 def read_json(path: Path, kind: str, newest_format: int) -> dict[str, Any]:
@@ -63,28 +63,21 @@ def sha256(path: Path) -> str:
 def check_writable(path: Path) -> None:
     if path.is_dir():
         raise BadFile(f"cannot write {path}: it is a folder")
-    try:
-        _write_beside(path, "").unlink()
-    except OSError as error:
-        raise BadFile(f"cannot write {path}: {error.strerror}") from None
+    with _temporary_beside(path):
+        pass
     if path.exists() and not os.access(path, os.W_OK):
         raise BadFile(f"cannot write {path}: it is read-only")
 
 
 def write_atomically(path: Path, text: str) -> None:
-    try:
-        temporary = _write_beside(path, text)
-        try:
-            temporary.replace(path.resolve())
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise BadFile(f"cannot write {path}: {error.strerror}") from None
+    with _temporary_beside(path) as temporary:
+        temporary.write_text(text, "utf-8", errors="backslashreplace", newline="\n")
+        temporary.replace(path.resolve())
 
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keep other processes from reading a file in order to rewrite it."""
+    """Hold this from reading a file until it is rewritten, so that no other run's edit is lost."""
     from filelock import SoftFileLock, Timeout
 
     # Beside the file, since runs may share no other folder. A soft lock is deleted on release.
@@ -102,17 +95,21 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
-def _write_beside(path: Path, text: str) -> Path:
-    path = path.resolve()  # through a link, not over it
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Not the process's id, which runs in two containers may have in common.
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+@contextlib.contextmanager
+def _temporary_beside(path: Path) -> Iterator[Path]:
+    """An empty file in the folder of `path`. Any OSError becomes a BadFile that names `path`."""
     try:
-        temporary.write_text(text, "utf-8", errors="backslashreplace", newline="\n")
-    except BaseException:
-        temporary.unlink(missing_ok=True)
-        raise
-    return temporary
+        target = path.resolve()  # so that a link is written through, and not replaced
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Not named by the process's id, which runs in two containers may have in common.
+        temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+        try:
+            temporary.touch()
+            yield temporary
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise BadFile(f"cannot write {path}: {error.strerror}") from None
 
 
 def _finite(text: str) -> float:
@@ -125,7 +122,6 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
         keys = [key for key, _ in pairs]
-        raise ValueError(
-            f"the key {next(key for key in keys if keys.count(key) > 1)!r} appears twice"
-        )
+        repeated = next(key for key in keys if keys.count(key) > 1)
+        raise ValueError(f"the key {repeated!r} appears twice")
     return found

@@ -9,17 +9,18 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from .text import plural
 
 _SHARE = "_ONNXCOMPAT_SHARE"  # in the environment, so that backends' processes inherit it
-_PROCESSOR_FIELDS = ("model name", "CPU implementer", "CPU part")  # the last two are Arm's
+_PROCESSOR_NAME = ("model name", "CPU implementer", "CPU part")  # the last two are Arm's
 
 
 @contextlib.contextmanager
 def machine_share(index: int, count: int) -> Iterator[None]:
-    """Act as one of several that divide the cores and GPUs, as xdist's workers do."""
+    """Act as one of `count` processes that divide the cores and GPUs, as xdist's workers do."""
     before, os.environ[_SHARE] = os.environ.get(_SHARE, ""), f"{index}/{count}"
     try:
         yield
@@ -36,7 +37,7 @@ def own_share() -> tuple[int, int]:
 
 
 def threads_per_worker() -> int | None:
-    """Each of several workers would take all cores. None for one, or if the user has decided."""
+    """A worker's share of the cores. None if it is alone, or if the user has set a number."""
     _, workers = own_share()
     if workers < 2 or "OMP_NUM_THREADS" in os.environ:
         return None
@@ -51,17 +52,24 @@ def describe_machine() -> str:
     return ", ".join(facts + ([f"{workers} workers"] if workers > 1 else []))
 
 
+@cache
+def hardware() -> str:
+    """What must be alike for compiled code to be reused: it may use any of these instructions."""
+    processor = _processor((*_PROCESSOR_NAME, "flags", "Features"))
+    return " ".join([sys.platform, platform.machine(), *platform.libc_ver(), processor])
+
+
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _processor() -> str:
+def _processor(fields: tuple[str, ...] = _PROCESSOR_NAME) -> str:
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
         lines = []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith(_PROCESSOR_FIELDS)]
-    return " ".join(dict.fromkeys(names)) or platform.processor() or "unknown processor"
+    values = [line.partition(":")[2].strip() for line in lines if line.startswith(fields)]
+    return " ".join(dict.fromkeys(values)) or platform.processor() or "unknown processor"
 
 
 def worker_environment() -> dict[str, str]:
@@ -73,17 +81,17 @@ def worker_environment() -> dict[str, str]:
 
 
 def give_back_memory() -> None:
-    """glibc cannot fit an aligned tensor into the hole that an equal one left, and keeps both."""
+    """Return freed memory to the system. glibc does not reuse the holes of aligned tensors."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """For importing torch and for exporting, which make objects by the million.
+    """Pause the garbage collector for an import or an export, which make objects by the million.
 
-    Left on, the collector walks all of torch again and again, for a quarter of the time. And what
-    an export leaves behind is still young afterwards, so its hold on the weights ends at once.
+    It would spend a quarter of the time walking torch. An export's garbage also stays in the
+    youngest generation, so the next collection frees the weights that it refers to.
     """
     was_enabled = gc.isenabled()
     gc.disable()

@@ -15,7 +15,7 @@ _ENOUGH = ((10, 0.5), (3, 5.0))
 
 
 def sample(call: Callable[[], object]) -> list[float]:
-    """The seconds that each call took, after some that do not count."""
+    """The seconds that each call took, after calls that warm up and do not count."""
     warm_at = perf_counter() + _WARMING_SECONDS
     call()
     while perf_counter() < warm_at:

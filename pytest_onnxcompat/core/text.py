@@ -59,6 +59,11 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}{guess} Choose from {quoted(known)}"
 
 
+def is_plain_name(name: object) -> bool:
+    """Whether it can name a backend or a transform, and so appear in options and file names."""
+    return isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name))
+
+
 def name_matches(name: str | None, pattern: str) -> bool:
     """Whether a name is the pattern itself, brackets and all, or fits it as a glob."""
     return name is not None and (name == pattern or fnmatchcase(name, pattern))

@@ -19,7 +19,7 @@ class TimeIsUp(BaseException):
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Needs a signal, so there is none on Windows or outside the main thread."""
+    """Raise TimeIsUp. It takes a signal, so there is no limit on Windows or in other threads."""
     if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -31,7 +31,7 @@ def time_limit(seconds: float) -> Iterator[None]:
         return
     started, handler = time.monotonic(), signal.signal(signal.SIGALRM, _interrupt)
     try:
-        signal.setitimer(signal.ITIMER_REAL, seconds, seconds)  # again, should it be swallowed
+        signal.setitimer(signal.ITIMER_REAL, seconds, seconds)  # repeats, in case it is caught
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

@@ -63,10 +63,6 @@ class Tolerance:
     def has_metrics(self) -> bool:
         return self.is_pooled or self.min_cosine is not None
 
-    @property
-    def metric_name(self) -> str:
-        return function_name(self.metric)
-
     def applies_to(self, output: str) -> bool:
         return self.output is None or name_matches(output, self.output)
 
@@ -79,7 +75,7 @@ class NamedMetric:
     """Stands for a `metric=` function in a recording, which holds no code. It is never measured."""
 
     name: str
-    is_plain: bool  # unlike a lambda, a partial or a closure, of which a name says too little
+    is_plain: bool  # False for a lambda, a partial or a closure, which a name does not identify
 
     @staticmethod
     def of(function: Callable[..., Any]) -> NamedMetric:
@@ -96,5 +92,5 @@ def function_name(function: object) -> str:
 
 
 def tolerance_for(output: str, tolerances: Sequence[Tolerance]) -> Tolerance | None:
-    """The first that applies; they are ordered from the closest marker outwards."""
+    """The first tolerance that applies. They are ordered from the closest marker outwards."""
     return next((tolerance for tolerance in tolerances if tolerance.applies_to(output)), None)

@@ -1,7 +1,8 @@
-"""Lining eager torch's intermediate values up with a graph's, to see where they first part.
+"""Lining eager torch's intermediate values up with a graph's, to see where they first diverge.
 
-Values are paired by being equal, not by name, so this works for either exporter and for graphs
-that were rewritten afterwards.
+A step is one operation of eager torch. It is *reproduced* if the graph computes an equal value
+anywhere, and a value of the graph is *matched* if some step gives it. Names play no part, so this
+works for either exporter, and for graphs that were rewritten afterwards.
 """
 
 from __future__ import annotations
@@ -14,15 +15,15 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..compare.outputs import is_float
+from ..compare.outputs import is_float, is_text
 from ..core.recording import Arrays, Step, Trace
-from ..graph.cutting import Cutter
+from ..graph.cutting import Cutter, reachable
 from ..graph.nodes import Node
-from .twins import Index, Tensor, are_twins
+from .matching import Tensor, neighbour_search, values_match
 
 T = TypeVar("T")
 _Place = tuple[str | None, str | None]  # a module, and a line in it
-_SAME_OPERATION = 0.6  # the likeness of names from which a node is just that one step
+_SAME_OPERATION = 0.6  # how alike their names must be for a node to be one step and no more
 
 
 class Alignment:
@@ -41,103 +42,101 @@ class Alignment:
         self._cutter = cutter
         self._check_clock = check_clock
         self._results = [Tensor(step.value) for step in trace.steps]
-        self._values = {name: Tensor(v) for name, v in values.items() if v.dtype.kind not in "OSU"}
-        self._among_results = Index(_by_size(self._results).__getitem__, check_clock)
-        self._among_values = Index(_by_size(self._values.values()).__getitem__, check_clock)
-        self._among_weights = Index(self._weights_of_size, check_clock)
-        self._are_twins = cache(lambda theirs, torchs: are_twins(theirs, torchs, threshold))
-        self._has_twin = cache(self._find_twin)
-        self._is_matched = cache(self._find_match)
+        self._values = {name: Tensor(v) for name, v in values.items() if not is_text(v)}
+        self._near_results = neighbour_search(_by_size(self._results), check_clock)
+        self._near_values = neighbour_search(_by_size(self._values.values()), check_clock)
+        self._near_weights = neighbour_search(self._weights_of_size, check_clock)
+        self._match = cache(lambda theirs, torchs: values_match(theirs, torchs, threshold))
+        self._is_reproduced = cache(self._look_up_step)
+        self._is_matched = cache(self._look_up_value)
         self._counterparts: dict[object, int | None] = {}
 
-    def parting(self, outputs: Iterable[int]) -> tuple[Step, Node | None] | None:
+    def first_divergence(self, outputs: Iterable[int]) -> tuple[Step, Node | None] | None:
         """The first step behind these outputs that the graph does not reproduce, and its node.
 
         None unless the graph is seen to give that step the right inputs.
         """
         suspects = set(outputs)
-        while found := self._first_astray(suspects):
+        while found := self._first_missing(suspects):
             step, node = found
             examined = self._likely_node(step) if node is None else node
-            sources = self._sources(step)
-            if suspects := {i for i in sources if self._is_disproved(i, step, examined)}:
+            sources = self._nearest_before(step, self._is_reproduced)
+            if suspects := {i for i in sources if self._is_coincidence(i, step, examined)}:
                 continue
-            if not self._is_fed_rightly(step, examined):
+            if not self._has_right_inputs(step, examined):
                 return None
             return step, None if node is None else self._cutter.table[node]
         return None
 
     def step_behind(self, node: int) -> Step | None:
-        """The step that a node is part of: the first that equals its result, or a later one's."""
+        """The step that a node belongs to: the one that gives its result, or a later node's."""
         cutter, origin = self._cutter, self._cutter.table[node]
         reached = set(cutter.tensors_of([node]))
         for index in self._timed(range(node, len(cutter.table))):
             if index == node or reached.intersection(cutter.reads([index])):
                 names = cutter.tensors_of([index])
                 if matched := next(filter(self._is_matched, names), None):
-                    return self._owner(matched, origin)
+                    return self._step_giving(matched, origin)
                 reached.update(names)
         return None
 
-    def _owner(self, name: str, node: Node) -> Step | None:
-        owners = (
+    def _step_giving(self, name: str, node: Node) -> Step | None:
+        steps = (
             step
             for index, step in self._timed(enumerate(self._steps))
             if _may_be_from(node, step) and self._equals(name, index)
         )
-        first = next(owners, None)
-        # Any step may give zeros, so without a module to go by, they must be from one alone.
-        if first and node.module is None and not self._values[name].is_telling:
-            return None if any(other.module != first.module for other in owners) else first
+        first = next(steps, None)
+        # Many steps may give, say, zeros. If the node has no module, theirs must all be the same.
+        if first and node.module is None and not self._values[name].is_distinctive:
+            return None if any(other.module != first.module for other in steps) else first
         return first
 
-    def _first_astray(self, outputs: set[int]) -> tuple[Step, int | None] | None:
-        astray = set(outputs)
-        pending = [parent for index in astray for parent in self._steps[index].parents]
-        while pending:
-            index = pending.pop()
-            if index not in astray and not self._has_twin(index):
-                astray.add(index)
-                pending += self._steps[index].parents
-        # A step can also lack a twin because the export fused it away. Then what follows is right.
-        harmless = self._leading_to_twins(astray) - outputs
-        return self._first(astray - harmless, astray) or self._first(astray, astray)
+    def _first_missing(self, outputs: set[int]) -> tuple[Step, int | None] | None:
+        """Walk back from the outputs through the steps that are not reproduced."""
 
-    def _first(self, suspects: set[int], astray: set[int]) -> tuple[Step, int | None] | None:
+        def missing_parents(index: int) -> list[int]:
+            return [i for i in self._steps[index].parents if not self._is_reproduced(i)]
+
+        missing = set(reachable(outputs, missing_parents))
+        # A step is also missing if the export fused it away. Then what follows it is reproduced.
+        fused = self._before_reproduced(missing) - outputs
+        return self._first(missing - fused, missing) or self._first(missing, missing)
+
+    def _first(self, suspects: set[int], missing: set[int]) -> tuple[Step, int | None] | None:
         steps = [self._steps[index] for index in sorted(suspects)]
         for step in self._timed(steps):
             node = self._counterpart(step)
             # A later step stands for an earlier one only if the two were fused into its node. If
             # that node does no more than the later step, the earlier is simply not in the graph.
             if node is not None and (
-                astray.isdisjoint(step.parents) or not self._is_just(step, node)
+                missing.isdisjoint(step.parents) or not self._is_same_operation(step, node)
             ):
                 return step, node
-        origins = [step for step in steps if astray.isdisjoint(step.parents)]
+        origins = [step for step in steps if missing.isdisjoint(step.parents)]
         return (origins[0], None) if len({step.module for step in origins}) == 1 else None
 
-    def _leading_to_twins(self, astray: set[int]) -> set[int]:
-        """The steps that some step with a twin was computed from, other than by chance."""
+    def _before_reproduced(self, missing: set[int]) -> set[int]:
+        """The steps that lead to a reproduced step, of a kind that is not right by chance."""
         found: set[int] = set()
-        for index in self._timed(reversed(range(min(astray, default=0), len(self._steps)))):
-            if index in found or (
-                index not in astray and self._results[index].is_telling and self._has_twin(index)
-            ):
+        for index in self._timed(reversed(range(min(missing, default=0), len(self._steps)))):
+            may_prove = index not in missing and self._results[index].is_distinctive
+            if index in found or (may_prove and self._is_reproduced(index)):
                 found.update(self._steps[index].parents)
         return found
 
     def _counterpart(self, step: Step) -> int | None:
         """The node that was exported for a step."""
-        key = (step.module, step.callers, step.function, step.value.shape)  # alike all round a loop
+        key = (step.module, step.callers, step.function, step.value.shape)  # same in each iteration
         if key not in self._counterparts:
-            nodes = [node for node in self._candidates(step) if not self._inherits(node)]
+            nodes = [node for node in self._candidates(step) if not self._inherits_error(node)]
             self._counterparts[key] = self._most_like(step, nodes)
         return self._counterparts[key]
 
     def _likely_node(self, step: Step) -> int | None:
-        """Where there is no counterpart: one whose inputs are in doubt, or that has no module."""
+        """For a step with no counterpart: a node that inherits an error, or that has no module."""
         unplaced = self._unmatched.get(((None, None), step.value.shape), [])
-        alike = [node for node in self._timed(unplaced) if self._is_just(step, node)]
+        alike = [node for node in self._timed(unplaced) if self._is_same_operation(step, node)]
         return self._most_like(step, self._candidates(step) or alike)
 
     def _candidates(self, step: Step) -> list[int]:
@@ -148,34 +147,26 @@ class Alignment:
         table = self._cutter.table
         return max(self._timed(nodes), key=lambda n: _likeness(step, table[n]), default=None)
 
-    def _is_just(self, step: Step, node: int, *, by_name: bool = True) -> bool:
+    def _is_same_operation(self, step: Step, node: int, *, by_name: bool = True) -> bool:
         return _likeness(step, self._cutter.table[node], by_name=by_name) >= _SAME_OPERATION
 
-    def _sources(self, step: Step) -> set[int]:
-        """The nearest steps before this one that have twins."""
-        return self._nearest_before(step, self._has_twin)
-
     def _nearest_before(self, step: Step, fits: Callable[[int], bool]) -> set[int]:
-        pending, seen = list(step.parents), set()
-        while pending:
-            self._check_clock()
-            if (index := pending.pop()) not in seen:
-                seen.add(index)
-                pending += () if fits(index) else self._steps[index].parents
-        return set(filter(fits, seen))
+        """On each path back from a step, the first step that fits."""
+        earlier = reachable(step.parents, lambda i: () if fits(i) else self._steps[i].parents)
+        return set(filter(fits, self._timed(earlier)))
 
-    def _is_disproved(self, source: int, step: Step, node: int | None) -> bool:
-        """Whether a source has a twin by chance: in its stead, the step's node gets other values.
+    def _is_coincidence(self, source: int, step: Step, node: int | None) -> bool:
+        """Whether a step's source is reproduced only by chance, and its node gets another value.
 
         A constant is soon found somewhere in a graph, and so is the branch that a Where leaves out.
         """
         if node is None or self._is_convincing(source):
             return False
         cutter, before = self._cutter, self._steps[source]
-        # Inside one place, only a node that is the whole step shows where that step begins.
-        # Its name does not tell, since dynamo gives the step's to the last of several nodes.
-        is_whole = self._is_just(step, node, by_name=False)
-        names = cutter.reads([node]) if is_whole else self._inbound(node)
+        # A node's inputs are the step's only if it is the whole step. The node's name does not
+        # show that, since dynamo gives the step's name to the last of several nodes.
+        is_whole = self._is_same_operation(step, node, by_name=False)
+        names = cutter.reads([node]) if is_whole else self._outer_inputs(node)
         return not any(self._equals(name, source) for name in names) and any(
             name in cutter.producers
             and name in self._values
@@ -185,16 +176,16 @@ class Alignment:
             for name in names
         )
 
-    def _is_fed_rightly(self, step: Step, node: int | None) -> bool:
+    def _has_right_inputs(self, step: Step, node: int | None) -> bool:
         """Whether all that the step's module gets from other modules is what torch had."""
         if node is not None and self._cutter.table[node].module is not None:
-            return all(module == step.module for module, _ in self._strange_places[node])
-        if node is not None and all(map(self._is_known, self._cutter.reads([node]))):
+            return all(module == step.module for module, _ in self._unmatched_upstream[node])
+        if node is not None and all(map(self._is_trusted, self._cutter.reads([node]))):
             return True
 
         def is_settled(index: int) -> bool:
             is_outside = self._steps[index].module != step.module
-            return self._has_twin(index) and (is_outside or self._is_convincing(index))
+            return self._is_reproduced(index) and (is_outside or self._is_convincing(index))
 
         def is_right(index: int) -> bool:
             before = self._steps[index]
@@ -204,41 +195,38 @@ class Alignment:
         return all(map(is_right, self._nearest_before(step, is_settled)))
 
     def _is_convincing(self, index: int) -> bool:
-        """Whether a twin of this step shows that the graph computes it."""
+        """Whether an equal value would prove that the graph has this step. Not so for a no-op."""
         result, step = self._results[index], self._steps[index]
-        return result.is_telling and not any(
+        return result.is_distinctive and not any(
             np.array_equal(step.value, self._steps[parent].value) for parent in step.parents
         )
 
-    def _inbound(self, node: int) -> list[str]:
-        """What a node reads, seen through the values of its own place that torch never had."""
+    def _outer_inputs(self, node: int) -> list[str]:
+        """What a node reads, looking through the unmatched values from its own line."""
         cutter, place = self._cutter, _place(self._cutter.table[node])
-        pending, seen, inbound = cutter.reads([node]), set(), []
-        while pending:
-            self._check_clock()
-            if (name := pending.pop()) in seen:
-                continue
-            seen.add(name)
-            before = None if self._is_known(name) else cutter.table[cutter.producers[name]]
-            if before and (before.module is None or _place(before) == place):
-                pending += cutter.reads([cutter.producers[name]])
-            else:
-                inbound.append(name)
-        return inbound
 
-    def _inherits(self, node: int) -> bool:
-        """Whether it is fed, from another module or line, with something that torch never had."""
-        return bool(self._strange_places[node] - {_place(self._cutter.table[node])})
+        def is_inner(name: str) -> bool:
+            before = None if self._is_trusted(name) else cutter.table[cutter.producers[name]]
+            return before is not None and (before.module is None or _place(before) == place)
+
+        def behind(name: str) -> list[str]:
+            return cutter.reads([cutter.producers[name]]) if is_inner(name) else []
+
+        return [n for n in self._timed(reachable(cutter.reads([node]), behind)) if not is_inner(n)]
+
+    def _inherits_error(self, node: int) -> bool:
+        """Whether an unmatched value from another module or line flows into the node."""
+        return bool(self._unmatched_upstream[node] - {_place(self._cutter.table[node])})
 
     @cached_property
-    def _strange_places(self) -> list[set[_Place]]:
-        """For each node, some of the places that feed it with what torch never had."""
+    def _unmatched_upstream(self) -> list[set[_Place]]:
+        """For each node, up to two of the places from which unmatched values flow into it."""
         cutter = self._cutter
         found: list[set[_Place]] = []
         for node in self._timed(range(len(cutter.table))):
             places: set[_Place] = set()
             for name in cutter.reads([node]):
-                if not self._is_known(name):
+                if not self._is_trusted(name):
                     before = cutter.producers[name]
                     places |= found[before]
                     if cutter.table[before].module is not None:
@@ -249,7 +237,7 @@ class Alignment:
 
     @cached_property
     def _unmatched(self) -> dict[tuple[_Place, tuple[int, ...]], list[int]]:
-        """The nodes with a result that torch never had, by place and by that result's shape."""
+        """The nodes with an unmatched result, by their place and that result's shape."""
         nodes = defaultdict(list)
         for index, node in self._timed(enumerate(self._cutter.table)):
             for info in node.outputs if node.op_type != "Constant" else ():
@@ -257,30 +245,25 @@ class Alignment:
                     nodes[_place(node), self._values[info.name].array.shape].append(index)
         return nodes
 
-    def _is_known(self, name: str) -> bool:
+    def _is_trusted(self, name: str) -> bool:
+        """Whether a value is an input, a constant, a size or matched."""
         cutter = self._cutter
         return name not in cutter.producers or not cutter.is_data(name) or self._is_matched(name)
 
     def _equals(self, name: str, step: int) -> bool:
-        return name in self._values and self._are_twins(self._values[name], self._results[step])
+        return name in self._values and self._match(self._values[name], self._results[step])
 
-    def _find_twin(self, step: int) -> bool:
-        """Among the graph's values, or its weights: an export folds what is constant into those."""
-        result = self._results[step]
-        return any(
-            self._are_twins(value, result)
-            for index in (self._among_values, self._among_weights)
-            for value in index.nearest(result)
-        )
+    def _look_up_step(self, step: int) -> bool:
+        """The weights are searched too, since an export folds constant steps into them."""
+        result, searches = self._results[step], (self._near_values, self._near_weights)
+        return any(self._match(value, result) for near in searches for value in near(result))
 
-    def _find_match(self, name: str) -> bool:
+    def _look_up_value(self, name: str) -> bool:
         value = self._values.get(name)
-        return value is not None and any(
-            self._are_twins(value, result) for result in self._among_results.nearest(value)
-        )
+        return value is not None and any(self._match(value, r) for r in self._near_results(value))
 
     def _weights_of_size(self, size: int) -> Iterator[Tensor]:
-        return (Tensor(w) for w in self._cutter.weights_of_size(size) if w.dtype.kind not in "OSU")
+        return (Tensor(w) for w in self._cutter.weights_of_size(size) if not is_text(w))
 
     def _timed(self, items: Iterable[T]) -> Iterator[T]:
         for item in items:
@@ -289,7 +272,7 @@ class Alignment:
 
 
 def first_non_finite(cutter: Cutter, nodes: Sequence[int], values: Arrays) -> int | None:
-    """Where the NaN or infinity in the last of these nodes' results comes from."""
+    """The node at which the NaN or infinity in the last of these nodes' results begins."""
 
     def is_bad(name: str) -> bool:
         return name in values and is_float(values[name]) and not np.isfinite(values[name]).all()
@@ -301,11 +284,11 @@ def first_non_finite(cutter: Cutter, nodes: Sequence[int], values: Arrays) -> in
     return origin
 
 
-def _by_size(tensors: Iterable[Tensor]) -> dict[int, list[Tensor]]:
+def _by_size(tensors: Iterable[Tensor]) -> Callable[[int], list[Tensor]]:
     groups = defaultdict(list)
     for tensor in tensors:
         groups[tensor.array.size].append(tensor)
-    return groups
+    return groups.__getitem__
 
 
 def _place(node: Node) -> _Place:

@@ -45,6 +45,7 @@ class Folder:
         self._manifest.write_text("")
 
     def claim(self, name: str) -> Path:
+        """The path for a new file, which is listed as ours."""
         file = self.path / name
         if file.exists() or not file.resolve().is_relative_to(self.path.resolve()):
             raise FileExistsError(f"{file} is not ours to write")
@@ -65,27 +66,27 @@ class Folder:
                 plain = array.view("V2") if array.dtype.name == "bfloat16" else array
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
                     np.save(file, plain, allow_pickle=False)
-        self._share(name)
+        self._deduplicate(name)
 
     def copy_graph(self, path: Path) -> None:
         # Never links to the originals, which may be the user's own.
         shutil.copyfile(path, self.claim("model.onnx"))
-        self._share("model.onnx")
+        self._deduplicate("model.onnx")
         for location in external_files(read_model(path)):
             shutil.copyfile(path.parent / location, self.claim(location))
-            self._share(location)
+            self._deduplicate(location)
 
-    def _share(self, name: str) -> None:
+    def _deduplicate(self, name: str) -> None:
         """Make a large file a hard link to an equal one that another cell left, if there is one."""
         file, link = self.path / name, self.path / f".{uuid.uuid4().hex}.link"
         if (size := file.stat().st_size) < _LARGE:
             return
         for manifest in self.path.parent.glob(f"*/{_MANIFEST}"):
-            twin = manifest.parent / name
+            other = manifest.parent / name
             with contextlib.suppress(OSError):  # no such file, or no links on this file system
-                if twin == file or twin.is_symlink() or twin.stat().st_size != size:
+                if other == file or other.is_symlink() or other.stat().st_size != size:
                     continue
-                link.hardlink_to(twin)  # before comparing, since another run may replace the twin
+                link.hardlink_to(other)  # before comparing, since another run may replace it
                 try:
                     if filecmp.cmp(link, file, shallow=False):
                         link.replace(file)

@@ -291,7 +291,7 @@ class Investigation:
             wrong = [
                 s for n, s in alignment.outputs.items() if names.get(n) in failed.wrong_outputs
             ]
-            if found := alignment.parting(wrong):
+            if found := alignment.first_divergence(wrong):
                 step, node = found
                 if node:
                     self._name(node, values=values)

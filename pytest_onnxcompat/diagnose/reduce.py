@@ -28,18 +28,17 @@ class Reducer:
     cutter: Cutter
     worker: Worker
     fault: Fault
-    truth: Arrays
+    truth: Arrays  # the graph's intermediate values, from a runtime that gets them right
     other_truths: Sequence[Arrays]  # on the other probes, where the build depends on them
     threshold: float  # the deviation from which a result counts as wrong
-    patience: float
+    patience: float  # the time limit for each stage of a piece
     nodes: Sequence[int] = ()  # the fewest that are known to fail
     piece: Piece | None = None
 
     def search(self, nodes: Sequence[int]) -> None:
-        """Leaves the best piece in the fields as it goes, for when the time runs out."""
+        """Shrink `self.nodes` and `self.piece`, which hold the best so far if time runs out."""
         self.nodes = nodes
-        named = [i for i in nodes if self.cutter.table[i].op_type in operators_of(self.fault)]
-        named.sort(key=lambda i: self.cutter.table[i].name != self.fault.node)
+        named = sorted(self._named(), key=lambda i: self.cutter.table[i].name != self.fault.node)
         if not any(self._fails([index]) for index in named[:_NAMED_TRIES]):
             while len(self.nodes) > 1 and any(map(self._fails, self._smaller(self.nodes))):
                 pass
@@ -55,7 +54,7 @@ class Reducer:
             self._fails(self.nodes)
 
     def needs_symbolic_sizes(self) -> bool:
-        """Whether the piece is seen to work with fixed ones. To fail in another way is not that."""
+        """Whether the piece passes once its sizes are fixed. Another failure does not count."""
         return self._has_symbolic_sizes() and all(
             map(self._works_with_fixed_shapes, [self.truth, *self.other_truths])
         )
@@ -67,17 +66,14 @@ class Reducer:
             return nodes[0], None
         together = " + ".join(table[index].op_type for index in nodes)
         if self.fault.cause is not Cause.MISMATCH:
-            named = [index for index in nodes if table[index].op_type in operators_of(self.fault)]
-            return (named or nodes)[-1], f"it takes these nodes together: {together}"
-        inner = self.runner.values(
-            [self.worker], self.cutter, nodes, self._given(nodes), self.patience
-        )
-        made = {name: inner[name] for name in self.cutter.tensors_of(nodes) if name in inner}
+            return (self._named() or nodes)[-1], f"it takes these nodes together: {together}"
+        names = self.cutter.tensors_of(nodes)
+        given = {name: value for name, value in self.truth.items() if name not in names}
+        inner = self.runner.values([self.worker], self.cutter, nodes, given, self.patience)
+        made = {name: inner[name] for name in names if name in inner}
         if largest_deviation(made, self.truth) <= self.threshold:
             return nodes[0], f"the fault is in a fusion of {together}: exposing its values hides it"
-        first = next(
-            (name for name, value in made.items() if _strays(value, self.truth.get(name))), None
-        )
+        first = next((n for n in made if _differs_relatively(made[n], self.truth.get(n))), None)
         if first is None:
             return nodes[0], f"rounding errors grow through {together}"
         return self.cutter.producers[first], f"the error begins there, and grows through {together}"
@@ -99,6 +95,10 @@ class Reducer:
         others = [truth for truth in self.other_truths if piece.feed.keys() <= truth.keys()]
         feeds = [{name: truth[name] for name in piece.feed} for truth in others]
         return [piece.feed, *(() if piece.has_fixed_shapes else feeds)]
+
+    def _named(self) -> list[int]:
+        """The remaining nodes whose operator the runtime's error names."""
+        return [i for i in self.nodes if self.cutter.table[i].op_type in operators_of(self.fault)]
 
     def _smaller(self, nodes: Sequence[int]) -> Iterator[Sequence[int]]:
         """Halves first. Then ever smaller cuts at the ends, for a fault that spans the middle."""
@@ -130,10 +130,6 @@ class Reducer:
             attempt = self.runner.attempt(self.worker, path, [piece.feed], patience=self.patience)
         actual = dict(zip(piece.outputs, attempt.outputs or (), strict=False))
         return attempt.has_succeeded and largest_deviation(actual, truth) <= self.threshold
-
-    def _given(self, nodes: Sequence[int]) -> Arrays:
-        made = set(self.cutter.tensors_of(nodes))
-        return {name: value for name, value in self.truth.items() if name not in made}
 
     def _fails(self, nodes: Sequence[int], *, fixed_shapes: bool = False) -> bool:
         self.runner.step(f"narrowed down to {len(self.nodes)} of {len(self.cutter.table)} nodes")
@@ -168,10 +164,10 @@ def is_same_fault(found: Fault, original: Fault) -> bool:
     if not set(operators_of(found)) <= set(operators_of(original)):
         return False
     lines = 1 if found.cause.is_fatal else 2
-    return set(_gist(found)[:lines]) <= set(_gist(original))
+    return set(_stable_words(found)[:lines]) <= set(_stable_words(original))
 
 
-def _gist(fault: Fault) -> list[str]:
+def _stable_words(fault: Fault) -> list[str]:
     """The words of each line, without the names, numbers and types that change with the cut."""
     text = re.sub(r"'[^']*'|\([^()]*\)|\[[^\[\]]*\]|\S*[\d/_]\S*", " ", fault.message)
     operators = set(operators_of(fault))
@@ -182,8 +178,8 @@ def _gist(fault: Fault) -> list[str]:
     return [" ".join(words[:14]) for words in lines]
 
 
-def _strays(actual: Array, true: Array | None) -> bool:
-    """By relative error alone, which sees the small values that a later node magnifies."""
+def _differs_relatively(actual: Array, true: Array | None) -> bool:
+    """Unlike a verdict, this also sees an error in a tiny value, which a later node may magnify."""
     if true is None or actual.shape != true.shape:
         return true is not None
     rtol = default_factor(true) if is_float(true) else 0

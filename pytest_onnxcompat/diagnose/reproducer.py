@@ -76,9 +76,7 @@ def script(
 def reproduces(path: Path, cell: Cell, timeout: float) -> bool:
     command = [sys.executable, str(path), str(cell.stage), str(cell.cause)]
     try:
-        done = subprocess.run(
-            command, capture_output=True, stdin=subprocess.DEVNULL, timeout=timeout, check=False
-        )
+        done = subprocess.run(command, capture_output=True, input=b"", timeout=timeout)
     except subprocess.TimeoutExpired:
         return False
     return done.returncode == _SAME_FAULT

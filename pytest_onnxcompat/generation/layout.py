@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..core.recording import Graph
 from ..core.result import TensorInfo
-from ..graph.spelling import cache_slot
+from ..graph.binding import cache_slot
 from .decoder import ECHOED_STATES
 
 

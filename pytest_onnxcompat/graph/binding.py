@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -9,11 +10,12 @@ from ..core.recording import Case, Graph, Recording
 from ..core.result import Fault, StageError, TensorInfo
 from ..core.text import plural, some_of
 from .model import invalid
-from .spelling import cache_slot
+
+_CACHE_NAME = re.compile(r"(?:past|present|cache)\D*(\d+)\D*?(key|value)s?$")
 
 
 def bind_export(graph: Graph, cases: tuple[Case, ...], requested: Sequence[str]) -> Recording:
-    """For a graph that we exported, asking for these input names. It may have dropped some."""
+    """For a graph that we exported with the `requested` input names. Some may be dropped."""
     inputs, outputs = list(cases[0].inputs), list(cases[0].outputs)
     kept = {ours: name for ours, name in zip(inputs, requested, strict=True) if graph.input(name)}
     if len(kept) != len(graph.inputs):
@@ -47,7 +49,7 @@ def bind_foreign(
 
 
 def bind_transformed(source: Recording, graph: Graph) -> Recording:
-    """The same cases for what a transform made of the graph, which must keep its outputs."""
+    """Carry a recording over to the graph that a transform made, which must keep its outputs."""
     inputs = _match("inputs", list(source.inputs.values()), graph.inputs, ())
     outputs = _match("outputs", [info.name for info in source.graph.outputs], graph.outputs, ())
     if len(inputs) < len(graph.inputs):
@@ -61,6 +63,12 @@ def bind_transformed(source: Recording, graph: Graph) -> Recording:
         outputs={ours: outputs[name] for ours, name in source.outputs.items()},
         casts=True,
     )
+
+
+def cache_slot(name: str) -> tuple[int, bool, str] | None:
+    """Read a name such as "present.3.encoder.key": (layer, is cross-attention, "key")."""
+    found = _CACHE_NAME.search(name)
+    return (int(found[1]), "cross" in name or "encoder" in name, found[2]) if found else None
 
 
 def _match(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import onnx
 from onnx import helper, numpy_helper
@@ -13,7 +14,9 @@ from onnx import helper, numpy_helper
 from ..core.recording import Array, Arrays, Graph
 from .model import node_inputs, read_model
 from .nodes import node_table, value_types
+from .writing import save_model
 
+T = TypeVar("T")
 _INLINE_BYTES = 1 << 30  # protobuf's own limit is 2 GB
 _NOT_TENSORS = (
     "SequenceConstruct",
@@ -35,13 +38,8 @@ class Piece:
     has_fixed_shapes: bool
 
     def save(self, path: Path) -> Path:
-        if sum(len(weight.raw_data) for weight in self.model.graph.initializer) < _INLINE_BYTES:
-            onnx.save(self.model, path)
-        else:
-            data = path.with_name(f"{path.name}.data")
-            data.unlink(missing_ok=True)  # onnx would append to it
-            onnx.save(self.model, path, save_as_external_data=True, location=data.name)
-            onnx.load_external_data_for_model(self.model, str(path.parent))
+        save_model(self.model, path, _INLINE_BYTES)
+        onnx.load_external_data_for_model(self.model, str(path.parent))  # it may be saved again
         return path
 
 
@@ -68,15 +66,11 @@ class Cutter:
 
     def ancestors(self, names: Iterable[str], stop_at: Collection[str] = ()) -> list[int]:
         """The nodes that these values need, in the graph's order."""
-        found: set[int] = set()
-        pending = list(names)
-        while pending:
-            name = pending.pop()
-            index = self.producers.get(name)
-            if index is not None and index not in found and name not in stop_at:
-                found.add(index)
-                pending += self._reads[index]
-        return sorted(found)
+
+        def producers(values: Iterable[str]) -> list[int]:
+            return [self.producers[v] for v in values if v in self.producers and v not in stop_at]
+
+        return sorted(reachable(producers(names), lambda node: producers(self._reads[node])))
 
     def weights_of_size(self, size: int) -> Iterator[Array]:
         weights = self._weights.values()
@@ -90,12 +84,8 @@ class Cutter:
 
     def tensors_of(self, nodes: Iterable[int]) -> list[str]:
         """What these nodes produce, without sequences and the like."""
-        names = (
-            n
-            for i in nodes
-            if self._nodes[i].op_type not in _NOT_TENSORS
-            for n in self._nodes[i].output
-        )
+        making = (self._nodes[i] for i in nodes if self._nodes[i].op_type not in _NOT_TENSORS)
+        names = (name for node in making for name in node.output)
         return [n for n in names if n and (n not in self.types or self.types[n].dtype)]
 
     def cut(
@@ -106,7 +96,7 @@ class Cutter:
         outputs: Sequence[str] | None = None,
         fixed_shapes: bool = False,
     ) -> Piece:
-        """These nodes, fed from `values`, with whatever they need that is not in there.
+        """A piece with these nodes, fed from `values`. Nodes are added for what `values` lacks.
 
         Only values that no node of the piece reads become outputs, so that fusions still happen.
         """
@@ -134,24 +124,32 @@ class Cutter:
         graph.node.extend(self._nodes[index] for index in members)
         graph.initializer.extend(weights)
         graph.input.extend(self._input(name, array, fixed_shapes) for name, array in feed.items())
-        graph.output.extend(self._output(name, values.get(name)) for name in outputs)
+        graph.output.extend(value_info(name, values.get(name)) for name in outputs)
         return Piece(tuple(members), model, feed, tuple(outputs), fixed_shapes)
 
     def _input(self, name: str, array: Array, fixed_shapes: bool) -> onnx.ValueInfoProto:
         declared = self.types[name].shape if name in self.types else None
-        is_usable = declared is not None and len(declared) == array.ndim and not fixed_shapes
-        shape = [
-            actual if isinstance(size, int) else size
-            for size, actual in zip(
-                declared if declared and is_usable else array.shape, array.shape, strict=True
-            )
-        ]
-        return helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(array.dtype), shape
-        )
+        if fixed_shapes or declared is None or len(declared) != array.ndim:
+            return value_info(name, array, array.shape)
+        sizes = zip(declared, array.shape, strict=True)
+        return value_info(name, array, [n if isinstance(size, int) else size for size, n in sizes])
 
-    def _output(self, name: str, array: Array | None) -> onnx.ValueInfoProto:
-        if array is None:
-            return onnx.ValueInfoProto(name=name)  # the runtime works out the type
-        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-        return helper.make_tensor_value_info(name, kind, [None] * array.ndim)
+
+def value_info(
+    name: str, like: Array | None, shape: Sequence[int | str | None] | None = None
+) -> onnx.ValueInfoProto:
+    """Declare a value with an array's type and rank. The runtime works out what is not given."""
+    if like is None:
+        return onnx.ValueInfoProto(name=name)
+    kind = helper.np_dtype_to_tensor_dtype(like.dtype)
+    return helper.make_tensor_value_info(name, kind, shape or [None] * like.ndim)
+
+
+def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """The starts, their neighbours, the neighbours of those and so on, each of them once."""
+    pending, seen = list(starts), set()
+    while pending:
+        if (item := pending.pop()) not in seen:
+            seen.add(item)
+            yield item
+            pending += neighbours(item)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 _LFS_POINTER = b"version https://git-lfs"
 _ZIP = b"PK\x03\x04"
 _TORCH_PICKLE = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")  # the first thing that torch pickled
-# By a member that gives each away. The later ones' members are in the earlier too.
+# By a file that it holds. The first match counts: a TorchScript archive has a data.pkl too.
 _TORCH_ARCHIVES = {
     "archive_format": "a torch.export archive",
     "serialized_exported_program.json": "a torch.export archive",
@@ -48,14 +48,16 @@ def graph_of(model: onnx.ModelProto, path: Path) -> Graph:
         path,
         inputs,
         tuple(map(tensor_info, model.graph.output)),
-        next(
-            (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None
-        ),
+        opset_of(model),
         model.ir_version,
         frozenset(_values_read(model.graph) & {info.name for info in inputs}),
         precisions_of(model.graph),
         has_float16(model.graph),
     )
+
+
+def opset_of(model: onnx.ModelProto) -> int | None:
+    return next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), None)
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -141,15 +143,15 @@ def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     return nested(model, onnx.TensorProto)
 
 
-def nested(message: Any, kind: type[T]) -> Iterator[T]:
-    """Wherever they are: also in branches, functions, attributes and sparse tensors."""
+def nested(message: Any, *kinds: type[T]) -> Iterator[T]:
+    """The messages of these kinds at any depth: in branches, functions and attributes too."""
     for field, value in message.ListFields():
         if field.message_type:
             for part in [value] if hasattr(value, "ListFields") else value:
-                if isinstance(part, kind):
+                if isinstance(part, kinds):
                     yield part
                 if not isinstance(part, _LEAVES):
-                    yield from nested(part, kind)
+                    yield from nested(part, *kinds)
 
 
 def _check_external_data(model: onnx.ModelProto, path: Path) -> None:
@@ -171,7 +173,7 @@ def _check_external_data(model: onnx.ModelProto, path: Path) -> None:
 
 
 def _kind_of_checkpoint(path: Path) -> str | None:
-    """From its first bytes and its members' names. To unpickle it would be to run it."""
+    """Goes by the first bytes and by an archive's file names, since unpickling would run code."""
     with path.open("rb") as file:
         start = file.read(32)
     if start.startswith(pickle.PROTO) and _TORCH_PICKLE in start:
@@ -184,9 +186,8 @@ def _kind_of_checkpoint(path: Path) -> str | None:
         with zipfile.ZipFile(path) as archive:
             members = {name.rpartition("/")[2] for name in archive.namelist()}
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
-        members = set()
-    kinds = (kind for member, kind in _TORCH_ARCHIVES.items() if member in members)
-    return next(kinds, None)
+        return None
+    return next((kind for member, kind in _TORCH_ARCHIVES.items() if member in members), None)
 
 
 def _refuse_lfs_pointer(path: Path) -> None:
@@ -198,5 +199,4 @@ def _refuse_lfs_pointer(path: Path) -> None:
 
 
 def _damaged(problem: str, remedy: str) -> StageError:
-    message = f"{problem}: {remedy}"
-    return StageError(Fault(Stage.VALIDATE, Cause.ERROR, message, is_about_model=False))
+    return StageError(invalid(f"{problem}: {remedy}", is_about_model=False))

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from numpy.typing import NDArray
 
-from ..core.recording import Graph
+from ..core.recording import Arrays, Graph
 from ..core.result import TensorInfo
 from .model import dtype_name, read_model, tensor_info
 
@@ -45,8 +44,8 @@ class Node:
     def has_unknown_shapes(self) -> bool:
         return any(map(_is_incomplete, self.outputs))
 
-    def with_shapes_from(self, values: Mapping[str, NDArray[Any]]) -> Node:
-        """With what inference left unknown taken from the values of one run."""
+    def with_shapes_from(self, values: Arrays) -> Node:
+        """Fill in the types and sizes that inference left unknown, from the values of one run."""
 
         def completed(info: TensorInfo) -> TensorInfo:
             value = values.get(info.name)
@@ -113,7 +112,7 @@ def frames_in(text: str) -> list[tuple[str, int]]:
 
 
 def users_line(frames: Iterable[tuple[str, int]]) -> str | None:
-    """Of frames from the outermost inwards, the innermost that is most the user's own."""
+    """The innermost "file:line" that is not in torch or its tools. Frames come outermost first."""
     own, in_library = None, None
     for file, line in frames:
         is_own, shown = _classify(file, Path.cwd())
@@ -127,7 +126,7 @@ def users_line(frames: Iterable[tuple[str, int]]) -> str | None:
 
 @cache
 def _classify(file: str, here: Path) -> tuple[bool, str | None]:
-    """Whether a file is the project's own, and its short name unless it is mere machinery."""
+    """Whether a file is the user's own, and its short name. Ours and torch's have none."""
     path = Path(file)
     if file.startswith("<") or path.is_relative_to(_OUR_FOLDER):
         return False, None
@@ -172,7 +171,10 @@ def _module_of_traced(scopes: list[str]) -> str:
 
 
 def _full_name(traced: str, modules: Collection[str]) -> str | None:
-    """A trace leaves out the modules that are not themselves called, and numbers repeated calls."""
+    """The module that a trace calls "best.1_2" may be "heads.best.1", in its third call.
+
+    A trace leaves out containers that are not themselves called, and numbers repeated calls.
+    """
     for name in (traced, re.sub(r"_\d+(?=\.|$)", "", traced)):
         if name in modules:
             return name

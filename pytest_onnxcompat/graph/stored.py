@@ -21,7 +21,7 @@ class StoredArrays(Mapping[str, Array]):
     def write(folder: Path, kind: str, arrays: Arrays, labels: Mapping[str, str]) -> StoredArrays:
         """The kind "input" makes input_0.pb, input_1.pb and so on.
 
-        `labels` has the graph's names, which the files carry. Those are numbered first.
+        `labels` gives the graph's name for an array, to store in its file. These come first.
         """
         names = dict.fromkeys([*(name for name in labels if name in arrays), *arrays])
         files = {name: folder / f"{kind}_{number}.pb" for number, name in enumerate(names)}

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 import onnx
-from numpy.typing import NDArray
 
-from ..core.recording import Graph
+from ..core.recording import Array, Arrays, Graph, type_of
 from ..core.result import Fault, StageError, Symptom, TensorInfo
 from ..core.text import excerpt
 from .model import invalid
@@ -34,27 +31,20 @@ def check_graph(graph: Graph) -> None:
         raise StageError(_explain(graph, str(error))) from None
 
 
-def misfit(graph: Graph, feed: Mapping[str, NDArray[Any]]) -> str | None:
+def misfit(graph: Graph, feed: Arrays) -> str | None:
     """Why the graph cannot take these inputs, if it cannot."""
     for info in graph.inputs:
-        array = feed[info.name]
-        if not fits(info, array):
-            given = f"{array.dtype.name}[{','.join(map(str, array.shape))}]"
+        if not fits(info, feed[info.name]):
+            given = type_of(info.name, feed[info.name])
             return f"the graph's input '{info.name}' is {info}, and cannot take {given}"
     return None
 
 
-def fits(info: TensorInfo, array: NDArray[Any]) -> bool:
+def fits(info: TensorInfo, array: Array) -> bool:
     shape = array.shape if info.shape is None else info.shape
-    return (
-        info.dtype in (None, array.dtype.name)
-        and len(shape) == array.ndim
-        and all(
-            size == actual
-            for size, actual in zip(shape, array.shape, strict=True)
-            if isinstance(size, int)
-        )
-    )
+    if info.dtype not in (None, array.dtype.name) or len(shape) != array.ndim:
+        return False
+    return all(size == array.shape[i] for i, size in enumerate(shape) if isinstance(size, int))
 
 
 def _explain(graph: Graph, complaint: str) -> Fault:

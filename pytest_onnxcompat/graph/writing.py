@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import graphlib
 import heapq
 from pathlib import Path
 
@@ -12,17 +13,17 @@ from .model import node_inputs, read_model, subgraphs
 _INLINE_BYTES = 1 << 20  # beyond this, reading the graph alone should not cost its weights
 
 
-def save_model(model: onnx.ModelProto, path: Path) -> Path:
-    """This may move the weights out of `model`."""
+def save_model(model: onnx.ModelProto, path: Path, inline_bytes: int = _INLINE_BYTES) -> Path:
+    """Weights of more than `inline_bytes` in all move out of `model`, into a file beside it."""
     size = sum(weight.ByteSize() for weight in model.graph.initializer)
     data = path.with_name(f"{path.name}.data")
     data.unlink(missing_ok=True)  # onnx would append to it
-    onnx.save(model, path, save_as_external_data=size > _INLINE_BYTES, location=data.name)
+    onnx.save(model, path, save_as_external_data=size > inline_bytes, location=data.name)
     return path
 
 
 def sorted_copy(path: Path, folder: Path) -> Path | None:
-    """None if the nodes are in order already."""
+    """A copy of the file with its nodes sorted, or None if they are in order already."""
     model = read_model(path)
     if not sort_nodes(model.graph):
         return None
@@ -31,25 +32,23 @@ def sorted_copy(path: Path, folder: Path) -> Path | None:
 
 
 def sort_nodes(graph: onnx.GraphProto) -> bool:
-    """Whether any had to move. A cycle is left for the checker to name."""
+    """Sort topologically, and say whether any node moved. A cycle is left to the checker."""
     inner = [sort_nodes(subgraph) for node in graph.node for subgraph in subgraphs(node)]
     producers = {name: index for index, node in enumerate(graph.node) for name in node.output}
-    waiting = [{producers[n] for n in node_inputs(node) if n in producers} for node in graph.node]
-    if all(earlier < index for index, needs in enumerate(waiting) for earlier in needs):
+    needs = [{producers[n] for n in node_inputs(node) if n in producers} for node in graph.node]
+    if all(earlier < index for index, own in enumerate(needs) for earlier in own):
         return any(inner)
-    readers: dict[int, list[int]] = {}
-    for index, needs in enumerate(waiting):
-        for earlier in needs:
-            readers.setdefault(earlier, []).append(index)
-    ready, order = [index for index, needs in enumerate(waiting) if not needs], []
-    while ready:
-        order.append(index := heapq.heappop(ready))
-        for reader in readers.get(index, ()):
-            waiting[reader].remove(index)
-            if not waiting[reader]:
-                heapq.heappush(ready, reader)
-    if len(order) < len(waiting):
+    sorter = graphlib.TopologicalSorter(dict(enumerate(needs)))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError:
         return any(inner)
+    ready, order = list[int](), []
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        order.append(heapq.heappop(ready))  # keeps the file's order wherever it can
+        sorter.done(order[-1])
     nodes = [graph.node[index] for index in order]
     del graph.node[:]
     graph.node.extend(nodes)

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import pytest
 
 from ..core.result import EXPORTERS, NO_TRANSFORM, TRANSFORMS
-from ..core.text import unknown_name
+from ..core.text import is_plain_name, unknown_name
 from ..pipeline.plan import Plan
 from .keys import SETTINGS
-
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
 def registered_transforms(
@@ -43,7 +40,7 @@ def _mistakes(offered: Any, taken: Mapping[str, Any]) -> Iterator[str]:
         yield f"must return a dict of functions by name, not {offered!r}"
         return
     for name, function in offered.items():
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
+        if not is_plain_name(name):
             yield f"{name!r} cannot name a transform: use letters, digits, - _ and ."
         elif name in (NO_TRANSFORM, *TRANSFORMS, *EXPORTERS, *taken):
             yield f"the name '{name}' is taken"

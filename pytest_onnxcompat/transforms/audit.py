@@ -6,35 +6,34 @@ It is needed because onnxruntime's CPU provider computes in float32, and so hide
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 import onnx.inliner
 from onnx import numpy_helper
 
+from ..compare.fills import FILL_BY_SIZE
 from ..compare.outputs import compare_outputs
 from ..core.recording import Array, Arrays, Case, Recording
 from ..core.result import Cause, Fault, Stage, Symptom
 from ..core.text import plural
 from ..graph.model import node_inputs, read_model, subgraphs
 from ..graph.nodes import Node, node_table, value_types
-from .widened import OVERFLOW, Extremes, Widened, constants_of
+from .in_float32 import OVERFLOW, Float32Runner, constants_of, float32_runner, to_float32
 
 _LARGEST = 65504.0
 _SMALLEST = 2.0**-24
-_FILL = 9e3  # the least that people mask with, less some room for what it is added to
-_CUT_TO = (_LARGEST, 1e4)  # by onnxruntime's converter, and by onnxconverter-common
-# A mask's fill is still one after these.
+_CUT_TO = (_LARGEST, 1e4)  # what onnxruntime's converter and onnxconverter-common clip to
+# Operators whose result still holds a mask's fill, if one of their inputs does.
 _CARRIERS = frozenset(
     {"Add", "Sub", "Mul", "Neg", "Where", "Min", "Max", "Clip", "Cast", "CastLike", "Identity"}
     | {"Expand", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Tile", "Trilu"}
     | {"Slice", "Concat", "Pad", "Gather", "ScatterND"}
 )
-_MOST_SUSPECTS = 8
-_Runner = Callable[[Arrays], tuple[Arrays, Extremes]]
+_MOST_SUSPECTS = 8  # up to this many clipped constants are also tried one by one
 
 
 @dataclass(frozen=True)
@@ -46,21 +45,21 @@ class Audit:
 
 
 def audit(recording: Recording) -> Audit:
-    """To be run in a worker."""
+    """This loads the graph in onnxruntime, and so belongs in a worker process."""
     with tempfile.TemporaryDirectory() as folder, np.errstate(all="ignore"):
         return _Auditor(recording, Path(folder)).run()
 
 
 @dataclass(frozen=True)
-class _Excess:
-    value: str
-    problem: str  # of the node that makes or reads it
+class _Overflow:
+    value: str  # the name of a value that float16 cannot hold
+    problem: str  # follows the name of the node that makes or reads it: "makes 1e+06, ..."
     case: Case | None = None
 
 
 class _Auditor:
     def __init__(self, recording: Recording, folder: Path) -> None:
-        self._recording, self._folder = recording, folder
+        self._recording = recording
         model = read_model(recording.graph.path)
         self._model = onnx.inliner.inline_local_functions(model) if model.functions else model
         self._types = value_types(self._model)
@@ -75,36 +74,42 @@ class _Auditor:
             if tensor.data_type in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT):
                 values = numpy_helper.to_array(tensor).astype(np.float32)
                 size = _size(values)
-                if size >= _FILL or 0 < size <= 2 * _SMALLEST:
+                if size >= FILL_BY_SIZE or 0 < size <= 2 * _SMALLEST:
                     self._extreme[name] = values
-                if name in self._halves and not (size >= _FILL and _is_fill(values)):
+                if name in self._halves and not _is_mask(values):
                     self._largest_weight = max(self._largest_weight, size)
-        self._widened = Widened(self._model, folder)
+        to_float32(self._graph)
+        self._runner = partial(float32_runner, self._model, folder)
 
     def run(self) -> Audit:
         made = [n for node in self._graph.node for n in node.output if n in self._halves]
         constants = {name for name, _ in constants_of(self._graph)}
         watched = [name for name in made if name not in constants]
-        self._exact = self._widened.runner(watched)
-        excesses, fills, largest = self._watch()
-        excesses = [*self._cut_constants(), *excesses]
-        if not excesses and fills:
-            emulated = self._widened.runner(overflowing=fills)
-            if case := self._first_change(emulated):
-                excesses = [replace(excess, case=case) for excess in fills.values()]
+        self._exact = self._runner(watched)
+        found, largest = self._watch()
+        overflows = list(self._cut_constants())
+        if not found.keys() <= self._masked or any(map(self._recording.graph.input, found)):
+            overflows += found.values()
+        elif found and not overflows:
+            # Only mask fills overflow, which is harmless unless their infinity changes an output.
+            case = self._first_change(self._runner(overflowing=found))
+            overflows = [replace(overflow, case=case) for overflow in found.values() if case]
         unchecked = [
             f"the float16 values inside {node.op_type} '{node.name}' were not audited for overflow"
             for node in self._graph.node
             if any(subgraphs(node)) and self._halves & {*node_inputs(node), *node.output}
         ]
-        if not excesses:
+        if not overflows:
             largest = max(largest, self._largest_weight)
             return Audit(None, _LARGEST / largest if largest else None, (), tuple(unchecked[:1]))
-        return Audit(self._fault(excesses), keep=tuple(self._around(excesses)))
+        values = {overflow.value for overflow in overflows}
+        around = (node for node in self._graph.node if values & {*node.input, *node.output})
+        keep = tuple(node.name for node in around if node.op_type != "Constant")
+        return Audit(self._fault(overflows), keep=keep)
 
-    def _watch(self) -> tuple[list[_Excess], dict[str, _Excess], float]:
-        """What overflows, the mask fills that do, and the largest of all other values."""
-        found: dict[str, _Excess] = {}
+    def _watch(self) -> tuple[dict[str, _Overflow], float]:
+        """The values that overflow, and the largest magnitude that is not a mask's fill."""
+        found: dict[str, _Overflow] = {}
         largest = 0.0
         for case in self._recording.cases:
             feed = self._feed(case)
@@ -114,33 +119,24 @@ class _Auditor:
                 if max(sizes, default=0) >= OVERFLOW and name not in found:
                     value = max(ends, key=abs) if name not in given else ends[1]
                     verb = "is given" if name in given else "makes"
-                    found[name] = _Excess(name, f"{verb} {value:.6g}, beyond its 65504", case)
-                is_masked = name in self._masked
-                largest = max([largest, *(s for s in sizes if not (is_masked and s >= _FILL))])
-        fills = {name: excess for name, excess in found.items() if name in self._masked}
-        is_fill = found.keys() == fills.keys() and not fills.keys() & self._inputs
-        return ([], fills, largest) if is_fill else (list(found.values()), {}, largest)
-
-    @cached_property
-    def _inputs(self) -> set[str]:
-        return {info.name for info in self._recording.graph.inputs}
+                    found[name] = _Overflow(name, f"{verb} {value:.6g}, beyond its 65504", case)
+                least_fill = FILL_BY_SIZE if name in self._masked else np.inf
+                largest = max([largest, *(size for size in sizes if size < least_fill)])
+        return found, largest
 
     @cached_property
     def _masked(self) -> set[str]:
         """The values that may hold a mask's fill."""
-        masked = {n for n, x in self._extreme.items() if _size(x) >= _FILL and _is_fill(x)}
+        masked = {n for n, x in self._extreme.items() if _is_mask(x)}
         example = self._feed(self._recording.cases[0])
-        masked |= {
-            n
-            for n, x in example.items()
-            if x.dtype.kind == "f" and _size(x) >= _FILL and _is_fill(x)
-        }
+        masked |= {n for n, x in example.items() if x.dtype.kind == "f" and _is_mask(x)}
         for node in self._graph.node:
             if node.op_type in _CARRIERS and masked.intersection(node.input):
                 masked.update(node.output)
         return masked
 
-    def _cut_constants(self) -> Iterator[_Excess]:
+    def _cut_constants(self) -> Iterator[_Overflow]:
+        """The constants that a converter clipped to float16's range, where that does harm."""
         originals, suspects = self._originals(), {}
         for name, values in self._extreme.items():
             size, original = _size(values), originals.get(name)
@@ -151,12 +147,12 @@ class _Auditor:
                     problem = (
                         f"reads '{name}', which was cut from {_size(original):.6g} to {size:.6g}"
                     )
-                    if size >= _FILL and not _is_fill(original):
-                        yield _Excess(name, problem)
+                    if size >= FILL_BY_SIZE and not _has_one_value(original):
+                        yield _Overflow(name, problem)
                     else:
                         suspects[name] = original, problem
-            elif size >= _LARGEST and not _is_fill(values):
-                yield _Excess(name, f"reads '{name}', a weight that reaches {size:.6g}")
+            elif size >= _LARGEST and not _has_one_value(values):
+                yield _Overflow(name, f"reads '{name}', a weight that reaches {size:.6g}")
             elif size in _CUT_TO or size <= 2 * _SMALLEST:
                 problem = f"reads '{name}', which is {size:.6g}: a converter seems to have cut it"
                 suspects[name] = np.where(np.abs(values) == size, values * 4, values), problem
@@ -164,20 +160,20 @@ class _Auditor:
 
     def _harmful(
         self, suspects: Mapping[str, tuple[Array, str]], known: Collection[str]
-    ) -> Iterator[_Excess]:
-        """Fills, bounds and epsilons may be cut, as long as the outputs stay the same."""
+    ) -> Iterator[_Overflow]:
+        """Restore the suspects, and keep those that change an output. A clipped fill does not."""
         cases = self._recording.cases
         # Without the float32 graph, only eager torch can tell that a constant was ever another.
         if not suspects.keys() <= set(known) and not any(map(self._is_wrong, cases)):
             suspects = {name: suspect for name, suspect in suspects.items() if name in known}
         values = {name: value for name, (value, _) in suspects.items()}
-        if not values or not (first := self._first_change(self._widened.runner(constants=values))):
+        if not values or not (first := self._first_change(self._runner(constants=values))):
             return
         names = list(values)
         if 1 < len(names) <= _MOST_SUSPECTS:
-            alone = {n: self._widened.runner(constants={n: values[n]}) for n in names}
+            alone = {n: self._runner(constants={n: values[n]}) for n in names}
             names = [name for name in names if self._first_change(alone[name], [first])] or names
-        yield from (_Excess(name, suspects[name][1], first) for name in names)
+        yield from (_Overflow(name, suspects[name][1], first) for name in names)
 
     def _originals(self) -> dict[str, Array]:
         source = self._recording.untransformed
@@ -190,7 +186,7 @@ class _Auditor:
             if name in self._extreme and tensor.data_type == onnx.TensorProto.FLOAT
         }
 
-    def _first_change(self, other: _Runner, cases: Sequence[Case] = ()) -> Case | None:
+    def _first_change(self, other: Float32Runner, cases: Sequence[Case] = ()) -> Case | None:
         for case in cases or self._recording.cases:
             feed = self._feed(case)
             if self._differ(other(feed)[0], self._exact(feed)[0], case):
@@ -211,21 +207,21 @@ class _Auditor:
         return bool(compare_outputs(some, others, types=dict.fromkeys(others, "float16")).faults)
 
     def _feed(self, case: Case) -> Arrays:
-        """As the model got them: a cast to float16 would hide an input's own overflow."""
+        """The inputs as torch got them, since a cast to float16 would hide their own overflow."""
         feed = self._recording.feed(case)
         uncast = replace(self._recording, casts=False).feed(case)
         return {
             n: uncast[n].astype(np.float32) if n in self._halves else x for n, x in feed.items()
         }
 
-    def _fault(self, excesses: Sequence[_Excess]) -> Fault:
-        places = [(self._first_node(excess.value), excess) for excess in excesses]
+    def _fault(self, overflows: Sequence[_Overflow]) -> Fault:
+        places = [(self._first_node(overflow.value), overflow) for overflow in overflows]
         node, first = min(places, key=lambda place: self._table.index(place[0]))
         message = f"float16 overflow: {node.op_type} '{node.name}' {first.problem}"
         where = [node.module and f"in module {node.module}", node.source and f"at {node.source}"]
         message += f"\n{', '.join(filter(None, where))}" if any(where) else ""
         message += f"\non {self._recording.describe(first.case)}" if first.case else ""
-        if more := len(excesses) - 1:
+        if more := len(overflows) - 1:
             message += f"\nfloat16 cannot hold {plural(more, 'more value')} after it"
         stage = Stage.TRANSFORM if self._recording.transform else Stage.VALIDATE
         hint = "keep those nodes in float32, or scale the values down. A GPU would not hide this"
@@ -235,22 +231,20 @@ class _Auditor:
         return replace(fault, node=node.name, source=node.source, symptom=Symptom.OVERFLOW)
 
     def _first_node(self, value: str) -> Node:
-        """That makes or reads it. A converter's own casts say nothing of the model."""
+        """The first node that makes or reads a value, preferably not a cast that was added."""
         nodes = [n for n in self._table if value in {v.name for v in (*n.inputs, *n.outputs)}]
         makers = [node for node in nodes if node.op_type not in ("Cast", "Constant")]
         return (makers or nodes or self._table)[0]
-
-    def _around(self, excesses: Sequence[_Excess]) -> Iterator[str]:
-        values = {excess.value for excess in excesses}
-        for node in self._graph.node:
-            if node.op_type != "Constant" and values & {*node.input, *node.output}:
-                yield node.name
 
 
 def _size(values: Array) -> float:
     return float(np.nanmax(np.abs(values), initial=0))
 
 
-def _is_fill(values: Array) -> bool:
-    """One large number, alone or among zeros and ones."""
+def _is_mask(values: Array) -> bool:
+    return _size(values) >= FILL_BY_SIZE and _has_one_value(values)
+
+
+def _has_one_value(values: Array) -> bool:
+    """Whether it holds just one number, apart from zeros and ones."""
     return len(np.unique(values[(values != 0) & (values != 1)])) <= 1

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 
@@ -20,7 +22,7 @@ _ROUND_TRIP = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
 
 
 class MayMiss(str):
-    """An entry of `keep` for a model of several graphs, which need not be in each."""
+    """An entry of `keep` that may match nothing, because the model has other graphs too."""
 
 
 def fp16(source: Path, target: Path, feeds: Iterable[Arrays], keep: Collection[str] = ()) -> None:
@@ -42,13 +44,6 @@ def int8(source: Path, target: Path, feeds: Iterable[Arrays], keep: Collection[s
     """Static, and symmetric with a float bias, which is the only form that TensorRT takes."""
     from onnxruntime import quantization
 
-    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
-        def __init__(self) -> None:
-            self._feeds: Iterator[Arrays] = iter(feeds)
-
-        def get_next(self) -> Arrays | None:
-            return next(self._feeds, None)
-
     model = _with_types(source)
     kept = _kept_nodes(model, keep)
     # The quantiser writes beside its input, which may be in a folder of the user's.
@@ -56,7 +51,7 @@ def int8(source: Path, target: Path, feeds: Iterable[Arrays], keep: Collection[s
     quantization.quantize_static(
         prepared,
         target,
-        Reader(),
+        SimpleNamespace(get_next=partial(next, iter(feeds), None)),  # a CalibrationDataReader
         op_types_to_quantize=_QUANTISED,
         nodes_to_exclude=kept,
         per_channel=True,
@@ -84,9 +79,9 @@ BUILT_IN: dict[str, Callable[..., None]] = {"fp16": fp16, "int8": int8, "slim": 
 
 
 def _with_types(source: Path) -> onnx.ModelProto:
-    """Inferred before the weights are read, which protobuf could not hold beyond 2 GB."""
+    """Load a model with inferred types. Weights come last, since inference fails beyond 2 GB."""
     model = onnx.shape_inference.infer_shapes(onnx.load(source, load_external_data=False))
-    # Both libraries change a weight's type or shape and leave what is stated of it, or the reverse.
+    # The converter and the quantiser would leave a weight and its value_info contradicting.
     weights = {weight.name for weight in model.graph.initializer}
     values = [value for value in model.graph.value_info if value.name not in weights]
     del model.graph.value_info[:]

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Feeds:
-    """Can be gone through any number of times, and holds no more than the cases do."""
+    """The inputs that a transform calibrates on. Unlike a generator, it can be read again."""
 
     recording: Recording
     cases: tuple[Case, ...]
@@ -58,7 +58,7 @@ def apply(
         raise mistake(f"{name} cannot be sent to its process: {describe_error(error)}") from None
     finally:
         if transform.function not in BUILT_IN.values():
-            worker.stop()  # the next one must not meet what this one left behind
+            worker.stop()  # a user's function may have left state behind in the process
     if not target.is_file():
         raise StageError(Fault(Stage.TRANSFORM, Cause.ERROR, f"{name} wrote no file at `target`"))
 
@@ -74,7 +74,7 @@ def _call(name: str, function: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def _by_value(function: Function) -> Iterator[None]:
-    """A worker that imported a test's module would run all of it, and import torch."""
+    """Pickle a user's function with its code, lest the worker import the test module and torch."""
     import cloudpickle
 
     module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))

@@ -1,7 +1,7 @@
 """Reusing what a built-in transform made in an earlier run.
 
-It runs in a process of its own, where nothing that a test patches can reach it. A user's function
-may read anything at all, and so is always run.
+That is safe because it runs in a worker, out of reach of whatever a test patches. A user's
+function may depend on anything at all, and so is always run.
 """
 
 from __future__ import annotations
@@ -32,10 +32,10 @@ def reuse_or_apply(
 ) -> None:
     """`apply` fills the empty folder. A failure is never kept."""
     key = _key(transform, source, feeds) if cache else None
-    if not (cache and key):
-        apply()
-    elif not cache.get_folder(key, folder):
-        apply()
+    if cache and key and cache.get_folder(key, folder):
+        return
+    apply()
+    if cache and key:
         replace(cache, warn=show_once).put_folder(key, folder)
 
 

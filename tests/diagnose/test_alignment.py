@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from pytest_onnxcompat.core.recording import Step as TracedStep
 from pytest_onnxcompat.core.recording import Trace
-from pytest_onnxcompat.diagnose import align, twins
+from pytest_onnxcompat.diagnose import align, matching
 from pytest_onnxcompat.diagnose.runner import OutOfTime, Runner
 from pytest_onnxcompat.graph.cutting import Cutter
 from pytest_onnxcompat.graph.model import read_graph
@@ -206,12 +206,14 @@ def chain(tmp_path, length, operator, function, check_clock=lambda: None):
 )
 def test_work_grows_with_a_chains_length_not_its_square(tmp_path, monkeypatch, operator, function):
     work = []
-    monkeypatch.setattr(align, "are_twins", lambda *a: work.append(1) or twins.are_twins(*a))
+    monkeypatch.setattr(
+        align, "values_match", lambda *a: work.append(1) or matching.values_match(*a)
+    )
 
     def work_for(length):
         work.clear()
         alignment = chain(tmp_path, length, operator, function, lambda: work.append(1))
-        step, node = alignment.parting([length - 1])
+        step, node = alignment.first_divergence([length - 1])
         assert (step.parents, node.name) == ((length // 2 - 1,), f"/{operator}_{length // 2}")
         return len(work)
 
@@ -220,14 +222,16 @@ def test_work_grows_with_a_chains_length_not_its_square(tmp_path, monkeypatch, o
 
 def test_alignment_looks_at_the_clock_between_comparisons(tmp_path, monkeypatch):
     compared = []
-    monkeypatch.setattr(align, "are_twins", lambda *a: compared.append(1) or twins.are_twins(*a))
+    monkeypatch.setattr(
+        align, "values_match", lambda *a: compared.append(1) or matching.values_match(*a)
+    )
 
     def check_clock():
         if len(compared) > 100:
             raise OutOfTime
 
     with pytest.raises(OutOfTime):
-        chain(tmp_path, 300, "Sin", torch.sin, check_clock).parting([299])
+        chain(tmp_path, 300, "Sin", torch.sin, check_clock).first_divergence([299])
     assert len(compared) < 140
 
 

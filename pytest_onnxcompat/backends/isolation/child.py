@@ -44,7 +44,7 @@ class Reply:
 class Trouble:
     """An exception as plain data, since a runtime's own would not unpickle in the parent."""
 
-    fault: Fault  # the parent knows its true stage
+    fault: Fault  # with a placeholder for its stage, which the parent fills in
     is_unavailable: bool = False
     spoils_process: bool = False
 
@@ -149,7 +149,7 @@ def _file_of(module: str) -> str | None:
 
 
 def _die_with(parent: int) -> None:
-    """The kernel does it on Linux, which works even while a runtime hangs holding the GIL."""
+    """End when the parent does. On Linux the kernel sees to it, even if a runtime holds the GIL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
@@ -169,7 +169,7 @@ def _die_with(parent: int) -> None:
 
 
 def _pickled(reply: Reply) -> list[bytes]:
-    """In pieces, of which the large ones are the arrays' own memory and no copy of it."""
+    """The pickle in pieces, so that the memory of large arrays is sent without being copied."""
     pieces: list[bytes] = []
     pickle.dump(reply, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
     return pieces

@@ -68,7 +68,7 @@ class Process:
         return self._log.read(most).decode(errors="replace")
 
     def log_shortage(self) -> str | None:
-        """What keeps the log from growing, and so kept a runtime from saying why it ended."""
+        """A shortage, such as a full disk, that kept a dying runtime from writing to its log."""
         try:
             self._log.write(b"\n" * 4096)  # a whole block; the first write may still fit in part
             self._log.write(b"\n")

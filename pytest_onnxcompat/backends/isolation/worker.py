@@ -8,14 +8,13 @@ import itertools
 import pickle
 import re
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-from ...cache.disk import EngineCache
+from ...cache.disk import EngineCache, show_warning
 from ...core.exhaustion import NO_MEMORY, exhausted, exhaustion_in, machine_fault
 from ...core.machine import worker_environment
 from ...core.result import (
@@ -31,12 +30,9 @@ from ...core.result import (
 )
 from ...core.stopwatch import longest_sampling
 from ...core.text import describe_error, excerpt, one_line
-from ..base import Backend, Feed
+from ..base import Array, Backend, Feed
 from .child import Reply, Trouble
 from .process import Process, ProcessDied
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _START_TIMEOUT = 300  # importing a runtime is not one of the stages that the user's limit is for
 _PYTHON_STACK = re.compile(r"^(Fatal Python error|Stack \(most recent).*", re.DOTALL | re.MULTILINE)
@@ -56,7 +52,7 @@ class Worker:
         self._start_error: Exception | None = None
 
     def launch(self) -> None:
-        """Begin to start, without waiting for it."""
+        """Start the process in the background, if it is not running yet."""
         if self._process is None and not self.backend.is_installed():
             self._start_error = BackendUnavailable(f"not installed; {self.backend.install_hint}")
         if self._process is None and self._start_error is None:
@@ -115,7 +111,7 @@ class Worker:
             process.kill()
 
     def retire(self) -> None:
-        """For another thread: whatever it is doing ends, and it does not start again."""
+        """Stop the worker for good. Safe to call while another thread is waiting for it."""
         self._start_error = BackendUnavailable("the run was interrupted")
         if process := self._process:
             process.interrupt()
@@ -138,7 +134,7 @@ class Worker:
             if shortage:
                 raise StageError(exhausted(stage, shortage, str(crash))) from None
             raise crash from None
-        except MemoryError as error:  # ours, for the request or the reply
+        except MemoryError as error:  # in this process, while it pickled or unpickled
             self.stop()
             raise StageError(exhausted(stage, NO_MEMORY, describe_error(error))) from None
         except BaseException:  # an interruption: the reply would be taken for the next request's
@@ -189,23 +185,24 @@ class Session:
 
     def compile(self, feeds: Sequence[Feed]) -> None:
         if type(self.worker.backend).compile is Backend.compile:
-            feeds = ()  # it would not look at them, and they may be large
+            feeds = ()  # the default `compile` ignores them, and they may be large to send
         self._feeds = feeds
         try:
             self._call(Stage.COMPILE, feeds)
         except StageError as error:
             if self._cache is None or error.faults[0].party is not Party.MACHINE:
                 raise
-            # Only the cache may need the disk, and LLVM ends its process where it cannot write.
+            # The cache may be all that needs the disk, so try without it. The child cannot just
+            # warn, because LLVM ends its process when it cannot write.
             cache, self._cache = self._cache, None
             self.load()
             self._call(Stage.COMPILE, feeds)
             self.worker.cache = None
             self.worker.warnings.append(cache.complaint(str(error).partition("\n")[0]))
 
-    def run(self, feed: Feed) -> list[NDArray[Any]]:
+    def run(self, feed: Feed) -> list[Array]:
         self._revive()
-        outputs: list[NDArray[Any]] = self._call(Stage.RUN, feed)
+        outputs: list[Array] = self._call(Stage.RUN, feed)
         return outputs
 
     def time(self, feed: Feed) -> Latency:
@@ -218,8 +215,7 @@ class Session:
         self.worker.release(self._process, self._handle)
         self._process = None
         for text in map(one_line, dict.fromkeys(self.worker.warnings)):
-            # Past the filters, since with `-W error` this would fail a healthy cell.
-            warnings.showwarning(RuntimeWarning(text), RuntimeWarning, "onnxcompat", 0)
+            show_warning(text)
         self.worker.warnings.clear()
 
     def _revive(self) -> None:

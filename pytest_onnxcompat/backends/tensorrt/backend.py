@@ -9,16 +9,14 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ...cache.disk import EngineCache, engine_key, file_digest, graph_digest
+from ...cache.disk import EngineCache, engine_key, graph_digest
+from ...core.files import sha256
 from ...core.result import Runtime, TensorInfo
-from ..base import Backend, Feed, Refusal
+from ..base import Array, Backend, Feed, Refusal
 from .execution import Execution
 from .library import CLASSIC, RTX, Library, load_library
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 # For each input that can vary: the least, usual and greatest of its shapes, or of its values.
@@ -114,7 +112,7 @@ class TrtBackend(Backend):
         loaded.feeds, loaded.profile = feeds, profile
         return loaded
 
-    def run(self, engine: _Model, feed: Feed) -> Sequence[NDArray[Any]]:
+    def run(self, engine: _Model, feed: Feed) -> Sequence[Array]:
         import numpy as np
 
         model = self.compile(engine, [feed])  # a test with its own assertions brings new shapes
@@ -137,12 +135,12 @@ class TrtBackend(Backend):
 
     def _load_with_cache(self, path: Path, cache: EngineCache) -> _Model:
         model = self.load(path)
-        if type(self) is TrtBackend:  # a subclass may build in ways that no key knows of
+        if type(self) is TrtBackend:  # a key cannot cover a subclass's code
             model.cache, model.digest = cache, graph_digest(path)
         return model
 
     def _cache_key(self, library: Library, model: _Model, profile: _Profile) -> str:
-        plugins = [file_digest(path) for path in self.plugin_libraries]
+        plugins = [sha256(Path(path)) for path in self.plugin_libraries]
         tf32_override = os.environ.get("NVIDIA_TF32_OVERRIDE")
         return engine_key(model.digest, self, library.runtime, profile, plugins, tf32_override)
 

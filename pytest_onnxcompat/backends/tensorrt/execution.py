@@ -5,13 +5,10 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..base import Feed
+from ..base import Array, Feed
 from .library import Library
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 
 class Execution:
@@ -38,7 +35,7 @@ class Execution:
         self._runner.activate()
         weakref.finalize(self, _free, self._runner, runtime_config, engine)
 
-    def run(self, inputs: Feed, output_dtypes: Mapping[str, str]) -> dict[str, NDArray[Any]]:
+    def run(self, inputs: Feed, output_dtypes: Mapping[str, str]) -> dict[str, Array]:
         # The runner tells TensorRT of a shape input only when its address changes. Holding on to
         # the arrays keeps the next call's from being allocated in the same place.
         self._inputs = inputs
@@ -61,7 +58,7 @@ def _free(runner: Any, *must_outlive_context: object) -> None:
     runner.deactivate()
 
 
-def _copy(output: Any, dtype: str) -> NDArray[Any]:
+def _copy(output: Any, dtype: str) -> Array:
     import numpy as np
 
     return np.frombuffer(output.array, dtype, math.prod(output.shape)).reshape(output.shape).copy()

@@ -23,7 +23,7 @@ CLASSIC, RTX = "tensorrt", "tensorrt_rtx"
 _CUDA_TROUBLE = re.compile(r"cuda (runtime|driver|error)|cudaError|out of ?memory", re.IGNORECASE)
 _CALL_FOR_GPU = re.compile(r"cuda ?(runtime|driver|error)", re.IGNORECASE)
 # Without a GPU, RTX adds this to refusals of any kind, in its log and in the parser's errors.
-_AFTERTHOUGHT = re.compile(r" ?\[\S*catchCudaError.*?\(cudaError [^()]*\)\)")
+_SPURIOUS_CUDA_ERROR = re.compile(r" ?\[\S*catchCudaError.*?\(cudaError [^()]*\)\)")
 # RTX's words for what it builds for other GPUs, but not for this one.
 _LIMIT_OF_GPU = re.compile(
     r"Cannot compile (?:operation .* for \w+ \(SM\d+\): |for target\(s\) \S+ because )"
@@ -48,7 +48,7 @@ class Library:
         """The exception for a step that failed, with the reason that only the logger heard."""
         errors = self.errors
         if self.runtime.cannot_run:
-            message, *errors = (_AFTERTHOUGHT.sub("", text) for text in (message, *errors))
+            message, *errors = (_SPURIOUS_CUDA_ERROR.sub("", text) for text in (message, *errors))
             errors = [line for line in errors if line]
             if errors and _CALL_FOR_GPU.search(errors[0]):  # the later ones only follow from it
                 what = ", ".join(operators) or "this graph"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
@@ -32,26 +32,26 @@ class Tensor:
         return float(sizes.max(initial=0, where=np.isfinite(sizes)))
 
     @cached_property
-    def position(self) -> float:
-        """One number for all elements, which rounding hardly moves and any other change does."""
-        # Compressed, or mask fills would drown the other elements.
+    def projection(self) -> float:
+        """The tensor along a random direction: rounding hardly moves this, and other changes do."""
+        # Compressed, or a mask's fill would outweigh all other elements.
         elements = np.arcsinh(self.array.ravel().astype(np.float64))
         np.nan_to_num(elements, copy=False, nan=2 * _FAR, posinf=_FAR, neginf=-_FAR)
         return float(elements @ _direction(elements.size))
 
     @cached_property
-    def is_telling(self) -> bool:
-        """Masks, indices and fills can come out right from a wrong input."""
+    def is_distinctive(self) -> bool:
+        """False for masks, indices and constants, which can come out right from a wrong input."""
         return is_float(self.array) and len(np.unique(self.sample)) > 2
 
 
-def are_twins(theirs: Tensor, torchs: Tensor, threshold: float) -> bool:
-    """Whether a graph's value equals one of eager torch's, up to a reshape."""
+def values_match(theirs: Tensor, torchs: Tensor, threshold: float) -> bool:
+    """Whether a graph's value is eager torch's, up to a reshape and `threshold` tolerances."""
     actual, wanted = theirs.array, torchs.array
     if actual.size != wanted.size:
         return False
     if is_float(actual) and is_float(wanted):
-        # No element's tolerance is wider than that of the largest.
+        # A quick rejection by the samples: no element's tolerance is wider than the largest one's.
         factor = max(default_factor(actual), default_factor(wanted))
         if (np.abs(theirs.sample - torchs.sample) > 3 * threshold * factor * torchs.peak).any():
             return False
@@ -63,29 +63,27 @@ def are_twins(theirs: Tensor, torchs: Tensor, threshold: float) -> bool:
     return deviation(actual.reshape(wanted.shape), wanted) <= threshold
 
 
-class Index:
-    """Tensors in the order of their positions, so that twins are neighbours."""
+def neighbour_search(
+    of_size: Callable[[int], Iterable[Tensor]], check_clock: Callable[[], None]
+) -> Callable[[Tensor], list[Tensor]]:
+    """Gives a function that finds the few tensors with the nearest `projection` to a given one."""
 
-    def __init__(self, of_size: Callable[[int], Iterable[Tensor]], check_clock: Callable[[], None]):
-        self._of_size = of_size
-        self._check_clock = check_clock
-        self._rows: dict[int, list[Tensor]] = {}
+    @cache
+    def in_order(size: int) -> list[Tensor]:
+        distinct = {}  # copies of one value would crowd out its neighbours
+        for tensor in of_size(size):
+            check_clock()
+            distinct[tensor.projection, tensor.array.dtype.name] = tensor
+        return [distinct[key] for key in sorted(distinct)]
 
-    def nearest(self, tensor: Tensor) -> list[Tensor]:
-        self._check_clock()
-        row = self._row(tensor.array.size)
-        at = bisect.bisect(row, tensor.position, key=lambda other: other.position)
+    def nearest(tensor: Tensor) -> list[Tensor]:
+        check_clock()
+        row, wanted = in_order(tensor.array.size), tensor.projection
+        at = bisect.bisect(row, wanted, key=lambda other: other.projection)
         around = row[max(0, at - _NEAREST) : at + _NEAREST]
-        return sorted(around, key=lambda other: abs(other.position - tensor.position))[:_NEAREST]
+        return sorted(around, key=lambda other: abs(other.projection - wanted))[:_NEAREST]
 
-    def _row(self, size: int) -> list[Tensor]:
-        if size not in self._rows:
-            distinct = {}  # copies of one value would crowd out its neighbours
-            for tensor in self._of_size(size):
-                self._check_clock()
-                distinct[tensor.position, tensor.array.dtype.name] = tensor
-            self._rows[size] = [distinct[key] for key in sorted(distinct)]
-        return self._rows[size]
+    return nearest
 
 
 @lru_cache(maxsize=4)
