@@ -1,4 +1,9 @@
-"""A token of padding on the left sees no key, so what a decoder makes of it is anybody's choice."""
+"""The outputs of a transformers decoder that belong to padding on the left, and are not compared.
+
+Such a token attends to nothing, so any result is right for it. This finds the elements from the
+names of inputs and outputs, and so serves every case at no cost. For automatic probes of any other
+model, `probes/steadiness/admission.py` finds them by experiment.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +15,8 @@ LEFT_OUT = "what the model gives for the padding on the left was not compared: i
 _BY_TOKEN = ("logits", "last_hidden_state")
 
 
-def left_padding(inputs: Arrays, outputs: Arrays, *, is_decoder: bool) -> Arrays:
-    """By output, where it is. A model that returns a cache of its own tokens alone is a decoder."""
+def left_padding_by_name(inputs: Arrays, outputs: Arrays, *, is_decoder: bool) -> Arrays:
+    """A mask for each output. A model that returns a cache of only its own tokens is a decoder."""
     mask, cached = inputs.get("attention_mask"), [n for n in outputs if n.startswith("present.")]
     if mask is None or mask.ndim != 2 or not (is_decoder or cached):
         return {}

@@ -17,8 +17,8 @@ from .arguments.call import Tensors
 from .arguments.ranges import read_ranges
 from .carry import call_with_caches, read_carry
 from .eager.runs import Eager, cloned
-from .eager.tensor_bytes import tensor_digest
-from .padding import left_padding
+from .eager.tensors import tensor_digest
+from .padding import left_padding_by_name
 from .request import Request
 
 
@@ -62,7 +62,7 @@ class Reference:
         inputs = {key: to_array(tensor, copy=copy) for key, tensor in tensors.items()}
         postprocessed = self.compared(outputs, tensors) if self.request.postprocess else None
         arrays = output_arrays(outputs, copy=False)
-        padding = left_padding(inputs, arrays, is_decoder=bool(self.request.part))
+        padding = left_padding_by_name(inputs, arrays, is_decoder=bool(self.request.part))
         return Case(name, inputs, arrays, postprocessed, undecided={} if postprocessed else padding)
 
     def tensors(self, case: Case) -> Tensors:

@@ -18,7 +18,7 @@ from ..model.request import Request
 from ..probes.automatic import find_probes
 from ..steps.taking import Steps, take_steps
 from ..transforms.applying import Shipper, audited, read_in_order
-from ..validate.inputs import check_losses
+from ..validate.inputs import check_graph_against_model
 from .live import TorchModel
 from .part import as_part
 
@@ -100,7 +100,9 @@ def _exported(reference: Reference, outcome: Outcome, shared: Shared) -> Recordi
         outcome.graph, outcome.opset = graph, graph.opset
         shared.remember("checker", lambda: check_graph(graph))
         recording = bind(reference, graph)
-        harmless = shared.remember("losses", lambda: check_losses(reference, recording))
+        harmless = shared.remember(
+            "losses", lambda: check_graph_against_model(reference, recording)
+        )
     padding = [LEFT_OUT] if reference.example.undecided else []
     return replace(
         recording,

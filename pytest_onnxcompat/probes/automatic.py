@@ -1,4 +1,4 @@
-"""More inputs for one export, to find what the export took for granted."""
+"""The search for probes: more inputs for one export, to find what the export took for granted."""
 
 from __future__ import annotations
 
@@ -12,13 +12,12 @@ from ..core.text import some_of
 from ..model.arguments.axes import Axis
 from ..model.reference import Reference
 from .domains.kinds import Floats
-from .generate.axis_groups import Group, is_fixed, layout_of, symbolic_axes
-from .generate.decisions import probe_forks, unchecked_forks
+from .generate.axis_groups import is_fixed, layout_of, symbolic_axes
+from .generate.decisions import probe_decisions, unchecked_decisions
 from .generate.sizes import SizeProbes
 from .generate.values import REFUSED, probe_near_example, probe_widely
 from .hidden_modules import unchecked_modules
-from .observe.observation import Observation
-from .search import Search, are_equal
+from .search import Search, repeats
 
 
 class Probes(NamedTuple):
@@ -38,8 +37,8 @@ def find_probes(reference: Reference, recording: Recording, *, stays_in_range: b
     axes = reference.axes or ([] if request.settings or request.part else symbolic_axes(recording))
     axes = [axis for axis in axes if not axis.is_stepped]
     varying = [axis for axis in axes if axis.is_understood and not is_fixed(axis, recording)]
-    sizes = _size_probes(reference, recording, varying, stays_in_range)
-    search = sizes.search
+    search = Search(reference, recording, varying, stays_in_range)
+    sizes = SizeProbes(search, layout_of(varying, recording))
     if request.auto_probes:
         probe_near_example(search)
         for group in sizes.layout.free:
@@ -48,15 +47,13 @@ def find_probes(reference: Reference, recording: Recording, *, stays_in_range: b
         for group in sizes.layout.free:
             sizes.probe_far(group)
         sizes.probe_jointly()
-        probe_forks(search)
-    unchecked = [*_unchecked_inputs(sizes, axes), *search.unchecked, *unchecked_forks(search)]
-    remedy = "Use trained weights" + (", or redraw_weights=True" if request.settings else "")
-    unchecked += unchecked_modules(reference.eager, _lifelike_runs(search), remedy)
+        probe_decisions(search)
+    unchecked, notes = _unprobed_axes(sizes, axes)
+    unchecked += _unprobed_values(search) if request.auto_probes else ()
+    unchecked += [*search.unchecked, *unchecked_decisions(search), *unchecked_modules(search)]
     if search.is_blind:
         unchecked.append("the model fails while it is watched, so its branches were not looked for")
     cases = tuple(trial.case for trial in search.trials if trial.case.origin)
-    rigid = [group for group in sizes.layout.free if _is_rigid(sizes, group)]
-    notes = [f"{group} was not probed, since eager torch takes no other size" for group in rigid]
     return Probes(cases, tuple(dict.fromkeys(unchecked)), tuple(notes))
 
 
@@ -66,82 +63,57 @@ def varying_in_eager(
     """Those of the axes at which eager torch takes another size."""
     if not (axes := [axis for axis in axes if axis.is_understood]):
         return []
-    sizes = _size_probes(reference, recording, axes)
+    search = Search(reference, recording, axes, stays_in_range=False)
+    sizes = SizeProbes(search, layout_of(axes, recording))
     return [axis for group in sizes.layout.free if sizes.probe_near(group) for axis in group.axes]
 
 
-def _size_probes(
-    reference: Reference, recording: Recording, axes: Sequence[Axis], stays_in_range: bool = False
-) -> SizeProbes:
-    dynamic = {axis.input: {a.index for a in axes if a.input == axis.input} for axis in axes}
-    return SizeProbes(
-        Search(reference, recording, dynamic, stays_in_range), layout_of(axes, recording)
-    )
-
-
-def _unchecked_inputs(sizes: SizeProbes, axes: Sequence[Axis]) -> Iterator[str]:
-    search = sizes.search
-    is_on = search.reference.request.auto_probes
-    for axis in axes:
-        if not axis.is_understood:
-            yield (
-                f"{axis} was not probed: torch {torch.__version__} hides the range of its Dim from "
-                "this pytest-onnxcompat. Upgrade that, or give other sizes in probes="
-            )
-    why = "eager torch rejects the other sizes that were tried. Give one in probes="
-    for group in sizes.layout.free:
-        if (
-            not sizes.was_varied(group)
-            and group.least != group.most
-            and not _is_rigid(sizes, group)
-        ):
-            yield f"{group} was not probed: " + (
-                why if is_on else "auto_probes is off, and no probe changes it"
-            )
-    stuck = [
-        name
-        for name, theirs in search.recording.inputs.items()
-        if is_on
-        and theirs in search.recording.graph.values_read
-        and not search.domains[name].is_pinned
-        and not _has_other_values(search, name)
+def _unprobed_axes(sizes: SizeProbes, axes: Sequence[Axis]) -> tuple[list[str], list[str]]:
+    """Sentences on the axes that kept one size: those that earn a star, and mere notes."""
+    unchecked = [
+        f"{axis} was not probed: torch {torch.__version__} hides the range of its Dim from "
+        "this pytest-onnxcompat. Upgrade that, or give other sizes in probes="
+        for axis in axes
+        if not axis.is_understood
     ]
-    blank = [n for n in stuck if isinstance(d := search.domains[n], Floats) and d.is_constant]
-    if blank := [name for name in blank if not search.may_leave_range(name)]:
+    notes, is_on = [], sizes.search.reference.request.auto_probes
+    why = "eager torch rejects the other sizes that were tried. Give one in probes="
+    why = why if is_on else "auto_probes is off, and no probe changes it"
+    for group in sizes.layout.free:
+        if len(sizes.visited(group)) > 1:
+            continue
+        # Dim.AUTO does not claim that an axis varies, even if the graph leaves it dynamic.
+        if is_on and all(axis.may_be_fixed for axis in group.axes):
+            notes.append(f"{group} was not probed, since eager torch takes no other size")
+        elif group.least != group.most:
+            unchecked.append(f"{group} was not probed: {why}")
+    return unchecked, notes
+
+
+def _unprobed_values(search: Search) -> Iterator[str]:
+    constant, refused = [], []
+    for name, in_graph in search.recording.inputs.items():
+        domain, is_read = search.domains[name], in_graph in search.recording.graph.values_read
+        if not is_read or domain.is_pinned or _has_other_values(search, name):
+            continue
+        if isinstance(domain, Floats) and domain.is_constant and not search.may_leave_range(name):
+            constant.append(name)
+        elif domain.example.numel() > 1:
+            refused.append(name)
+    if constant:
         yield (
-            f"input {some_of(blank)} was probed with no other values, since its example is "
+            f"input {some_of(constant)} was probed with no other values, since its example is "
             "constant: use a random one, or give ranges="
         )
-    if refused := [
-        name for name in stuck if name not in blank and search.example[name].numel() > 1
-    ]:
+    if refused:
         yield f"input {some_of(refused)} was probed with no other values: {REFUSED}"
-
-
-def _is_rigid(sizes: SizeProbes, group: Group) -> bool:
-    """Dim.AUTO does not say that an axis varies, and a graph may leave it open all the same."""
-    is_open = all(axis.may_be_fixed for axis in group.axes)
-    return (
-        is_open and bool(sizes.search.reference.request.auto_probes) and not sizes.was_varied(group)
-    )
-
-
-def _lifelike_runs(search: Search) -> list[Observation]:
-    """Beside an input of nearly nothing any block is visible, and does nearly nothing too."""
-    floats = {n: d for n, d in search.domains.items() if isinstance(d, Floats) and any(d.span)}
-    return [
-        trial.seen
-        for trial in search.trials
-        if trial.case.origin is None
-        or all((trial.tensors[n].abs() > d.magnitude / 10).any() for n, d in floats.items())
-    ]
 
 
 def _has_other_values(search: Search, name: str) -> bool:
     example = search.example[name]
     return any(
-        not are_equal({name: example}, trial.tensors)
-        if trial.tensors[name].shape == example.shape
-        else bool((trial.tensors[name] != example.flatten()[0]).any())
-        for trial in search.trials
+        not repeats(example, tensor)
+        if tensor.shape == example.shape
+        else bool((tensor != example.flatten()[0]).any())
+        for tensor in (trial.tensors[name] for trial in search.trials)
     )

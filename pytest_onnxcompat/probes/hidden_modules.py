@@ -1,60 +1,76 @@
-"""Modules whose weights keep their faults out of the outputs."""
+"""Modules whose faults could not show in the outputs, such as a block scaled by 1e-6."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 
 from ..core.text import some_of
-from ..model.eager.runs import Eager
 from ..model.weights import TINY
+from .domains.kinds import Floats
 from .observe.negligible import is_within
-from .observe.observation import Observation
+from .search import Search, Trial
 
 
-def unchecked_modules(eager: Eager, seen: Sequence[Observation], remedy: str) -> Iterator[str]:
-    modules = dict(eager.root.named_modules())
+def unchecked_modules(search: Search) -> Iterator[str]:
+    root, is_our_export = search.reference.eager.root, search.reference.request.settings
+    remedy = "Use trained weights" + (", or redraw_weights=True" if is_our_export else "")
+    modules = dict(root.named_modules())
+    seen = [trial.seen for trial in search.trials if _has_usual_magnitude(search, trial)]
     visible = {name for run in seen for name in run.visible}
-    drowned = {name for run in seen for name in run.drowned} - visible
-    called = {name for run in seen for name in run.called}
-    fresh = [name for name in modules if name in called - drowned and _is_fresh_norm(modules[name])]
-    # A parent stands for its children, unless anything in it is visible.
-    shown = {ancestor for name in visible for ancestor in _lineage(name)}
+    negligible = {name for run in seen for name in run.negligible} - visible
+    called = {name for run in seen for name in run.called} - negligible
+    untrained = [name for name in modules if name in called and _is_untrained_norm(modules[name])]
+    # Name the outermost module in which nothing is visible, and not each of its children.
+    shown = {ancestor for name in visible for ancestor in _ancestors(name)}
     hidden = dict.fromkeys(
-        next((a for a in _lineage(name) if a not in shown), name)
+        next((a for a in _ancestors(name) if a not in shown), name)
         for name in modules
-        if name in drowned
+        if name in negligible
     )
-    weights = dict(eager.root.named_parameters())
-    idle = [name for name in weights if name in drowned]
-    # Without weights among them, it is these inputs that made them vanish.
+    weights = dict(root.named_parameters())
+    parameters = [name for name in weights if name in negligible]
+    # If none of these modules has weights, the inputs made them negligible, not the training.
     if any(next(modules[name].parameters(), None) is not None for name in hidden):
         names = "the model" if "" in hidden else f"module {some_of(hidden)}"
         yield (
             f"{names} could be wrong unseen: weights that are zero or tiny keep the result out "
             f"of the outputs. {remedy}"
         )
-    elif any(is_within(weights[name].detach(), TINY) for name in idle):
+    elif any(is_within(weights[name].detach(), TINY) for name in parameters):
         yield (
-            f"the use of parameter {some_of(idle)} could be wrong unseen: weights that are zero "
+            f"the use of parameter {some_of(parameters)} could be wrong unseen: weights that are zero "
             f"or tiny keep it out of the outputs. {remedy}"
         )
-    if fresh:
+    if untrained:
         yield (
-            f"batch norm {some_of(name or 'the model itself' for name in fresh)} could be lost "
+            f"batch norm {some_of(name or 'the model itself' for name in untrained)} could be lost "
             f"unseen: with the statistics that it was made with, it changes nothing. {remedy}"
         )
 
 
-def _lineage(name: str) -> list[str]:
-    """From the model itself down."""
+def _has_usual_magnitude(search: Search, trial: Trial) -> bool:
+    """False for probes such as `zeros`, on which a hidden module would look visible.
+
+    In `x + 1e-6 * block(x)`, the block is most of the sum when x is nearly zero. But the block has
+    next to nothing to work on then, so its faults would still not show.
+    """
+    return trial.case.origin is None or all(
+        (trial.tensors[name].abs() > domain.magnitude / 10).any()
+        for name, domain in search.domains.items()
+        if isinstance(domain, Floats) and any(domain.span)
+    )
+
+
+def _ancestors(name: str) -> list[str]:
+    """For "a.b", these are "" (the model), "a" and "a.b"."""
     parts = name.split(".") if name else []
     return [".".join(parts[:count]) for count in range(len(parts) + 1)]
 
 
-def _is_fresh_norm(module: nn.Module) -> bool:
+def _is_untrained_norm(module: nn.Module) -> bool:
     mean, variance = (getattr(module, name, None) for name in ("running_mean", "running_var"))
     if not isinstance(mean, torch.Tensor) or not isinstance(variance, torch.Tensor):
         return False

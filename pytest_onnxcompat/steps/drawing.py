@@ -1,11 +1,10 @@
-"""The other inputs of steps that the user gave only a number of."""
+"""Making up the inputs that are not state, when `steps=` is only a number."""
 
 from __future__ import annotations
 
 import torch
 
 from ..model.arguments.call import Tensors
-from ..model.eager.randomness import derive_seed
 from ..model.reference import Reference
 from ..probes.domains.kinds import Draw, Floats, Mask
 from ..probes.observe.observation import Observation
@@ -17,18 +16,14 @@ class StepDrawer:
     """Values like the example's. Positions advance, and a mask that spans the state grows."""
 
     def __init__(self, reference: Reference) -> None:
-        self._reference = reference
+        self._eager = reference.eager
         seen = observe(reference.eager, reference.call.tensors) or Observation()
-        self._domains = {
-            name: domain_of(reference, name, seen, ())
-            for name in reference.call.tensors
-            if name not in reference.carry
-        }
+        drawn = [name for name in reference.call.tensors if name not in reference.carry]
+        self._domains = {name: domain_of(reference, name, seen) for name in drawn}
 
     def next(self, step: str, last: Tensors, state: Tensors) -> Tensors:
-        seed = derive_seed(self._reference.eager.seed, step)
-        generator = torch.Generator().manual_seed(seed)
-        # By the size that an axis of the state has now, how much it has just grown.
+        generator = self._eager.generator(step)
+        # A cache that went from 5 tokens to 6 gives {6: 1}: a mask of length 6 is to grow by 1.
         growth = {
             now: now - before
             for name, tensor in state.items()

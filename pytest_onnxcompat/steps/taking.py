@@ -22,7 +22,7 @@ from ..model.arguments.call import Tensors
 from ..model.data import tensors_of
 from ..model.reference import Reference
 from .drawing import StepDrawer
-from .sensitivity import Twin
+from .sensitivity import PerturbedSteps
 
 _DEFAULT_STEPS = 16
 _MOST_STEPS = 100_000
@@ -32,13 +32,13 @@ _MOST_STEPS = 100_000
 class Steps:
     cases: tuple[Case, ...] = ()
     axes: tuple[Axis, ...] = ()  # those whose size changes, and that the user did not declare
-    exported_from: Case | None = None
+    exported_from: Case | None = None  # the step to export with, if not the example
     notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class _Borrowed(Mapping[str, Array]):
-    """Inputs that another case has on disk already."""
+    """A step's inputs, each read from the case that has it on disk, such as the step before."""
 
     places: Mapping[str, tuple[Arrays, str]]
 
@@ -58,8 +58,8 @@ def take_steps(reference: Reference, folder: Path, progress: Progress) -> Steps:
     request, call = reference.request, reference.call
     count = _DEFAULT_STEPS if request.steps is None else request.steps
     drawer = StepDrawer(reference) if _is_count(count) else None
-    # A cache of keys and values is only ever added to, so rounding has nothing to feed on.
-    twin = None if request.part else Twin(reference)
+    # A decoder's cache is only appended to, so its rounding errors do not compound.
+    perturbed = None if request.part else PerturbedSteps(reference)
     cases, tensors, outputs = [reference.example], call.tensors, reference.structure
     shapes = [{name: tensor.shape for name, tensor in tensors.items()}]
     for number, step in enumerate(range(count) if drawer else _given(count), 1):
@@ -77,11 +77,11 @@ def take_steps(reference: Reference, folder: Path, progress: Progress) -> Steps:
             problem = f"eager torch fails on {name}: {describe_error(error)}{advice}"
             raise mistake(problem) from error
         case = replace(reference.case(name, tensors, outputs), role=Role.STEP)
-        if twin and twin.parts_from(case, tensors, state, lambda o: state_of(reference, o, "")):
+        if perturbed and perturbed.diverges_at(case, tensors, lambda o: state_of(reference, o, "")):
             case = replace(case, is_sensitive=True)
         cases.append(_stored(reference, case, tensors, cases[-1], folder / str(number)))
         shapes.append({name: tensor.shape for name, tensor in tensors.items()})
-    state_of(reference, outputs, cases[-1].name)
+    state_of(reference, outputs, cases[-1].name)  # raises if the last step gave no usable state
     if len(cases) == 1 and not request.part:
         raise mistake("steps= is empty. If it is an iterator, something has used it up")
     return _with_axes(reference, cases, shapes)
@@ -93,13 +93,8 @@ def state_of(reference: Reference, outputs: Any, step: str) -> Tensors:
         before, (_, after) = reference.call.tensors[name], results.get(output, (None, None))
         if not isinstance(after, torch.Tensor):
             raise mistake(f"carry: on {step}, the model gives no tensor '{output}' for '{name}'")
-        if (after.dtype, after.dim()) != (before.dtype, before.dim()):
-            fitting = [
-                other
-                for other, (_, t) in results.items()
-                if isinstance(t, torch.Tensor)
-                and (t.dtype, t.dim()) == (before.dtype, before.dim())
-            ]
+        if not _fits(after, before):
+            fitting = [other for other, (_, leaf) in results.items() if _fits(leaf, before)]
             raise mistake(
                 f"carry: '{name}' is {_described(before)}, but on {step} '{output}' is "
                 f"{_described(after)}. State must keep its dtype and its number of axes"
@@ -107,6 +102,10 @@ def state_of(reference: Reference, outputs: Any, step: str) -> Tensors:
             )
         state[name] = after
     return state
+
+
+def _fits(new: Any, state: torch.Tensor) -> bool:
+    return isinstance(new, torch.Tensor) and (new.dtype, new.dim()) == (state.dtype, state.dim())
 
 
 def _described(tensor: torch.Tensor) -> str:
@@ -153,6 +152,7 @@ def _stored(reference: Reference, case: Case, tensors: Tensors, last: Case, fold
 
 
 def _with_axes(reference: Reference, cases: list[Case], shapes: list[dict[str, Any]]) -> Steps:
+    """Make the axes that change from step to step dynamic, and choose the step to export with."""
     if reference.request.settings is None or reference.request.part:
         return Steps(tuple(cases[1:]))
     changing = [

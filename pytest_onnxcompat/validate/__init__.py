@@ -1,1 +1,1 @@
-"""What a graph has lost of its model: an input, a dynamic axis, or state."""
+"""Whether a graph lacks an input, a dynamic axis or state that its model has."""

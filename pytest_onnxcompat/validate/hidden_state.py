@@ -1,10 +1,10 @@
-"""State that a model keeps from one call to the next, which a graph cannot."""
+"""Hidden state: what a model keeps from one call to the next, which a graph cannot."""
 
 from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -14,67 +14,91 @@ from ..core.text import some_of
 from ..graph.model import invalid
 from ..model.arguments.arrays import output_arrays
 from ..model.arguments.call import Tensors
-from ..model.eager.contents import Change, Contents
-from ..model.eager.randomness import derive_seed, seeded
+from ..model.eager.randomness import seeded
+from ..model.eager.state import Variable
+from ..model.eager.tensors import is_same
 from ..model.reference import Reference
 from ..probes.domains.kinds import UNLIMITED
-from .argument_state import differ, filled_containers, was_written, written_inputs
+from .argument_state import differ, filled_containers, written_inputs
 
-_CALLS = 4  # in a row: a window or a warm-up may take a few to show
-_MUCH_LATER = 10**6  # calls, that a counter is put forward by
+_CALLS = 4  # in a row, since a window or a warm-up may take a few to show
+_MUCH_LATER = 10**6  # calls that a counter is then advanced by
 _FAR = 100  # times the example's values
-_REMEDY = "pass the state in and out as tensors, and check the steps with carry="
 
 
 def lost_state(reference: Reference) -> list[Fault]:
+    """Faults for state in the model itself, and for state that it leaves in its arguments."""
     eager, example = reference.eager, reference.call.tensors
-    writes, other = _writes(reference), _elsewhere(reference)
-    contents = Contents(eager.model, eager.modules)
+    writes, other = _count_writes(reference), _other_inputs(reference)
+    start = dict(eager.state.variables())
     with eager.prepared(), warnings.catch_warnings(action="ignore"):
         copies = reference.call.copies(example)
         outputs = output_arrays(eager.forward_in_place(copies), copy=False)
-        # Two calls from the same restored state differ only by what we cannot restore.
-        is_outside = differ(outputs, reference.example.outputs, exactly=False)
-        is_written = was_written(copies, example)
+        # The example ran from this restored state before. Only state out of our reach can differ.
+        is_out_of_reach = differ(outputs, reference.example.outputs, exactly=False)
+        is_written = not all(is_same(copies[name], example[name]) for name in example)
         del outputs, copies  # they may be large
         copies = reference.call.copies(other)
-        # An example of zeros may leave the state as it was.
+        # An example of zeros may leave the state as it was, so try other values too.
         with contextlib.suppress(Exception):
             eager.forward_in_place(copies)
-        changed = list(contents.changes(eager.state.changed_tensors()))
-    is_written |= was_written(copies, other)
+        changed = list(eager.state.changes(start))
+    is_written |= not all(is_same(copies[name], other[name]) for name in other)
     faults = list(written_inputs(reference, other)) if is_written else []
-    if is_outside and not eager.is_on_gpu(example):
-        names = [change.name for change in changed if not change.can_be_undone]
+    if is_out_of_reach and not eager.is_on_gpu(example):
+        names = [name for name, variable in changed if variable.owner is None]
         return [*faults, _fault(names or ["something outside its modules"])]
-    if found := _kept_state(reference, contents, other, changed):
-        return [*faults, found]
-    # A running maximum or a latch is written on every call, but moves only on a far input.
-    for far in _far_away(reference) if changed or writes != _writes(reference) else ():
+    if names := _state_that_matters(reference, start, other, [name for name, _ in changed]):
+        return [*faults, _fault(names)]
+    # A running maximum or a latch is written on every call, but changes only on an extreme input.
+    for far in _extreme_inputs(reference) if changed or writes != _count_writes(reference) else ():
         with eager.prepared(), warnings.catch_warnings(action="ignore"):
             eager.forward_in_place(reference.call.copies(far))
-            changed = list(contents.changes(eager.state.changed_tensors()))
-        if found := _kept_state(reference, contents, far, changed):
-            return [*faults, found]
+            names = [name for name, _ in eager.state.changes(start)]
+        if names := _state_that_matters(reference, start, far, names):
+            return [*faults, _fault(names)]
     return faults or list(filled_containers(reference, other))
 
 
-def _kept_state(
-    reference: Reference, contents: Contents, other: Tensors, changed: Sequence[Change]
-) -> Fault | None:
-    if not changed or not _remembers(reference, contents, other, None):
-        return None
-    names = [change.name for change in changed]
-    culprits = [name for name in names[:8] if _remembers(reference, contents, other, name)]
-    return _fault(culprits or names)
+def _state_that_matters(
+    reference: Reference, start: Mapping[str, Variable], other: Tensors, changed: list[str]
+) -> list[str]:
+    """The changed variables that alter later results: all of them, if none does so alone."""
+    eager, example = reference.eager, reference.call.tensors
+
+    def alters_later_calls(only: str | None) -> bool:
+        """With `only`, every other variable is put back between the calls."""
+        fresh = [output_arrays(eager.attempt(tensors)) for tensors in (example, other)]
+        is_repeatable = are_identical(fresh[0], reference.example.outputs)
+        with eager.prepared(), warnings.catch_warnings(action="ignore"):
+            for call, which in enumerate([0, *[1] * (_CALLS - 2), 0, 1]):
+                for name, variable in eager.state.changes(start):
+                    if only not in (None, name):
+                        variable.undo()
+                    elif call == _CALLS:
+                        variable.advance_if_counter(_MUCH_LATER)
+                copies = reference.call.copies((example, other)[which])
+                try:
+                    with seeded(eager.seed):
+                        outputs = eager.forward_in_place(copies)
+                except Exception:
+                    # A cache that is full is state too, unless we advanced its counter ourselves.
+                    return call < _CALLS
+                if differ(output_arrays(outputs), fresh[which], exactly=is_repeatable):
+                    return True
+        return False
+
+    if not changed or not alters_later_calls(None):
+        return []
+    return list(filter(alters_later_calls, changed[:8])) or changed
 
 
-def _writes(reference: Reference) -> int:
+def _count_writes(reference: Reference) -> int:
     """How often the model's tensors have been written to, even with the values that they had."""
     return sum(t._version for t in reference.eager.state.tensors if not t.is_inference())
 
 
-def _far_away(reference: Reference) -> Iterator[Tensors]:
+def _extreme_inputs(reference: Reference) -> Iterator[Tensors]:
     """Floats far above the example's and far below, where the model takes them."""
     example = reference.call.tensors
     for sign in (1, -1):
@@ -87,42 +111,10 @@ def _far_away(reference: Reference) -> Iterator[Tensors]:
             yield {**example, **far}
 
 
-def _fault(names: Sequence[str]) -> Fault:
-    return invalid(
-        f"the model keeps state in {some_of(names)}: a call changes it, and later results with "
-        "it. The graph has no memory, so it is right for the first call at most",
-        _REMEDY,
-        about="lost state",
-    )
-
-
-def _remembers(reference: Reference, contents: Contents, other: Tensors, only: str | None) -> bool:
-    """Whether earlier calls change a later one's result, through all the state or one part."""
-    eager, example = reference.eager, reference.call.tensors
-    fresh = [output_arrays(eager.attempt(tensors)) for tensors in (example, other)]
-    is_repeatable = are_identical(fresh[0], reference.example.outputs)
-    with eager.prepared(), warnings.catch_warnings(action="ignore"):
-        for call, which in enumerate([0, *[1] * (_CALLS - 2), 0, 1]):
-            for change in contents.changes(eager.state.changed_tensors()):
-                if only not in (None, change.name):
-                    change.undo()
-                elif call == _CALLS:
-                    change.put_forward(_MUCH_LATER)
-            try:
-                with seeded(eager.seed):
-                    outputs = eager.forward_in_place(reference.call.copies((example, other)[which]))
-            except Exception:
-                # A cache that is full, or of another size, is state too.
-                return call < _CALLS
-            if differ(output_arrays(outputs), fresh[which], exactly=is_repeatable):
-                return True
-    return False
-
-
-def _elsewhere(reference: Reference) -> Tensors:
+def _other_inputs(reference: Reference) -> Tensors:
     """Other floats than the example's, if the model takes them. Integers only change places."""
     example = reference.call.tensors
-    generator = torch.Generator().manual_seed(derive_seed(reference.eager.seed, "state"))
+    generator = reference.eager.generator("state")
     moved = {}
     for name, tensor in example.items():
         if tensor.is_floating_point():
@@ -130,8 +122,14 @@ def _elsewhere(reference: Reference) -> Tensors:
             if tensor.any():
                 moved[name].div_(2).add_(0.5).mul_(tensor)
     rolled = {name: t.roll(1, -1) for name, t in example.items() if t.dim() and name not in moved}
-    for tensors in ({**example, **moved, **rolled}, {**example, **moved}):
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-            reference.eager.run(tensors)
-            return tensors
-    return example
+    choices = ({**example, **moved, **rolled}, {**example, **moved})
+    return next((new for new in choices if reference.eager.attempt(new) is not None), example)
+
+
+def _fault(names: Sequence[str]) -> Fault:
+    return invalid(
+        f"the model keeps state in {some_of(names)}: a call changes it, and later results with "
+        "it. The graph has no memory, so it is right for the first call at most",
+        "pass the state in and out as tensors, and check the steps with carry=",
+        about="lost state",
+    )

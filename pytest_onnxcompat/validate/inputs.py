@@ -14,22 +14,21 @@ from ..graph.model import invalid
 from ..graph.validate import misfit
 from ..model.arguments.arrays import output_arrays
 from ..model.arguments.axes import Axis
-from ..model.eager.randomness import derive_seed
 from ..model.reference import Reference
 from ..probes.automatic import varying_in_eager
 from ..probes.generate.axis_groups import is_fixed
 from .hidden_state import lost_state
 
 
-def check_losses(reference: Reference, recording: Recording) -> list[str]:
-    """Raise for what the graph lost. Return notes on what it lost harmlessly."""
+def check_graph_against_model(reference: Reference, recording: Recording) -> list[str]:
+    """Raise if the graph lacks state, an input or a dynamic axis. Return notes on fixed axes."""
     example, graph, settings = reference.example, recording.graph, reference.request.settings
     if problem := misfit(graph, recording.feed(example)):
         raise StageError(invalid(problem, "pass an example with the graph's shapes and types"))
     # First, since a model with state that cannot be put back makes every input seem to matter.
     if faults := lost_state(reference):
         raise StageError(*faults)
-    # A decoder may work these out for itself, or do without. The steps show whether it can.
+    # A decoder's graph may compute these itself, or do without. The steps show whether it can.
     derivable = ("attention_mask", "position_ids") if reference.request.part else ()
     faults = [
         _lost_input(reference, name, recording)
@@ -64,9 +63,9 @@ def _lost_input(reference: Reference, name: str, recording: Recording) -> Fault:
         "torch.tensor(...) or an `if` on it, and use tensor operations there"
     )
     aliases = reference.call.aliases
-    twins = [n for n in reference.call.tensors if aliases.get(n, n) == aliases.get(name, name)]
-    if len(twins) > 1:
-        message += f"\nthe example is one tensor for {some_of(twins)}, which an export merges"
+    merged = [n for n in reference.call.tensors if aliases.get(n, n) == aliases.get(name, name)]
+    if len(merged) > 1:
+        message += f"\nthe example is one tensor for {some_of(merged)}, which an export merges"
         hint = "give each input a tensor of its own, with clone(), here and in your own export"
     return invalid(message, hint, about=f"lost input {name}")
 
@@ -85,29 +84,27 @@ def _frozen_axis(axis: Axis, size: int) -> Fault:
 
 
 def _matters(reference: Reference, name: str) -> bool:
+    """Whether other values of this input change eager torch's result."""
     eager, example, expected = reference.eager, reference.call.tensors, reference.example.outputs
     tensor = example[name]
     others = [reference.tensors(case)[name] for case in reference.given[1:]]
     # Some GPU kernels differ from run to run, and then only a clear change counts.
     is_repeatable = are_identical(output_arrays(eager.attempt(example)), expected)
-    for changed in [*others, *_variations(tensor, derive_seed(eager.seed, name))]:
+    for changed in [*others, *_variations(tensor, eager.generator(name))]:
         if name in reference.ranges:
             changed = changed.double().clamp(*reference.ranges[name]).to(tensor.dtype)
         if changed.shape != tensor.shape:
             continue
         outputs = eager.attempt({**example, name: changed})
-        if outputs is not None:
-            actual = output_arrays(outputs)
-            if not are_identical(actual, expected) and (
-                is_repeatable or compare_outputs(actual, expected).faults
-            ):
-                return True
+        if outputs is None or are_identical(actual := output_arrays(outputs), expected):
+            continue
+        if is_repeatable or compare_outputs(actual, expected).faults:
+            return True
     return False
 
 
-def _variations(tensor: torch.Tensor, seed: int) -> Iterator[torch.Tensor]:
+def _variations(tensor: torch.Tensor, generator: torch.Generator) -> Iterator[torch.Tensor]:
     """Other values, near the example's and far from them: a threshold may be anywhere."""
-    generator = torch.Generator().manual_seed(seed)
     noise = torch.randn(tensor.shape, generator=generator).to(tensor.device)
     yield torch.zeros_like(tensor)
     yield torch.ones_like(tensor)

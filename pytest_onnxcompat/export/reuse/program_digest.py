@@ -13,7 +13,7 @@ import torch
 from torch import fx
 from torch.export import Dim, ExportedProgram
 
-from ...model.eager.tensor_bytes import tensor_digest
+from ...model.eager.tensors import tensor_digest
 
 # Any other operator may bring Python code of its own, which runs only after the capture.
 _NAMESPACES = ("aten", "prims", "onnx", "onnx_symbolic")

@@ -12,19 +12,19 @@ import torch
 
 
 def derive_seed(*parts: object) -> int:
-    """Stable across processes and machines, unlike `hash`."""
+    """A seed that is the same in every process and on every machine, unlike `hash`."""
     return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:4])
 
 
 def generator_states() -> list[bytes]:
-    """Of torch's generators, which change with every draw. Does not start CUDA."""
+    """The states of torch's generators, which change with every draw. Does not start CUDA."""
     on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpus)]
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed all three, and put them back afterwards."""
+    """Seed Python, NumPy and torch, and put their generators back afterwards."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
     random.seed(seed)

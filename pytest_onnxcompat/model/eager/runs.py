@@ -17,11 +17,18 @@ from ...core.stopwatch import sample
 from ..arguments.arrays import output_arrays
 from ..arguments.call import Call, Tensors
 from ..arguments.containers import map_leaves
-from .randomness import generator_states, seeded
-from .state import ModelState, modules_behind
+from .randomness import derive_seed, generator_states, seeded
+from .state import ModelState
 from .tf32 import without_tf32
 
 Around = Callable[[Tensors], contextlib.AbstractContextManager[Any]]
+
+
+@contextlib.contextmanager
+def tolerating_failure() -> Iterator[None]:
+    """For runs that the user did not ask for, whose errors and warnings are not theirs to see."""
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 class Eager:
@@ -31,14 +38,14 @@ class Eager:
         self.model = model
         self.call = call
         self.seed = seed
-        self.modules = modules_behind(model)
-        self.state = ModelState(self.modules)
+        self.state = ModelState(model)
+        self.modules = self.state.roots
         self.calls = 0
-        self._has_drawn = False
+        self._has_drawn = False  # whether any call has drawn random numbers
 
     @property
     def root(self) -> torch.nn.Module:
-        """The one module that holds all of them."""
+        """One module that contains every module of the model."""
         return self.modules[0] if len(self.modules) == 1 else torch.nn.ModuleList(self.modules)
 
     @property
@@ -61,9 +68,19 @@ class Eager:
 
     @contextlib.contextmanager
     def inference(self, tensors: Tensors) -> Iterator[None]:
+        """No gradients, full float32 precision, and the code path that an exporter sees."""
         precision = without_tf32() if self.is_on_gpu(tensors) else contextlib.nullcontext()
-        with torch.no_grad(), _without_fast_path(), precision:
+        attention = torch.backends.mha
+        with torch.no_grad(), precision, contextlib.ExitStack() as undo:
+            # Without gradients, nn.TransformerEncoder would take a fast path that zeroes padded
+            # positions. Neither an export nor an ordinary call does that.
+            undo.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+            attention.set_fastpath_enabled(False)
             yield
+
+    def generator(self, *label: object) -> torch.Generator:
+        """For inputs that we make up. The same label gives the same numbers."""
+        return torch.Generator().manual_seed(derive_seed(self.seed, *label))
 
     def is_on_gpu(self, tensors: Tensors) -> bool:
         return any(tensor.is_cuda for tensor in [*tensors.values(), *self.state.tensors])
@@ -76,34 +93,32 @@ class Eager:
 
     def attempt(self, tensors: Tensors) -> Any | None:
         """Run on inputs that we made up. None if the model rejects them."""
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        with tolerating_failure():
             return self.run(tensors)
         return None
 
     @cached_property
     def is_random(self) -> bool:
-        """Some models draw numbers even in eval mode and then ignore them, which is harmless."""
+        """Whether the seed changes the result. Some models draw numbers and then ignore them."""
         if not self._has_drawn:
             return False
         results = []
         for seed in (0, 1):
             with self.prepared(), seeded(seed), warnings.catch_warnings(action="ignore"):
-                results.append(output_arrays(self._forward(self.call.tensors)))
+                outputs = self.forward_in_place(self.call.copies(self.call.tensors))
+                results.append(output_arrays(outputs))
         return not are_identical(*results)
 
     def run_in_float64(self, tensors: Tensors) -> Any:
-        default = torch.get_default_dtype()
-        with self.prepared():
+        with self.prepared(), contextlib.ExitStack() as undo:
             for tensor in self.state.tensors:
                 tensor.data = _widened(tensor.data)
+            undo.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64)
-            try:
-                return self._forward({name: _widened(value) for name, value in tensors.items()})
-            finally:
-                torch.set_default_dtype(default)
+            return self.forward_in_place({n: _widened(t).clone() for n, t in tensors.items()})
 
     def timings(self, tensors: Tensors) -> list[float]:
-        """Of the bare call, without the copying and restoring that `run` puts around each."""
+        """Seconds for the bare call, without the copying and restoring that `run` adds."""
         inputs, is_on_gpu = self.call.with_copies(tensors), self.is_on_gpu(tensors)
 
         def call() -> None:
@@ -113,9 +128,6 @@ class Eager:
 
         with self.prepared(), self.inference(tensors):
             return sample(call)
-
-    def _forward(self, tensors: Tensors) -> Any:
-        return self.forward_in_place(self.call.copies(tensors))
 
     def forward_in_place(self, tensors: Tensors, around: Around = contextlib.nullcontext) -> Any:
         """One call within `prepared`. The model may change itself and these tensors."""
@@ -146,25 +158,8 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 @contextlib.contextmanager
 def fair_share_of_cores() -> Iterator[None]:
     before, share = torch.get_num_threads(), threads_per_worker()
-    if share is None or share >= before:
+    with contextlib.ExitStack() as undo:
+        if share is not None and share < before:
+            undo.callback(torch.set_num_threads, before)
+            torch.set_num_threads(share)
         yield
-        return
-    torch.set_num_threads(share)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-@contextlib.contextmanager
-def _without_fast_path() -> Iterator[None]:
-    """Without gradients, nn.TransformerEncoder takes a short cut that zeroes padded positions.
-
-    No exporter sees that path, and the model does not take it when called in the ordinary way.
-    """
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)

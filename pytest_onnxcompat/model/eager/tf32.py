@@ -39,7 +39,7 @@ def without_tf32() -> Iterator[None]:
 
 
 def _old_switch_is_on(cudnn: Any) -> bool:
-    """While the new ones are off, so that it can only disagree with them by being on."""
+    """For when the new switches are off: reading the old one then raises only if it is on."""
     try:
         return bool(cudnn.allow_tf32)
     except RuntimeError:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from torch.overrides import TorchFunctionMode
 
 from ...compare.outputs import compare_outputs
 from ...core.recording import Array
 from ..arguments.arrays import to_array
 from ..arguments.call import Tensors
+from .hooks import Args, FunctionHook, Kwargs
 from .runs import Eager
 
 # For each ranking function: the position of its `dim` argument, and the default.
@@ -26,39 +25,25 @@ _RANKINGS = {
 }
 
 
-class _Recorder(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.rankings: list[tuple[Array, int | None, Array]] = []  # scores, axis, indices
+def differ_by_ties(eager: Eager, tensors: Tensors, actual: Array, expected: Array) -> bool:
+    """Whether `expected` came from a ranking in which `actual` picks scores that are as good."""
+    if expected.dtype.kind != "i" or actual.shape != expected.shape:
+        return False
+    rankings: list[tuple[Array, int | None]] = []  # the scores, and the axis
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def record(name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
         result = func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
         if name in _RANKINGS and args and (isinstance(result, tuple) or name.startswith("arg")):
             position, default = _RANKINGS[name]
             axis = args[position] if len(args) > position else kwargs.get("dim", default)
             indices = result[1] if isinstance(result, tuple) else result
-            self.rankings.append((to_array(args[0]), axis, to_array(indices)))
+            if np.array_equal(to_array(indices).ravel(), expected.ravel()):
+                rankings.append((to_array(args[0]), axis))
         return result
 
-
-def differ_by_ties(eager: Eager, tensors: Tensors, actual: Array, expected: Array) -> bool:
-    if expected.dtype.kind != "i" or actual.shape != expected.shape:
-        return False
-    with _Recorder() as recorder:
+    with FunctionHook(record):
         eager.attempt(tensors)
-    return any(
-        _picks_equal_scores(scores, axis, actual, expected)
-        for scores, axis, indices in recorder.rankings
-        if np.array_equal(indices.ravel(), expected.ravel())
-    )
+    return any(_picks_equal_scores(scores, axis, actual, expected) for scores, axis in rankings)
 
 
 def _picks_equal_scores(scores: Array, axis: int | None, actual: Array, expected: Array) -> bool:

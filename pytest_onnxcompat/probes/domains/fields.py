@@ -14,10 +14,10 @@ from .kinds import Context, Draw
 @dataclass(frozen=True, kw_only=True)
 class Fields(Integers):
     axis: int
-    fields: tuple[Integers, ...]  # one for each index along it
+    fields: tuple[Integers, ...]  # a domain for each column along that axis
 
     @property
-    def is_run(self) -> bool:
+    def is_consecutive(self) -> bool:
         return False
 
     def whole_range(self, draw: Draw | None = None) -> tuple[int, int]:
@@ -51,7 +51,7 @@ class Fields(Integers):
 
 
 def as_fields(example: torch.Tensor, context: Context) -> Fields | None:
-    """None where one range does for the whole input."""
+    """None unless the columns index different tables."""
     axes = {lookup.column.axis if lookup.column else None for lookup in context.lookups}
     if len(axes) != 1 or (axis := axes.pop()) is None or axis in context.dynamic:
         return None

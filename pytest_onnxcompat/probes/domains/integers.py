@@ -11,7 +11,7 @@ import torch
 
 from .kinds import Context, Domain, Draw, order_of, row_axis
 
-_SAMPLE_TYPES = (torch.uint8, torch.int8, torch.int16)  # of pixels and sound, which use them whole
+_SAMPLE_TYPES = (torch.uint8, torch.int8, torch.int16)  # pixels and sound use their whole range
 _FAR = 2**31 - 1
 
 
@@ -21,6 +21,7 @@ class Integers(Domain):
 
     @cached_property
     def rows(self) -> torch.Tensor:
+        """The example as a matrix. Structure, such as an order, is looked for within each row."""
         rows: torch.Tensor = torch.atleast_1d(self.example.cpu().long()).movedim(self._axis, -1)
         return rows.reshape(-1, rows.shape[-1])
 
@@ -30,29 +31,29 @@ class Integers(Domain):
 
     @property
     def is_pinned(self) -> bool:
-        """A run that fills its range, or goes on where another input ends, has no other values."""
+        """Positions cannot move if they fill their table, or continue after a cache."""
         low, high = self.whole_range()
-        is_stuck = self.is_run and (self._is_anchored or high - low < self.rows.shape[1])
-        return super().is_pinned or is_stuck or low == high
+        is_stuck = self._starts_at_a_size or high - low < self.rows.shape[1]
+        return super().is_pinned or (self.is_consecutive and is_stuck) or low == high
 
     @property
     def is_bounded(self) -> bool:
         return bool(self.declared or self.context.lookups) or self.example.dtype in _SAMPLE_TYPES
 
     def whole_range(self, draw: Draw | None = None) -> tuple[int, int]:
-        """All that the model is known to take."""
+        """The lowest and highest value that the model is known to take, at the draw's sizes."""
         (low, high), moved = self.span, draw.moved if draw else {}
         if self.context.lookups:
             low = min(low, max(-shift for _, shift, _ in self.context.lookups))
             high = min(moved.get(n, n) - 1 - shift for n, shift, _ in self.context.lookups)
         elif self.example.dtype in _SAMPLE_TYPES:
             low, high = torch.iinfo(self.example.dtype).min, torch.iinfo(self.example.dtype).max
-        elif self.is_run:
-            high += 0 if self._is_anchored else 3
+        elif self.is_consecutive:
+            high += 0 if self._starts_at_a_size else 3
         else:
-            # Nothing says that more is legal, but a length can always be less.
+            # These may be lengths. Nothing shows that larger ones are legal, but smaller ones are.
             low, high = min(low, 1), moved.get(high, self._fitted(high, draw))
-            # A lone 0 or 1 is a dummy for a step or an offset, and no claim that it never changes.
+            # A single 0 or 1 is likely a placeholder for a step or an offset, so allow one more.
             high += self.example.numel() == 1 and low == self.span[1] == high
         if self.declared:
             low = math.ceil(self.declared[0]) if math.isfinite(self.declared[0]) else low
@@ -64,9 +65,9 @@ class Integers(Domain):
 
     def like_example(self, draw: Draw) -> torch.Tensor | None:
         (low, high), (least, most) = self.span, self.whole_range(draw)
-        if self.is_run:
-            starts = [draw.moved.get(s, s) if self._is_anchored else s for s in self._starts]
-            return self._runs(draw, starts)
+        if self.is_consecutive:
+            moved = draw.moved if self._starts_at_a_size else {}
+            return self._consecutive(draw, [moved.get(start, start) for start in self._starts])
         if self._is_distinct or self._ends_at_a_size:
             return self.between(draw, least if self._is_permutation else low, most)
         return self.between(draw, min(low, most), min(high, most))
@@ -74,27 +75,26 @@ class Integers(Domain):
     def between(
         self, draw: Draw, low: int, high: int, end: int = -1, *, has_ends: bool = True
     ) -> torch.Tensor | None:
-        """With both ends. Where there is room for only one, `end` says which."""
-        count, width = self._layout(draw)
+        """Random values that include both ends. If only one fits, `end` is -1 (high) or 0."""
+        count, width = self._count_and_width(draw)
         if low > high:
             return None
-        if self.is_run:
+        if self.is_consecutive:
             start = max(low, high - width + 1) if end else low
-            return self._runs(draw, [start])
-        # Labels can be a permutation by chance, and then their table does not grow with them.
+            return self._consecutive(draw, [start])
+        # Labels like [2, 0, 1] are a permutation by chance. A longer one would leave their table.
         if self._is_permutation and (high >= width - 1 or not self.context.lookups):
             return self._shaped(draw.uniform(count, width).argsort(), draw)
         if (total := self._total) is not None:
-            return self._parts(draw, draw.moved.get(total, total))
+            return self._split_sizes(draw, draw.moved.get(total, total))
         if self._is_distinct and high - low + 1 >= width:
             rows = torch.stack([_distinct(draw, low, high, width) for _ in range(count)])
         elif self._is_distinct and self._are_offsets:
             return None
         else:
-            rows = (draw.uniform(count, width) * (high - low + 1)).long().clamp(
-                max=high - low
-            ) + low
-        # The low end is often padding, which does not come first.
+            steps = (draw.uniform(count, width) * (high - low + 1)).long()
+            rows = low + steps.clamp(max=high - low)
+        # Put the low end last, since it is often the id of padding.
         for place, value in [(-1, low), (0, high)][:: 1 if end else -1]:
             if has_ends and not (rows == value).any():
                 rows[place, place] = value
@@ -105,14 +105,19 @@ class Integers(Domain):
         return self._shaped(self._ordered(rows), draw)
 
     def planted(self, new: Sequence[int]) -> torch.Tensor | None:
-        """The example with these amid its first row, whose ends may be tokens that it needs."""
+        """The example with these in the middle of its first row, sparing start and end tokens."""
         values = self.example.cpu().long().flatten().clone()
         start, new = max(0, (self.rows.shape[1] - len(new)) // 2), new[: len(values)]
         values[start : start + len(new)] = torch.tensor(new)
         return self.conformed(values.view(self.example.shape))
 
     def conformed(self, values: torch.Tensor) -> torch.Tensor | None:
-        if self.is_run or self._is_permutation or self._are_offsets or self._total is not None:
+        if (
+            self.is_consecutive
+            or self._is_permutation
+            or self._are_offsets
+            or self._total is not None
+        ):
             return None
         low, high = self.whole_range() if self.is_bounded else (-_FAR, _FAR)
         values = values.cpu().double().nan_to_num().round().clamp(low, high).long()
@@ -129,15 +134,15 @@ class Integers(Domain):
         return self.rows[:, 0].tolist()
 
     @cached_property
-    def is_run(self) -> bool:
-        """Positions, each one more than the last."""
+    def is_consecutive(self) -> bool:
+        """Whether the values are positions, each one more than the last."""
         if self.rows.shape[1] == 1:
-            return self._is_anchored and "pos" in self.context.name.lower()
-        is_likely = self.rows.shape[1] > 2 or self.span[0] == 0 or self._is_anchored
+            return self._starts_at_a_size and "pos" in self.context.name.lower()
+        is_likely = self.rows.shape[1] > 2 or self.span[0] == 0 or self._starts_at_a_size
         return is_likely and bool((self.rows.diff() == 1).all())
 
     @cached_property
-    def _is_anchored(self) -> bool:
+    def _starts_at_a_size(self) -> bool:
         """Whether it starts at the length of something else, as positions do after a cache."""
         return len(set(self._starts)) == 1 and self._starts[0] in self.context.other_sizes
 
@@ -150,7 +155,7 @@ class Integers(Domain):
         width = self.rows.shape[1]
         is_whole = bool((self.rows.sort().values == torch.arange(width)).all())
         has_room = bool(self.context.lookups) and self.whole_range()[1] >= width
-        return self._is_distinct and is_whole and not self.is_run and not has_room
+        return self._is_distinct and is_whole and not self.is_consecutive and not has_room
 
     @cached_property
     def _order(self) -> int:
@@ -162,35 +167,35 @@ class Integers(Domain):
 
     @cached_property
     def _ends_at_a_size(self) -> bool:
-        """As the longest of some lengths does, or the last of some offsets."""
+        """Whether each row's maximum is another input's size, as with lengths or offsets."""
         is_shared = (self.rows.amax(1) == self.span[1]).all() and self.rows.shape[1] > 1
         is_bound = self.span[1] == self.whole_range()[1]
         return bool(is_shared) and is_bound and self.span[1] in self.context.other_sizes
 
     @cached_property
     def _total(self) -> int | None:
-        """Sizes of the parts of something else add up to its length."""
+        """The size of another input that each row adds up to, as the sizes for a `split` do."""
         totals = set(self.rows.sum(1).tolist())
-        is_parts = self.span[0] > 0 and self.rows.shape[1] > 1 and not self.context.lookups
-        is_parts = is_parts and len(totals) == 1 and not self._ends_at_a_size
-        return next((t for t in totals if is_parts and t in self.context.other_sizes), None)
+        is_split = self.span[0] > 0 and self.rows.shape[1] > 1 and not self.context.lookups
+        is_split = is_split and len(totals) == 1 and not self._ends_at_a_size
+        return next((t for t in totals if is_split and t in self.context.other_sizes), None)
 
     def _fitted(self, high: int, draw: Draw | None) -> int:
-        """A length stays within every axis that it was within."""
+        """Lowers `high`, which may be a length, to fit each axis that it fitted in the example."""
         moved = draw.moved.items() if draw else ()
         return min([high, *(new for old, new in moved if old >= high)])
 
-    def _layout(self, draw: Draw) -> tuple[int, int]:
+    def _count_and_width(self, draw: Draw) -> tuple[int, int]:
         width = draw.shape[self._axis] if draw.shape else 1
         return math.prod(draw.shape) // width, width
 
-    def _runs(self, draw: Draw, starts: list[int]) -> torch.Tensor:
-        count, width = self._layout(draw)
+    def _consecutive(self, draw: Draw, starts: list[int]) -> torch.Tensor:
+        count, width = self._count_and_width(draw)
         firsts = torch.tensor(starts).repeat(count)[:count, None]
         return self._shaped(firsts + torch.arange(width), draw)
 
-    def _parts(self, draw: Draw, total: int) -> torch.Tensor | None:
-        count, width = self._layout(draw)
+    def _split_sizes(self, draw: Draw, total: int) -> torch.Tensor | None:
+        count, width = self._count_and_width(draw)
         if total < width:
             return None
         cuts = draw.uniform(count, max(total - 1, 1)).argsort()[:, : width - 1].sort().values + 1
@@ -209,6 +214,6 @@ class Integers(Domain):
 
 
 def _distinct(draw: Draw, low: int, high: int, count: int) -> torch.Tensor:
-    """In memory that follows the count, however wide the range is."""
+    """Distinct random values. Unlike `randperm`, this takes no memory for a wide range."""
     steps = (draw.uniform(count) * (high - low + 2 - count)).long().sort().values
     return (low + steps + torch.arange(count))[draw.uniform(count).argsort()]

@@ -1,4 +1,4 @@
-"""What an input can be, as far as its example tells: a range, and a structure to keep."""
+"""An input's domain: the range of its values, and the structure that probes must keep."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from ..observe.observation import Lookup
 
 Range = tuple[float, float]
 UNLIMITED: Range = (-math.inf, math.inf)
-_MASK_FILL = -1e4  # within float16, and twice it too
+_FILL_FOR_NEW_MASKS = -1e4  # for an additive mask of all zeros; twice this still fits float16
 
 
 @dataclass(frozen=True)
 class Draw:
-    """One input of a probe that is being made."""
+    """What it takes to draw one input of a probe."""
 
     shape: tuple[int, ...]
     generator: torch.Generator
-    moved: Mapping[int, int] = field(default_factory=dict)  # the probe's size for the example's
+    moved: Mapping[int, int] = field(default_factory=dict)  # {size in the example: size here}
 
     def uniform(self, *shape: int) -> torch.Tensor:
         return torch.rand(shape or self.shape, generator=self.generator, dtype=torch.float64)
@@ -33,7 +33,7 @@ class Draw:
 
 @dataclass(frozen=True)
 class Domain:
-    """By itself, that of an empty example, which gives nothing to go by."""
+    """The base class. It also serves an empty example, which gives nothing to go by."""
 
     example: torch.Tensor
     declared: Range | None = None
@@ -44,6 +44,7 @@ class Domain:
 
     @property
     def is_pinned(self) -> bool:
+        """Whether the input can have no other values at the example's size."""
         return self.limits[0] == self.limits[1] or not self.example.numel()
 
     def like_example(self, draw: Draw) -> torch.Tensor | None:
@@ -52,7 +53,7 @@ class Domain:
         return self.cast(values)
 
     def conformed(self, values: torch.Tensor) -> torch.Tensor | None:
-        """The nearest thing to these values that has the structure."""
+        """The values made to fit the structure: sorted, say, if the example is. None if not."""
         return None
 
     def cast(self, values: torch.Tensor) -> torch.Tensor:
@@ -88,7 +89,7 @@ class Floats(Domain):
     @cached_property
     def span(self) -> Range:
         low, high = map(float, self.example.aminmax()) if self.example.numel() else (0, 0)
-        if math.isfinite(low) and math.isfinite(high):  # as usual, and with no float64 copy
+        if math.isfinite(low) and math.isfinite(high):  # the usual case needs no float64 copy
             return low, high
         finite = self.values[self.values.isfinite()]
         return (float(finite.min()), float(finite.max())) if len(finite) else (0, 0)
@@ -129,7 +130,7 @@ class Floats(Domain):
 
     @cached_property
     def _norm(self) -> int | None:
-        """Rows of probabilities have the norm 1, and directions the norm 2."""
+        """1 if each row sums to one, like probabilities. 2 if each has unit length."""
         is_unit = {p: ((self.values.norm(p, -1) - 1).abs() < 1e-6).all() for p in (1, 2)}
         return next((p for p in is_unit if is_unit[p] and self.values.shape[-1] > 1), None)
 
@@ -147,15 +148,15 @@ class Mask(Domain):
         if order := order_of(is_kept.movedim(axis, -1).int(), 2):
             return self.padded(draw, on_left=order > 0, axis=axis)
         drawn = draw.uniform() < is_kept.double().mean()
-        # A row that is all masked is outside the domain of attention, so a value that every row
-        # of the example has stays in every row.
+        # Attention is undefined for a row that is all masked. So a value that occurs in every row
+        # of the example is put into every row here.
         common = [value for value in (True, False) if (is_kept == value).any(-1).all()]
         for column, value in zip(range(draw.shape[-1]), common, strict=False):
             drawn[..., column] = value
         return self.of(drawn)
 
     def padded(self, draw: Draw, *, on_left: bool, axis: int | None = None) -> torch.Tensor:
-        """No row is all padding. Of several, the first has none, as in a real batch."""
+        """Rows of random lengths, none empty. Of several, the first is full, as in a batch."""
         axis = row_axis(draw.shape) if axis is None else axis
         shape = list(draw.shape)
         width, shape[axis] = shape[axis], 1
@@ -199,9 +200,9 @@ class Context:
     dynamic: Collection[int]  # its own axes that vary
 
 
-def two_valued(example: torch.Tensor, context: Context) -> Domain | None:
+def as_mask(example: torch.Tensor, context: Context) -> Domain | None:
     """The domain of a mask, if the example is one."""
-    if len(example.flatten()[:64].cpu().double().unique()) > 2:  # spares a copy of it all
+    if len(example.flatten()[:64].cpu().double().unique()) > 2:  # a quick no, without a copy
         return None
     values, is_named = example.cpu().double(), "mask" in context.name.lower()
     low, high = float(values.min()), float(values.max())
@@ -212,14 +213,14 @@ def two_valued(example: torch.Tensor, context: Context) -> Domain | None:
         below, above = float(values[..., -1, 0].max()), float(values[..., 0, -1].max())
         for diagonal in (0, -1):
             is_causal = values == torch.where(_triangle(values.shape, diagonal), below, above)
-            # Two rows can be a batch whose first is padded by one.
+            # [[1, 1, 0], [1, 1, 1]] is triangular, but is more likely a padded batch.
             if is_causal.all() and (values.shape[-2] > 2 or _is_square(values) or values.dim() > 2):
                 return Causal(example, below=below, above=above, diagonal=diagonal)
     if example.dtype == torch.bool or is_named:
         if not is_binary and low == high:
             return None
     elif example.is_floating_point():
-        # Any two random numbers are two values, but those of a mask are whole.
+        # Any tensor of two elements has two values. It is a mask only if they are whole numbers.
         if low == high or (values.numel() == 2 and values.nan_to_num(0, 0, 0).frac().any()):
             return None
     elif not is_binary or context.lookups or values.numel() == 1 or _is_blank_image(example):
@@ -227,9 +228,9 @@ def two_valued(example: torch.Tensor, context: Context) -> Domain | None:
     if context.declared and context.declared[1] > 1 and is_binary and not is_named:
         return None
     if low == high:
-        hidden = _MASK_FILL if example.is_floating_point() and not low else 1 - low
+        hidden = _FILL_FOR_NEW_MASKS if example.is_floating_point() and not low else 1 - low
         return Mask(example, context.declared, kept=low, hidden=hidden)
-    # Where padding is true, as in torch's own masks, it is the zeros that every row has.
+    # In torch's own padding masks, true means hidden. Then some row is all zeros, none all ones.
     rows = values.movedim(row_axis(values.shape), -1)
     keeps_low = (rows == low).all(-1).any() and not (rows == high).all(-1).any()
     kept, hidden = (low, high) if keeps_low and is_binary else (high, low)
@@ -237,7 +238,7 @@ def two_valued(example: torch.Tensor, context: Context) -> Domain | None:
 
 
 def order_of(rows: torch.Tensor, least: int) -> int:
-    """1 if every row rises, -1 if every row falls. Shorter rows than `least` do so by chance."""
+    """1 if every row rises, -1 if every row falls, else 0. Too short a row may do so by chance."""
     if rows.shape[-1] < least:
         return 0
     rises, falls = (rows[..., 1:] >= rows[..., :-1]).all(), (rows[..., 1:] <= rows[..., :-1]).all()

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 
 from ...core.recording import Recording
 from ...model.arguments.axes import Axis
+from ...model.arguments.call import Tensors
 
-_LINEAR = re.compile(r"(?:(\d+)\*)?([A-Za-z_]\w*)(?: ?([+-]) ?(\d+))?")
-Sizes = Mapping[tuple[str, int], int]  # by input and axis
+_LINEAR = re.compile(r"(?:(\d+)\*)?([A-Za-z_]\w*)(?: ?([+-]) ?(\d+))?")  # as "2*n + 1"
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
-    """Axes that move together, as functions of one n."""
+class AxisGroup:
+    """Axes whose sizes are functions of one n, such as `n` and `2*n + 1`."""
 
     axes: tuple[Axis, ...]
     n: int  # in the example
@@ -47,19 +47,19 @@ class Group:
     def allows(self, n: int) -> bool:
         return n >= self.least and (self.most is None or n <= self.most)
 
-    def n_in(self, shapes: Mapping[str, Sequence[int]]) -> int | None:
+    def n_in(self, tensors: Tensors) -> int | None:
         axis = self.axes[0]
-        sizes = shapes[axis.input][axis.index :]
+        sizes = tensors[axis.input].shape[axis.index :]
         return (sizes[0] - axis.offset) // axis.factor if sizes else None
 
 
 @dataclass(frozen=True)
 class Layout:
-    free: tuple[Group, ...]
-    sums: Mapping[Group, tuple[Group, ...]]  # each grows by as much as its parts do
+    free: tuple[AxisGroup, ...]  # those that a probe chooses a size for
+    sums: Mapping[AxisGroup, tuple[AxisGroup, ...]]  # a mask's length may be past + new
 
-    def sizes(self, moved: Mapping[Group, int]) -> Sizes | None:
-        """None where a declared range forbids them."""
+    def sizes(self, moved: Mapping[AxisGroup, int]) -> dict[tuple[str, int], int] | None:
+        """The new sizes by input and axis, or None where a declared range forbids them."""
         moved = dict(moved)
         for total, parts in self.sums.items():
             if growth := sum(moved.get(part, part.n) - part.n for part in parts):
@@ -73,15 +73,14 @@ class Layout:
 
 def layout_of(axes: Sequence[Axis], recording: Recording) -> Layout:
     groups = groups_of(axes, recording)
-    sums: dict[Group, tuple[Group, ...]] = {}
-    # Beside an empty cache, the new tokens are as many as the mask is long.
+    sums: dict[AxisGroup, tuple[AxisGroup, ...]] = {}
+    # With an empty cache, the mask and the new tokens are equally long. The mask is the sum.
     for total in sorted(groups, key=lambda group: (-group.n, not _is_of_masks(group, recording))):
         others = [group for group in groups if group is not total and group not in sums]
-        if parts := _named_parts(total, others, recording) or _likely_parts(
-            total, others, recording
-        ):
+        parts = _named_terms(total, others, recording) or _likely_terms(total, others, recording)
+        if parts:
             sums[total] = parts
-    # The shorter first, so that a sum of sums finds its parts.
+    # Shorter sums come first, since they may be terms of longer ones.
     return Layout(tuple(g for g in groups if g not in sums), dict(reversed(sums.items())))
 
 
@@ -90,7 +89,7 @@ def is_fixed(axis: Axis, recording: Recording) -> bool:
 
 
 def symbolic_axes(recording: Recording) -> list[Axis]:
-    """The axes that a graph from elsewhere declares dynamic by itself."""
+    """The axes that a graph given as `onnx_model=` declares dynamic."""
     return [
         Axis(name, index, symbol=size if size and size.isidentifier() else None)
         for name in recording.inputs
@@ -100,7 +99,7 @@ def symbolic_axes(recording: Recording) -> list[Axis]:
     ]
 
 
-def groups_of(axes: Sequence[Axis], recording: Recording) -> list[Group]:
+def groups_of(axes: Sequence[Axis], recording: Recording) -> list[AxisGroup]:
     """Axes belong together where the user or the export gave them one symbol."""
     groups: list[tuple[set[tuple[str, str, int]], list[Axis], int]] = []
     for axis in axes:
@@ -124,7 +123,9 @@ def groups_of(axes: Sequence[Axis], recording: Recording) -> list[Group]:
             groups.remove(other)
             keys, members = keys | other[0], other[1] + members
         groups.append((keys, members, n))
-    return [Group(tuple(axes), n, frozenset(key[1] for key in keys)) for keys, axes, n in groups]
+    return [
+        AxisGroup(tuple(axes), n, frozenset(key[1] for key in keys)) for keys, axes, n in groups
+    ]
 
 
 def _graph_size(axis: Axis, recording: Recording) -> int | str | None:
@@ -132,8 +133,10 @@ def _graph_size(axis: Axis, recording: Recording) -> int | str | None:
     return info.shape[axis.index] if info and info.shape and axis.index < len(info.shape) else None
 
 
-def _named_parts(total: Group, others: Sequence[Group], recording: Recording) -> tuple[Group, ...]:
-    """From a name such as "past+new". A term that names no dynamic axis is a constant."""
+def _named_terms(
+    total: AxisGroup, others: Sequence[AxisGroup], recording: Recording
+) -> tuple[AxisGroup, ...]:
+    """The terms in a name such as "past+new". One that names no dynamic axis is a constant."""
     names = [axis.symbol or "" for axis in total.axes]
     names += [str(_graph_size(axis, recording)) for axis in total.axes]
     for name in filter(lambda name: "+" in name, names):
@@ -144,20 +147,20 @@ def _named_parts(total: Group, others: Sequence[Group], recording: Recording) ->
     return ()
 
 
-def _likely_parts(total: Group, others: Sequence[Group], recording: Recording) -> tuple[Group, ...]:
-    """From the example: an axis as long as those of two other inputs together."""
+def _likely_terms(
+    total: AxisGroup, others: Sequence[AxisGroup], recording: Recording
+) -> tuple[AxisGroup, ...]:
+    """Terms guessed from the example, where an axis is as long as two others together."""
     example = recording.cases[0].inputs
-    # The parts of a batch are not what an input's first axis is made of, unless it has no other.
+    # The first of several axes is a batch, which is no sum.
     if any(axis.index == 0 and example[axis.input].ndim > 1 for axis in total.axes):
         return ()
     apart = [group for group in others if not _is_batch(group, total)]
     for first, second in itertools.combinations(apart, 2):
-        are_apart = (
-            first.inputs != second.inputs and not total.inputs & first.inputs & second.inputs
-        )
-        if first.n + second.n == total.n and are_apart:
+        in_all_three = total.inputs & first.inputs & second.inputs
+        if first.n + second.n == total.n and first.inputs != second.inputs and not in_all_three:
             return first, second
-    # One new token at a time is usually a fixed axis.
+    # A mask may be as long as a cache plus a fixed axis, such as that of one new token.
     varying = {(axis.input, axis.index) for group in (total, *others) for axis in group.axes}
     for part in apart if _is_of_masks(total, recording) else ():
         fixed = {
@@ -171,7 +174,7 @@ def _likely_parts(total: Group, others: Sequence[Group], recording: Recording) -
     return ()
 
 
-def _is_of_masks(group: Group, recording: Recording) -> bool:
+def _is_of_masks(group: AxisGroup, recording: Recording) -> bool:
     examples = {name: recording.cases[0].inputs[name] for name in group.inputs}
     return all(
         "mask" in name.lower() or (values.any() and ((values == 0) | (values == 1)).all())
@@ -179,5 +182,5 @@ def _is_of_masks(group: Group, recording: Recording) -> bool:
     )
 
 
-def _is_batch(group: Group, total: Group) -> bool:
+def _is_batch(group: AxisGroup, total: AxisGroup) -> bool:
     return any(axis.index == 0 and axis.input in total.inputs for axis in group.axes)

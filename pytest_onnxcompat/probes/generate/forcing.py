@@ -7,30 +7,33 @@ from enum import Enum, auto
 
 import torch
 
-from ..observe.observation import Fork, Kind
-from ..observe.observer import Watcher
+from ..observe.observation import DecisionPoint, Kind
+from ..observe.observer import Observer
 from ..search import Search, Trial
 
 
-class Detour(Enum):
-    REFUSAL = auto()  # an assertion: no legal input goes there
-    SAME = auto()  # as after a warning. A crop would be idle on this input too, so it is no proof
-    OTHER = auto()
+class OtherSide(Enum):
+    RAISES = auto()  # the branch is an assertion, so no legal input goes there
+    # It only warns, perhaps. This is no proof: a crop does nothing to a short input either.
+    SAME = auto()
+    DIFFERS = auto()  # or may do so, since it could not be forced
 
 
-def detour(search: Search, fork: Fork, trial: Trial) -> Detour:
-    if fork.kind not in (Kind.BRANCH, Kind.SIZE) or not trial.seen.readings[fork].can_be_forced:
-        return Detour.OTHER
-    eager = search.reference.eager
-    watcher = Watcher(eager, search.trials[0].seen, forced=fork)
-    outputs = watcher.run(eager, trial.tensors)
-    if watcher.error:
-        return Detour.REFUSAL if _is_deliberate(watcher.error) else Detour.OTHER
-    return Detour.SAME if watcher.finish(outputs).path == trial.seen.path else Detour.OTHER
+def other_side(search: Search, point: DecisionPoint, trial: Trial) -> OtherSide:
+    can_be_forced = trial.seen.decisions[point].can_be_forced
+    if point.kind not in (Kind.BRANCH, Kind.SIZE) or not can_be_forced:
+        return OtherSide.DIFFERS
+    observer = Observer(search.reference.eager, search.usual, forced=point)
+    outputs = observer.run(search.reference.eager, trial.tensors)
+    if observer.error:
+        return OtherSide.RAISES if _is_deliberate(observer.error) else OtherSide.DIFFERS
+    seen = observer.finish(outputs)
+    is_same = (seen.operators, seen.result) == (trial.seen.operators, trial.seen.result)
+    return OtherSide.SAME if is_same else OtherSide.DIFFERS
 
 
 def _is_deliberate(error: Exception) -> bool:
-    """An operator may fail just because this input does not belong there, as on an empty `x[m]`."""
+    """Whether a `raise` or an `assert` failed. An operator may fail just because of the forcing."""
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next

@@ -20,8 +20,8 @@ from ..search import Search
 
 D = TypeVar("D", bound=Domain)
 _Change = Callable[[D, Draw], torch.Tensor | None]
-_DRAWS = 3  # another draw is usually free of the tie that spoilt the last
-_ALONE = 3  # inputs that are tried by themselves, where eager torch rejects all at once
+_DRAWS = 3  # another draw is usually free of the tie that spoilt the last one
+_ALONE = 3  # how many inputs are changed one at a time, if eager torch rejects changing them all
 REFUSED = "eager torch rejects what was tried, or its result there turns on ties or rounding"
 
 
@@ -33,12 +33,9 @@ def probe_near_example(search: Search) -> None:
         and (domain.example.is_floating_point() or domain.example.is_complex())
     }
     origin = Origin("other values, within the example's range", is_wide=False)
-    attempts = _attempts(
-        search, "redrawn", domains, [lambda d, draw: d.like_example(draw)] * _DRAWS
-    )
-    search.first_of("redrawn", origin, attempts)
+    _probe(search, "redrawn", origin, domains, [lambda d, draw: d.like_example(draw)] * _DRAWS)
     # A single number has no range to redraw from, and is what a trace bakes in with `.item()`.
-    if getattr(search.reference.request.settings, "exporter", None) != "dynamo":
+    if not search.is_dynamo:
         for name in search.recording.inputs:
             origin = Origin(f"'{name}' changed a little", is_wide=False)
             nudged = ({**search.example, name: value} for value in _nudged(search.domains[name]))
@@ -58,44 +55,43 @@ def probe_widely(search: Search) -> None:
         "negated": ("values of the other sign", [_negated] * 2),
         "smaller values": ("values far below the example's", [_scaled(1e-3), _scaled(3e-2)]),
     }
-    # The larger values have both signs. A branch or a selection that needs the rest will ask.
+    # A heavy model gets only the first two. Its decision points still get the others, if needed.
     for name, (special, changes) in list(kinds.items())[: 2 if search.is_heavy else None]:
-        origin = Origin(special, leaves_range=True)
         by_parts = [partial(_by_parts, change) for change in changes]
-        search.first_of(name, origin, _attempts(search, name, floats, by_parts))
+        _probe(search, name, Origin(special, leaves_range=True), floats, by_parts)
 
 
 def _whole_ranges(search: Search) -> None:
-    """Integers, declared ranges, and floats whose example is one number over and over."""
+    """Probe the ends of the range of integers, and of floats that are declared or constant."""
     domains: dict[str, Integers | Floats] = {**_of_kind(search, Integers)}
     for name, floats in _of_kind(search, Floats).items():
         is_blank = floats.is_constant and floats.example.numel() > 1
         if floats.declared or (is_blank and search.may_leave_range(name)):
             domains[name] = floats
-    ranges = {name: _range_to_visit(search, name, domain) for name, domain in domains.items()}
-    names = {id(domain): name for name, domain in domains.items()}
+    ranges = {name: _range_to_visit(search, domain) for name, domain in domains.items()}
 
-    def spread(end: int, *, in_part: bool = False) -> _Change[Integers | Floats]:
-        def change(domain: Integers | Floats, draw: Draw) -> torch.Tensor | None:
-            low, high = ranges[names[id(domain)]]
-            if isinstance(domain, Floats):
-                return _spread(domain, draw, low, high, end)
-            if in_part:
-                return domain.planted([int(high), int(low)])
-            return domain.between(draw, int(low), int(high), end)
+    def spread(end: int, domain: Integers | Floats, draw: Draw) -> torch.Tensor | None:
+        low, high = _range_to_visit(search, domain)
+        if isinstance(domain, Floats):
+            return _spread(domain, draw, low, high, end)
+        return domain.between(draw, int(low), int(high), end)
 
-        return change
+    def planted(domain: Integers | Floats, draw: Draw) -> torch.Tensor | None:
+        if isinstance(domain, Floats):
+            return spread(-1, domain, draw)
+        low, high = _range_to_visit(search, domain)
+        return domain.planted([int(high), int(low)])
 
     def like_example(domain: Integers | Floats, draw: Draw) -> torch.Tensor | None:
         return domain.between(draw, *domain.span) if isinstance(domain, Integers) else None
 
     origin = Origin("values from one end of the range to the other", leaves_range=True)
-    changes = [spread(-1), spread(-1), spread(-1, in_part=True), like_example]
-    search.first_of("whole range", origin, _attempts(search, "whole range", domains, changes))
+    changes: list[_Change[Integers | Floats]] = [partial(spread, -1), partial(spread, -1)]
+    _probe(search, "whole range", origin, domains, [*changes, planted, like_example])
     for end, label in ((-1, "high end"), (0, "low end")):
         left = {n: d for n, d in domains.items() if not _has_seen(search, n, ranges[n][end])}
         origin = Origin(f"the {label} of the range", leaves_range=True)
-        search.first_of(label, origin, _attempts(search, label, left, [spread(end)]))
+        _probe(search, label, origin, left, [partial(spread, end)])
     search.unchecked += [
         f"input '{name}' was not probed at {end:g}, an end of its declared range: {REFUSED}"
         for name, domain in domains.items()
@@ -106,7 +102,7 @@ def _whole_ranges(search: Search) -> None:
 
 def _paddings(search: Search) -> None:
     masks = {n: d for n, d in _of_kind(search, Mask).items() if d.example.numel() > 1}
-    # Padding is for rows of unequal lengths, which a batch of one cannot have.
+    # Real padding needs rows of unequal length. If the example has one row, use a larger probe.
     single = [n for n, d in masks.items() if d.example.dim() > 1 and len(d.example) == 1]
     batches = (t.tensors for t in search.trials if any(len(t.tensors[n]) > 1 for n in single))
     batch = next(batches, None)
@@ -116,19 +112,19 @@ def _paddings(search: Search) -> None:
         origin = Origin(f"{some_of(masks)} {name}")
         if batch:
             origin = replace(origin, leaves_range=True, resizes=True, changed=tuple(masks))
-        search.first_of(name, origin, _attempts(search, name, masks, paddings, batch))
+        _probe(search, name, origin, masks, paddings, batch)
 
 
 def _special_values(search: Search) -> None:
-    """Integers that the model looks for, such as a special token, and no probe has had yet."""
+    """Probe integers that the model looks for, such as a special token, if no probe had them."""
     domains, missing = _of_kind(search, Integers), {}
     for name, domain in domains.items():
-        sought = sorted(search.trials[0].seen.sought.get(name, ()))
+        sought = sorted(search.usual.sought.get(name, ()))
         low, high = domain.whole_range() if domain.is_bounded else UNLIMITED
         low, high = (low, high) if search.may_leave_range(name) else domain.span
         if new := [n for n in sought if low <= n <= high and not _has_seen(search, name, n)]:
             missing[name] = new
-    # One of them may need something that the others do not, as an image token needs its image.
+    # Try them alone too, since one may be rejected, as an image token is without its image.
     alone = [{name: [value]} for name, values in missing.items() for value in values]
     planted = (
         {name: domains[name].planted(values) for name, values in chosen.items()}
@@ -138,12 +134,12 @@ def _special_values(search: Search) -> None:
     search.first_of("special values", origin, (_with(search.example, new) for new in planted))
 
 
-def _range_to_visit(search: Search, name: str, domain: Integers | Floats) -> tuple[float, float]:
+def _range_to_visit(search: Search, domain: Integers | Floats) -> tuple[float, float]:
     if isinstance(domain, Floats):
         (low, high), reach = domain.limits, domain.magnitude
         least, most = domain.span[0] - reach, domain.span[1] + reach
         return low if math.isfinite(low) else least, high if math.isfinite(high) else most
-    return domain.whole_range() if search.may_leave_range(name) else domain.span
+    return domain.whole_range() if search.may_leave_range(domain.context.name) else domain.span
 
 
 def _has_seen(search: Search, name: str, value: float) -> bool:
@@ -154,24 +150,29 @@ def _of_kind(search: Search, kind: type[D]) -> dict[str, D]:
     return {n: d for n, d in search.domains.items() if isinstance(d, kind) and not d.is_pinned}
 
 
-def _attempts(
+def _probe(
     search: Search,
     label: str,
+    origin: Origin,
     domains: Mapping[str, D],
     changes: Sequence[_Change[D]],
     start: Tensors | None = None,
-) -> Iterator[Tensors]:
-    """Each change to all of these inputs. Then to fewer, since one may forbid what others take."""
+) -> None:
+    """Try each change on all these inputs, then on fewer, and keep the first that is admitted."""
     start = start or search.example
     by_size = sorted(domains, key=lambda name: -domains[name].example.numel())[:_ALONE]
     fewer = [[n for n in domains if n != left] for left in by_size[::-1] if len(domains) > 2]
     fewer += [[name] for name in by_size if len(domains) > 1]
     rounds = [(list(domains), change) for change in changes]
     rounds += itertools.product(fewer, dict.fromkeys(changes[:2]))
-    for number, (names, change) in enumerate(rounds if domains else ()):
-        draws = search.draws(label, number) if number else search.draws(label)
-        draws = {name: replace(draws[name], shape=tuple(start[name].shape)) for name in names}
-        yield _with(start, {name: change(domains[name], draws[name]) for name in names})
+
+    def attempts() -> Iterator[Tensors]:
+        for number, (names, change) in enumerate(rounds if domains else ()):
+            draws = search.draws(label, attempt=number)
+            draws = {name: replace(draws[name], shape=tuple(start[name].shape)) for name in names}
+            yield _with(start, {name: change(domains[name], draws[name]) for name in names})
+
+    search.first_of(label, origin, attempts())
 
 
 def _with(start: Tensors, changed: Mapping[str, torch.Tensor | None]) -> Tensors:
@@ -203,7 +204,7 @@ def _scaled(factor: float, has_both_signs: bool = False) -> _Change[Floats]:
 
 
 def _negated(domain: Floats, draw: Draw) -> torch.Tensor | None:
-    """An example with both signs shows neither alone."""
+    """All negative, or all positive for a negative example. Mixed signs would show neither."""
     values = domain.like_example(draw).cpu().double().abs()
     return _inside(domain, values if domain.span[1] <= 0 else -values)
 
@@ -220,9 +221,7 @@ def _nudged(domain: Domain) -> Iterator[torch.Tensor]:
         return
     if tensor.dtype == torch.bool:
         yield ~tensor
-    elif tensor.is_complex():
-        yield tensor * 0.75 if tensor.item() else tensor + 0.25
-    elif tensor.is_floating_point():
+    elif tensor.is_floating_point() or tensor.is_complex():
         yield domain.cast(tensor * 0.75 if tensor.item() else tensor + 0.25)
     else:
         yield from (domain.cast(tensor.long() + by) for by in ((-1, 1) if tensor > 1 else (1,)))

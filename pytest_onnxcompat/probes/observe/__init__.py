@@ -1,1 +1,1 @@
-"""Watching one eager run, to learn what another input could make the model do."""
+"""Observing one eager run, to learn what another input could make the model do."""

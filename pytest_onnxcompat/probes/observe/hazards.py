@@ -1,13 +1,14 @@
-"""What operators demand of their operands, and do not always check."""
+"""What operators demand of their operands, and do not always check. A probe must respect it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from .taint import is_integer
+from ...model.eager.hooks import Args, Kwargs
+from ...model.eager.tensors import is_integer
 
 RANKINGS = frozenset({"argmax", "argmin", "max", "min", "sort", "topk", "kthvalue", "median"})
 _BY_DIM = frozenset(
@@ -16,7 +17,7 @@ _BY_DIM = frozenset(
 )
 
 
-def indices_of(name: str, args: Sequence[Any]) -> Iterator[tuple[torch.Tensor, int]]:
+def indices_of(name: str, args: Args) -> Iterator[tuple[torch.Tensor, int]]:
     """Each tensor of indices that an operator takes, with the size that they must stay below."""
     if name == "embedding":
         yield args[1], len(args[0])
@@ -37,8 +38,8 @@ def indices_of(name: str, args: Sequence[Any]) -> Iterator[tuple[torch.Tensor, i
             axis += index.dim() if index is not None and index.dtype == torch.bool else 1
 
 
-def hazard_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-    """Why torch and a correct graph need not agree on this call."""
+def hazard_of(name: str, args: Args, kwargs: Kwargs) -> str | None:
+    """The reason, if any, why this call's result is undefined, so that a graph may give another."""
     if name in ("searchsorted", "bucketize"):
         edges = args[name == "bucketize"]
         is_unsorted = kwargs.get("sorter") is None and (edges[..., 1:] < edges[..., :-1]).any()
@@ -51,13 +52,13 @@ def hazard_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str 
         return "a ranking of NaN"
     if name == "to_copy" and args[0].is_floating_point():
         return "a cast out of range" if _overflows(args[0], kwargs.get("dtype")) else None
-    if (shut := shut_rows(name, args, kwargs)) is not None:
-        return "attention to nothing" if shut.dim() > 1 and shut.all(-2).any() else None
+    if (masked := fully_masked_rows(name, args, kwargs)) is not None:
+        return "attention to nothing" if masked.dim() > 1 and masked.all(-2).any() else None
     return "repeated indices" if _writes_twice(name, args, kwargs) else None
 
 
-def shut_rows(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor | None:
-    """The queries of an attention that may see no key, as padding on the left may not.
+def fully_masked_rows(name: str, args: Args, kwargs: Kwargs) -> torch.Tensor | None:
+    """The queries of an attention whose mask hides every key, as for padding on the left.
 
     Eager torch gives them zeros, and graphs give them whatever is cheapest.
     """
@@ -73,7 +74,7 @@ def _overflows(values: torch.Tensor, dtype: torch.dtype | None) -> bool:
     return not ((values > limits.min - 1.0) & (values < limits.max + 1.0)).all()
 
 
-def _writes_twice(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def _writes_twice(name: str, args: Args, kwargs: Kwargs) -> bool:
     if name == "index_copy":
         return bool(len(args[2].unique()) < args[2].numel())
     if name == "scatter" and "reduce" not in kwargs and args[2].dim() and _varies(args[3]):
@@ -87,5 +88,5 @@ def _writes_twice(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def _varies(values: Any) -> bool:
-    """Writing one value twice is harmless."""
+    """Whether the values are not all the same. Writing one value to a place twice is harmless."""
     return isinstance(values, torch.Tensor) and bool((values != values.flatten()[:1]).any())

@@ -1,22 +1,23 @@
-"""The thresholds inside operators, past which they do something that the example may not show."""
+"""Thresholds inside operators, like the 6 of `x.clamp(max=6)`, that an example may not reach."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from ...model.eager.hooks import Args
+from ...model.eager.tensors import is_dense
 from .observation import Kind
-from .taint import is_dense
 
 CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh")
-# Whether a value that equals the right side goes with those above it.
+# For each comparison, whether `bound` itself gives the same answer as a value above it.
 _ORDERINGS = {"gt": False, "le": False, "ge": True, "lt": True, "threshold": False}
 _EXPONENTIALS = frozenset(
     {"log_softmax", "logaddexp", "logcumsumexp", "logsumexp", "mish", "softmax", "softplus"}
 )
-_OVERFLOW = 100  # exp() of this is beyond float32, which torch's own kernels take care to avoid
+_OVERFLOW = 100  # exp(100) overflows float32. torch's kernels avoid that, and a graph may not
 
 
 class Limit(NamedTuple):
@@ -25,7 +26,7 @@ class Limit(NamedTuple):
     is_upper: bool
     is_inclusive: bool = False
     kind: Kind = Kind.LIMIT
-    bounds: torch.Tensor | None = None  # one for each value, where they depend on the inputs too
+    bounds: torch.Tensor | None = None  # replaces `against` where the bound depends on inputs too
 
     def margin(self) -> float:
         if self.bounds is None:
@@ -37,7 +38,7 @@ class Limit(NamedTuple):
         return (margin > 0 if self.is_upper else margin < 0) or (self.is_inclusive and not margin)
 
 
-def limits_of(name: str, args: Sequence[Any], varies: Callable[[Any], bool]) -> Iterator[Limit]:
+def limits_of(name: str, args: Args, varies: Callable[[Any], bool]) -> Iterator[Limit]:
     """`varies` tells whether an operand depends on the inputs' values."""
     if name in _EXPONENTIALS and _is_ordered(args[0]):
         yield Limit(args[0], _OVERFLOW, is_upper=True, kind=Kind.OVERFLOW)
@@ -54,17 +55,20 @@ def limits_of(name: str, args: Sequence[Any], varies: Callable[[Any], bool]) -> 
             low, high = map(float, bound.aminmax())
             limit = Limit(values, high if is_upper else low, is_upper, is_inclusive)
             if varies(bound):
-                yield from () if name in _ORDERINGS else [limit._replace(bounds=bound)]
+                if name not in _ORDERINGS:
+                    yield limit._replace(bounds=bound)
             elif low == high or name not in _ORDERINGS:
                 yield limit
-            elif is_upper:  # a length or a position, compared with each that there is
+            elif (
+                is_upper
+            ):  # as in `lengths[:, None] > arange(n)`, where the last position is the limit
                 yield limit._replace(is_inclusive=True)
 
 
 def _sides(
-    name: str, args: Sequence[Any], varies: Callable[[Any], bool]
+    name: str, args: Args, varies: Callable[[Any], bool]
 ) -> list[tuple[Any, Any, bool, bool]]:
-    """Values, their bound, whether that is an upper one, and whether reaching it is enough."""
+    """For each limit: the values, the bound, `is_upper` and `is_inclusive`."""
     if name in CLAMPS:
         sides = (True,) if name == "clamp_max" else (False, True)
         return [(args[0], end, up, False) for up, end in zip(sides, args[1:], strict=False)]

@@ -1,19 +1,21 @@
-"""Which of an operator's operands weigh in its result."""
+"""Operands too small to show in an operator's result, like the block in `x + 1e-6 * block(x)`.
+
+This asks whether a fault in the operand could be seen at all, not whether a difference is rounding.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from .taint import is_dense
+from ...model.eager.hooks import Args
+from ...model.eager.tensors import is_dense
 
-# A block that adds less than this share could be a tenth off and still be within the tolerance.
-_DROWNED = 5e-4
-_FILL = 1e3  # larger values may be a mask, which says nothing of the scale
-# For operators that add a bias to a product: where their input and their weight are.
+# A term below this share of the other could be a tenth off and still be within the tolerance.
+_NEGLIGIBLE = 5e-4
+_LEAST_FILL_IN_A_SUM = 1e3  # a larger term may be an added mask, and does not set the scale
+# For operators that add a bias to a product: the positions of the input and the weight.
 _AFFINE = {
     "addmm": (1, 2),
     "convolution": (0, 1),
@@ -22,18 +24,14 @@ _AFFINE = {
     "native_group_norm": (0, 1),
     "native_layer_norm": (0, 2),
 }
-_IDLE = 1e-5  # a weight that is below this throughout
+_NEGLIGIBLE_WEIGHT = 1e-5  # with every weight below this, the result is just the bias
 
 
-def is_matrix(weight: torch.Tensor) -> bool:
-    """Unlike a bias or a class token, such a parameter hides something if it is zero."""
-    return sum(size > 1 for size in weight.shape) > 1
-
-
-def drowned_operands(name: str, args: Sequence[Any]) -> Sequence[Any]:
+def negligible_operands(name: str, args: Args) -> Args:
     if name in _AFFINE:
         values, weight = (args[place] for place in _AFFINE[name])
-        return [values, weight] if is_dense(weight) and is_within(weight, _IDLE) else ()
+        is_tiny = is_dense(weight) and is_within(weight, _NEGLIGIBLE_WEIGHT)
+        return [values, weight] if is_tiny else ()
     if name not in ("add", "sub", "addcmul", "lerp"):
         return ()
     if not all(is_dense(term) and term.is_floating_point() for term in args[:2]):
@@ -42,18 +40,19 @@ def drowned_operands(name: str, args: Sequence[Any]) -> Sequence[Any]:
     if name in ("addcmul", "lerp"):
         second = (second - first if name == "lerp" else second) * args[2]
     sizes = [term.abs().flatten().float() for term in (first, second)]
-    if _is_drowned(*sizes):
+    if _is_negligible(*sizes):
         return [first]
-    return others if _is_drowned(*sizes[::-1]) else ()
+    return others if _is_negligible(*sizes[::-1]) else ()
 
 
 def is_within(tensor: torch.Tensor, most: float) -> bool:
+    """Whether it is a float tensor with no value further than `most` from zero."""
     if not tensor.is_floating_point() or not tensor.numel():
         return False
     # The first element usually settles it, without a pass over the rest.
     return abs(float(tensor[(0,) * tensor.dim()])) <= most and float(tensor.abs().max()) <= most
 
 
-def _is_drowned(own: torch.Tensor, other: torch.Tensor) -> bool:
-    scale = torch.where(other < _FILL, other, math.nan).nanmean()
-    return bool(own.numel() and own.max() < _DROWNED * scale)
+def _is_negligible(own: torch.Tensor, other: torch.Tensor) -> bool:
+    scale = torch.where(other < _LEAST_FILL_IN_A_SUM, other, math.nan).nanmean()
+    return bool(own.numel() and own.max() < _NEGLIGIBLE * scale)

@@ -1,86 +1,99 @@
-"""Python numbers that tell us what they are compared with."""
+"""Python numbers that report what the model does with them.
+
+The model gets one in place of `x.item()` or `x.shape[1]`, so that we see the 8 in `if n > 8`.
+"""
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
-Test = Callable[[Any, Any], bool]
+from .observation import Decision, Kind
+from .recorder import Recorder
+from .source import column_of, comparands, line_of
+
+_Operator = Callable[[Any, Any], Any]
 
 
-class Listener(Protocol):
-    def compared(self, frame: FrameType, test: Test, own: float, other: float) -> bool:
+@dataclass(frozen=True)
+class Reporter:
+    """Notes the decisions made from one number that was read, and from those computed from it."""
+
+    recorder: Recorder
+    kind: Kind  # SIZE for a size, BRANCH for a number that depends on the inputs' values
+    origin: Decision
+
+    def wrap(self, number: Any) -> Any:
+        if type(number) not in (int, float):
+            return number
+        result = _Int(number) if isinstance(number, int) else _Float(number)
+        result.reporter = self
+        return result
+
+    def compare(self, frame: FrameType, test: _Operator, own: float, other: float) -> bool:
         """Returns the outcome that the model gets."""
+        outcome: bool = test(own, other)
+        if self.recorder.is_paused or (source := line_of(frame)) is None:
+            return outcome
+        decision = replace(self.origin, outcome=outcome, margin=own - other, against=other)
+        decision = replace(decision, is_equality=test in (operator.eq, operator.ne))
+        return bool(self.recorder.note(self.kind, source, decision, column_of(frame)))
 
-    def stripped(self, frame: FrameType, own: float) -> None:
-        """The model has made a plain number of it, whose comparisons are out of sight."""
+    def compute(self, frame: FrameType, function: _Operator, left: float, right: float) -> Any:
+        result, is_size = function(left, right), self.kind is Kind.SIZE
+        if is_size and function is operator.mod and type(right) is int and right > 1:
+            self.recorder.seen.divisors.add(right)
+        is_count = is_size and function in (operator.floordiv, operator.truediv) and right > 1
+        if is_count and math.isfinite(left + right) and (source := line_of(frame)):
+            # A count of chunks, such as `length // 64`, changes at the next multiple of 64.
+            step = (left // right + 1) * right
+            self.recorder.note(Kind.LIMIT, source, Decision(step, margin=left - step, against=step))
+        return self.wrap(result)
 
-    def divided(self, divisor: int) -> None: ...
-
-    def counted(self, frame: FrameType, own: float, unit: float) -> None:
-        """The model asks how many of these units fit in."""
+    def guess_limits(self, frame: FrameType, own: float) -> None:
+        """`int()` and `len()` give plain numbers, so read their comparisons from the code."""
+        for other in comparands(frame) if (source := line_of(frame)) else ():
+            guess = replace(self.origin, outcome=own > other, margin=own - other, against=other)
+            self.recorder.note(Kind.LIMIT, source, guess)
 
 
 class _Int(int):
-    listener: Listener
+    reporter: Reporter
     __hash__ = int.__hash__
 
     def __int__(self) -> int:
-        self.listener.stripped(sys._getframe(1), self.real)
+        self.reporter.guess_limits(sys._getframe(1), self.real)
         return self.real
 
 
 class _Float(float):
-    listener: Listener
+    reporter: Reporter
     __hash__ = float.__hash__
 
 
-def watched(number: Any, listener: Listener) -> Any:
-    if type(number) not in (int, float):
-        return number
-    result = _Int(number) if isinstance(number, int) else _Float(number)
-    result.listener = listener
-    return result
-
-
-def _plain(number: Any) -> Any:
-    return number.real if isinstance(number, _Int | _Float) else number
-
-
-def _comparing(function: Test) -> Callable[[Any, Any], Any]:
+def _method(report: Callable[..., Any], name: str, is_reflected: bool = False) -> _Operator:
     def method(self: _Int | _Float, other: Any) -> Any:
         if not isinstance(other, int | float):
             return NotImplemented
-        return self.listener.compared(sys._getframe(1), function, _plain(self), _plain(other))
-
-    return method
-
-
-def _computing(function: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[..., Any]:
-    def method(self: _Int | _Float, other: Any) -> Any:
-        if not isinstance(other, int | float):
-            return NotImplemented
-        operands = [_plain(self), _plain(other)][:: -1 if is_reflected else 1]
-        if function is operator.mod and type(operands[1]) is int:
-            self.listener.divided(operands[1])
-        result = function(*operands)
-        if function in (operator.floordiv, operator.truediv) and operands[1] > 1:
-            self.listener.counted(sys._getframe(1), *operands)
-        return watched(result, self.listener)
+        plain = other.real if isinstance(other, _Int | _Float) else other
+        operands = (plain, self.real) if is_reflected else (self.real, plain)
+        return report(self.reporter, sys._getframe(1), getattr(operator, name), *operands)
 
     return method
 
 
 for _kind in (_Int, _Float):
     for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
-        setattr(_kind, f"__{_name}__", _comparing(getattr(operator, _name)))
+        setattr(_kind, f"__{_name}__", _method(Reporter.compare, _name))
     for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod"):
-        setattr(_kind, f"__{_name}__", _computing(getattr(operator, _name), False))
-        setattr(_kind, f"__r{_name}__", _computing(getattr(operator, _name), True))
+        setattr(_kind, f"__{_name}__", _method(Reporter.compute, _name))
+        setattr(_kind, f"__r{_name}__", _method(Reporter.compute, _name, is_reflected=True))
     # `if n % 2:` is a comparison too.
-    _kind.__bool__ = lambda self: self.listener.compared(  # type: ignore[method-assign]
-        sys._getframe(1), operator.ne, _plain(self), 0
+    _kind.__bool__ = lambda self: self.reporter.compare(  # type: ignore[method-assign]
+        sys._getframe(1), operator.ne, self.real, 0
     )

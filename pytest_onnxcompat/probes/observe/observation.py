@@ -9,69 +9,67 @@ from typing import NamedTuple
 
 
 class Kind(Enum):
-    BRANCH = auto()  # Python chose by a tensor's values
-    NUMBER = auto()  # Python took numbers from a tensor
-    EMPTY = auto()  # a selection, which might select nothing
-    LIMIT = auto()  # a threshold, a slice's end, or a constant near the line that took a number
-    OVERFLOW = auto()  # an exponential, which a graph may compute with less care
-    SIZE = auto()  # Python compared a size
+    BRANCH = auto()  # Python chose by a tensor's values: `if x.max() > 1`
+    NUMBER = auto()  # Python took numbers from a tensor: `x.item()`
+    EMPTY = auto()  # a selection, which might select nothing: `x[mask]`
+    LIMIT = auto()  # a threshold or the end of a slice: `x.clamp(max=6)`, `x[:, :512]`
+    OVERFLOW = auto()  # an exponential, which a graph may compute with less care: `x.softmax(-1)`
+    SIZE = auto()  # Python compared a size: `if x.shape[1] > 8`
 
 
-class Fork(NamedTuple):
-    """A point at which another input could make the model do something else."""
+class DecisionPoint(NamedTuple):
+    """A place at which another input could make the model do something else."""
 
     kind: Kind
     source: str | None  # "file:line", or None inside torch
     column: int | None  # tells the conditions of one line apart
-    turn: int  # a line in a loop is a new fork each time
+    turn: int  # a line in a loop is a new point each time
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How one run passed a fork."""
+class Decision:
+    """What happened at a decision point in one run.
+
+    For `if x.max() > 5` and a maximum of 2, `outcome` is False, `against` is 5 and `margin` is -3.
+    """
 
     outcome: Hashable
-    inputs: frozenset[str] = frozenset()  # those whose values had a say
-    margin: float | None = None  # changes its sign with the outcome
-    against: float | None = None  # what the comparison was with
-    is_learned: bool = False  # whether weights had a say
+    inputs: frozenset[str] = frozenset()  # those whose values it depends on
+    margin: float | None = None
+    against: float | None = None
+    depends_on_weights: bool = False
     is_equality: bool = False
     can_be_forced: bool = True
-    is_settled: bool = False  # whether the other way has nothing more to show
+    is_settled: bool = False  # a limit that this run has crossed needs no run that stays within it
 
 
 class Column(NamedTuple):
-    """The part of an input that `select` gives."""
+    """The part `x.select(axis, position)` of an input."""
 
     axis: int
     position: int
 
 
 class Lookup(NamedTuple):
-    """An input's values, plus `shift`, index an axis of this size."""
+    """An input's values, plus `shift`, are indices into an axis of this size."""
 
     size: int
     shift: int
-    column: Column | None = None  # where it is not the whole input
+    column: Column | None = None  # where only one column of the input is used so
 
 
 @dataclass
 class Observation:
-    readings: dict[Fork, Reading] = field(default_factory=dict)
-    lookups: dict[str, set[Lookup]] = field(default_factory=dict)
+    decisions: dict[DecisionPoint, Decision] = field(default_factory=dict)
+    lookups: dict[str, set[Lookup]] = field(default_factory=dict)  # by input
     sought: dict[str, set[int]] = field(default_factory=dict)  # as in `ids == image_token`
     hazards: set[str] = field(default_factory=set)  # uses whose result torch leaves undefined
-    has_shut_rows: bool = False  # whether any query of an attention saw no key
+    has_masked_rows: bool = False  # whether an attention's mask hid every key from some query
     operators: list[str] = field(default_factory=list)
-    work: list[int] = field(default_factory=list)  # the elements that each operator made
-    divisors: set[int] = field(default_factory=set)  # that sizes were divided by
-    # Modules that ran, and modules and parameters that weigh in the outputs or are drowned.
-    called: set[str] = field(default_factory=set)
+    work: list[int] = field(default_factory=list)  # the number of elements that each operator made
+    divisors: set[int] = field(default_factory=set)  # as the 8 of `x.shape[1] % 8`
+    called: set[str] = field(default_factory=set)  # the modules that ran
+    # The modules and parameters that the outputs depend on, by whether their share is noticeable.
     visible: set[str] = field(default_factory=set)
-    drowned: set[str] = field(default_factory=set)
+    negligible: set[str] = field(default_factory=set)
     result: bytes = b""  # a digest of the outputs
-
-    @property
-    def path(self) -> tuple[list[str], bytes]:
-        """Equal for two runs that did the same."""
-        return self.operators, self.result

@@ -1,43 +1,45 @@
-"""Following the inputs' values through an eager run, one of torch's operators at a time."""
+"""Taint tracking: following values through an eager run, one of torch's operators at a time."""
 
 from __future__ import annotations
 
 import contextlib
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...model.arguments.call import Tensors
+from ...model.eager.hooks import Args, Kwargs
 from ...model.eager.runs import Eager
+from ...model.eager.tensors import is_dense
 
-Mark = TypeVar("Mark")
+T = TypeVar("T")
 
 
-class Follower(TorchDispatchMode, Generic[Mark]):
-    """Keeps a mark on each block of memory, so that views and writes in place share it."""
+class TaintTracker(TorchDispatchMode, Generic[T]):
+    """Keeps a taint for each storage, so that views and writes in place share it."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._marks: weakref.WeakKeyDictionary[Any, Mark] = weakref.WeakKeyDictionary()
+        self._taints: weakref.WeakKeyDictionary[Any, T] = weakref.WeakKeyDictionary()
         self.is_paused = False
-        self.error: Exception | None = None  # that the model raised
+        self.error: Exception | None = None  # what the model raised
 
     def start(self, tensors: Tensors) -> contextlib.AbstractContextManager[Any]:
-        """Mark the model's own copies of the inputs. The result is entered around the call."""
+        """Taint the model's own copies of the inputs. The result is entered around the call."""
+        return contextlib.nullcontext()
+
+    def on_operator(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Call an operator and taint its results. `name` is "add" for `add` and `add_` alike."""
         raise NotImplementedError
 
-    def follow(self, name: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Call an operator that is no mere view. `name` is its own, in place or not."""
-        raise NotImplementedError
-
-    def pass_over(self, name: str) -> None:
-        """Told of each operator that reads no values, such as a view."""
+    def on_view(self, name: str) -> None:
+        """Called instead for an operator that reads no values, such as `view` or `zeros_like`."""
 
     def run(self, eager: Eager, tensors: Tensors) -> Any | None:
         """The model's outputs, or None if it raises."""
@@ -55,53 +57,34 @@ class Follower(TorchDispatchMode, Generic[Mark]):
             self.error = error
             return None
 
-    def mark_of(self, value: Any) -> Mark | None:
-        return self._marks.get(value.untyped_storage()) if is_dense(value) else None
+    def taint_of(self, value: Any) -> T | None:
+        return self._taints.get(value.untyped_storage()) if is_dense(value) else None
 
-    def set_mark(self, tensor: torch.Tensor, mark: Mark) -> None:
-        self._marks[tensor.untyped_storage()] = mark
+    def set_taint(self, tensor: torch.Tensor, taint: T) -> None:
+        self._taints[tensor.untyped_storage()] = taint
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For our own arithmetic on the model's tensors."""
+        """Keeps our own arithmetic on the model's tensors from being tracked."""
         before, self.is_paused = self.is_paused, True
         try:
             yield
         finally:
             self.is_paused = before
 
-    def __torch_dispatch__(
-        self,
-        func: Any,
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         name = func.__name__.partition(".")[0].strip("_")
-        reads_no_values = name.endswith("_like") or name.startswith("new_")
         if self.is_paused:
             return func(*args, **(kwargs or {}))
-        if reads_no_values or getattr(func, "is_view", False):
-            self.pass_over(name)
+        if name.endswith("_like") or name.startswith("new_") or getattr(func, "is_view", False):
+            self.on_view(name)
             return func(*args, **(kwargs or {}))
         with self.paused():
-            return self.follow(name, func, args, kwargs or {})
+            return self.on_operator(name, func, args, kwargs or {})
 
 
-def is_dense(value: Any) -> bool:
-    return (
-        isinstance(value, torch.Tensor)
-        and value.layout == torch.strided
-        and not (value.is_nested or value.is_quantized or value.is_meta)
-    )
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """An operator's operands or results, which nest in lists alone."""
+def dense_tensors(value: Any) -> list[torch.Tensor]:
+    """The tensors that can be tainted among an operator's operands or results."""
     if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
+        return [tensor for item in value for tensor in dense_tensors(item)]
     return [value] if is_dense(value) else []
-
-
-def is_integer(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)

@@ -1,1 +1,1 @@
-"""Whether eager torch's result on a candidate is steady enough to hold a graph to."""
+"""Whether eager torch's result on a candidate is steady: unmoved by rounding errors and ties."""

@@ -1,10 +1,8 @@
-"""Whether eager torch's result on an input is one that a graph can be held to."""
+"""Admitting a candidate as a probe, if a correct graph must agree with eager torch on it."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,64 +11,67 @@ import numpy as np
 
 from ...compare.outputs import default_factor, is_float
 from ...compare.probes import largest_difference, without_noise
-from ...core.recording import Arrays, Case, Origin
+from ...core.recording import Array, Arrays, Case, Origin
 from ...model.arguments.call import Tensors
+from ...model.eager.runs import tolerating_failure
 from ...model.reference import Reference
 from ..observe.observation import Observation
-from .perturbation import shaken, with_shut_rows_scrambled
+from .perturbation import perturbed_outputs, with_masked_rows_scrambled
 
-_STEADY = 0.3  # the share of the default tolerance that rounding may take on a wide probe
-_JUMP = 1e-2  # a scaled difference beyond this is a tie, or no longer the same function
+_JUMP = 1e-2  # a scaled difference beyond this comes from a tie or a threshold, not from rounding
 _NEAR_TIES = 0.01  # the share of an output's indices that may be left out as undecided
+
+
+def rounding_allowance(expected: Array) -> float:
+    """How far a perturbation may move a float output: a share of the default tolerance."""
+    return 0.3 * default_factor(expected)
 
 
 @dataclass(frozen=True)
 class Admission:
     reference: Reference
-    can_shake: bool
+    can_perturb: bool
 
     def case(self, name: str, origin: Origin, tensors: Tensors, seen: Observation) -> Case | None:
         """None unless eager torch accepts the inputs, and is steady and free of ties on them."""
-        reference = self.reference
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                case = reference.case(name, tensors, reference.eager.run(tensors))
-        except Exception:  # postprocess may reject them too
+        reference, case = self.reference, None
+        with tolerating_failure():  # the user's postprocess may reject them too
+            case = reference.case(name, tensors, reference.eager.run(tensors))
+        if case is None:
             return None
         # A NaN is how most operators reject an input, and an infinity how they overflow.
         for test in (np.isnan, np.isinf) if origin.is_wide else (np.isnan,):
             if _has(case.outputs, test) and not _has(reference.example.outputs, test):
                 return None
         case = replace(case, origin=origin)
-        if not self.can_shake:
+        if not self.can_perturb:
             return case
-        case = self.without_padding(case, tensors) if seen.has_shut_rows else case
-        case, differences = self._shaken(case, tensors)
+        if seen.has_masked_rows:
+            case = replace(case, undecided=self._padding_by_experiment(case, tensors))
+        case, differences = self._perturbed(case, tensors)
         is_steady = all(self._is_steady(case, origin, *found) for found in differences.items())
         is_void = all(name in case.undecided and case.undecided[name].all() for name in differences)
         return case if is_steady and not is_void else None
 
-    def without_padding(self, case: Case, tensors: Tensors) -> Case:
-        """Leave out what depends on the queries that see no key."""
-        actual = self._compared(with_shut_rows_scrambled(self.reference.eager, tensors), tensors)
-        undecided = {
+    def _padding_by_experiment(self, case: Case, tensors: Tensors) -> Arrays:
+        """The elements that depend on fully masked queries. Compare `left_padding_by_name`."""
+        actual = self._compared(with_masked_rows_scrambled(self.reference.eager, tensors), tensors)
+        changed = {
             name: actual[name] != expected
             for name, expected in case.compared.items()
             if name in actual and actual[name].shape == expected.shape
         }
-        # A feature that came out equal by chance, as after a ReLU, is its token's all the same.
-        undecided = {
+        # Leave out whole tokens, since a feature may stay equal by chance, as after a ReLU.
+        return {
             name: where | where.any(-1, keepdims=True) if where.ndim > 2 else where
-            for name, where in undecided.items()
+            for name, where in changed.items()
             if where.any()
         }
-        return replace(case, undecided=undecided)
 
     def _is_steady(self, case: Case, origin: Origin, output: str, difference: float) -> bool:
-        # The float64 second opinion answers for smooth errors near the example.
-        expected, limit = case.compared[output], _JUMP
-        if origin.is_wide and is_float(expected):
-            limit = _STEADY * default_factor(expected)
+        # Near the example only jumps count: there, the run in float64 later excuses rounding.
+        expected = case.compared[output]
+        limit = rounding_allowance(expected) if origin.is_wide and is_float(expected) else _JUMP
         if difference <= limit:
             return True
         usual = self._example_differences.get(output, 0)
@@ -79,12 +80,12 @@ class Admission:
 
     @cached_property
     def _example_differences(self) -> dict[str, float]:
-        return self._shaken(self.reference.example, self.reference.call.tensors)[1]
+        return self._perturbed(self.reference.example, self.reference.call.tensors)[1]
 
-    def _shaken(self, case: Case, tensors: Tensors) -> tuple[Case, dict[str, float]]:
-        """How far rounding moves each output, but for a few indices that turn on near ties."""
+    def _perturbed(self, case: Case, tensors: Tensors) -> tuple[Case, dict[str, float]]:
+        """The case without its near ties, and how far perturbation moves each of its outputs."""
         differences = dict.fromkeys(case.compared, 0.0)
-        for outputs in shaken(self.reference.eager, tensors):
+        for outputs in perturbed_outputs(self.reference.eager, tensors):
             actual = without_noise(self._compared(outputs, tensors), case, self.reference.example)
             for name, expected in case.compared.items():
                 difference = largest_difference(actual.get(name), expected)
@@ -97,7 +98,7 @@ class Admission:
         return case, differences
 
     def _compared(self, outputs: Any, tensors: Tensors) -> Arrays:
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        with tolerating_failure():
             return self.reference.compared(outputs, tensors)
         return {}
 

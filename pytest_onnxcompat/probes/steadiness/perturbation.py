@@ -1,4 +1,4 @@
-"""Running a model with the rounding errors of some other runtime.
+"""Perturbation: running a model with rounding errors like those of some other runtime.
 
 An input on which that changes the result is ill-conditioned or has ties, and two correct
 implementations may disagree on it.
@@ -7,18 +7,20 @@ implementations may disagree on it.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import torch
 
 from ...model.arguments.call import Tensors
+from ...model.eager.hooks import Args, Kwargs
 from ...model.eager.runs import Eager
-from ..observe.hazards import RANKINGS, shut_rows
-from ..observe.taint import Follower, is_integer, tensors_in
+from ...model.eager.tensors import is_integer
+from ..observe.hazards import RANKINGS, fully_masked_rows
+from ..observe.taint import TaintTracker, dense_tensors
 
-# These move or select values, and are exact everywhere. An `x == x.max()` relies on that.
+# These move or select values, and are exact in every runtime. `x == x.max()` relies on that.
 _EXACT = frozenset(
     {"abs", "amax", "amin", "aminmax", "cat", "clamp", "clamp_max", "clamp_min", "clone"}
     | {"constant_pad_nd", "copy", "embedding", "fill", "flip", "gather", "hardtanh", "index"}
@@ -27,107 +29,106 @@ _EXACT = frozenset(
     | {"repeat", "roll", "scatter", "stack", "to_copy", "tril", "triu", "unsafe_view"}
     | {"upsample_nearest1d", "upsample_nearest2d", "where"}
 )
-# Runtimes approximate these to a step of 1.0, however small the result is.
+# Runtimes approximate these with an absolute error of about epsilon, however small the result is.
 _APPROXIMATED = frozenset({"sigmoid", "tanh", "erf", "erfc", "sin", "cos"})
-_JUMPS = frozenset(
+_DISCONTINUOUS = frozenset(
     {"bucketize", "ceil", "floor", "floor_divide", "fmod", "frac", "ge", "gt", "le", "lt"}
     | {"remainder", "round", "sign", "trunc"}
 )
-_ROUNDING = 2  # steps of the type, at the most
+_ROUNDING = 2  # the largest relative error that is added, in units of the dtype's epsilon
 _MARGIN = 1e-5  # by which a value must clear a threshold or a rival, relative to the scale
-_PATTERN = 4099  # a prime, so that no axis is a multiple of it
+_PATTERN = 4099  # the length of the noise: a prime, so that it does not repeat in step with an axis
 
 
-def shaken(eager: Eager, tensors: Tensors) -> Iterator[Any | None]:
-    """The outputs, and where the model has jumps, again with each error reversed."""
+def perturbed_outputs(eager: Eager, tensors: Tensors) -> Iterator[Any | None]:
+    """The outputs of one run. A model with thresholds gets a second, with each error reversed."""
     for sign in (1, -1):
-        shaker = _Shaker(sign)
-        yield shaker.run(eager, tensors)
-        if not shaker.has_jumps:
+        perturber = _Perturber(sign)
+        yield perturber.run(eager, tensors)
+        if not perturber.is_discontinuous:
             break
 
 
-def with_shut_rows_scrambled(eager: Eager, tensors: Tensors) -> Any | None:
-    """The outputs, had the queries that see no key been given something other than zeros."""
+def with_masked_rows_scrambled(eager: Eager, tensors: Tensors) -> Any | None:
+    """The outputs if attention gave noise, and not zeros, for queries whose keys are all masked."""
     return _Scrambler().run(eager, tensors)
 
 
-class _Scrambler(Follower[None]):
-    def start(self, tensors: Tensors) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
-    def follow(self, name: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+class _Scrambler(TaintTracker[None]):
+    def on_operator(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
         result = func(*args, **kwargs)
-        if (shut := shut_rows(name, args, kwargs)) is not None:
-            values = tensors_in(result)[0]
-            values.add_(shut * _noise(values, 0).add(1e-3))
+        if (masked := fully_masked_rows(name, args, kwargs)) is not None:
+            values = dense_tensors(result)[0]
+            values.add_(masked * _noise(values, 0).add(1e-3))
         return result
 
 
-class _Shaker(Follower[bool]):
-    """Marks what depends on the inputs, with whether it has been rounded on the way."""
+class _Perturber(TaintTracker[bool]):
+    """Taints what depends on the inputs: True once it has been rounded, and False until then."""
 
     def __init__(self, sign: int) -> None:
         super().__init__()
-        self.has_jumps = False
+        self.is_discontinuous = False
         self._sign, self._count = sign, 0
 
     def start(self, tensors: Tensors) -> contextlib.AbstractContextManager[Any]:
         for tensor in tensors.values():
-            self.set_mark(tensor, False)
+            self.set_taint(tensor, False)
         return contextlib.nullcontext()
 
-    def follow(self, name: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        operands = tensors_in([args, list(kwargs.values())])
-        marks = [mark for tensor in operands if (mark := self.mark_of(tensor)) is not None]
-        if not marks:
+    def on_operator(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        operands = dense_tensors([args, list(kwargs.values())])
+        taints = [taint for tensor in operands if (taint := self.taint_of(tensor)) is not None]
+        if not taints:
             return func(*args, **kwargs)
-        is_exact = name in _EXACT or name in RANKINGS or name in _JUMPS
+        is_exact = name in _EXACT or name in RANKINGS or name in _DISCONTINUOUS
         is_cast = name == "to_copy" and not (kwargs.get("dtype") or torch.float).is_floating_point
-        if (name in _JUMPS or is_cast) and any(marks) and not func.__name__.count("_."):
-            result = func(self._off_the_edge(args[0], args[1:2]), *args[1:], **kwargs)
+        if (name in _DISCONTINUOUS or is_cast) and any(taints) and not func.__name__.count("_."):
+            result = func(self._shifted(args[0], args[1:2]), *args[1:], **kwargs)
         else:
             result = func(*args, **kwargs)
-        if name in RANKINGS and self.mark_of(args[0]) is not None:
+        if name in RANKINGS and self.taint_of(args[0]) is not None:
             result = self._with_ties_broken(name, func, args, kwargs, result)
-        for tensor in tensors_in(result):
+        for tensor in dense_tensors(result):
             is_rounded = tensor.is_floating_point() and not is_exact
             if is_rounded and tensor.numel():
                 step = _ROUNDING * torch.finfo(tensor.dtype).eps
-                if name in _APPROXIMATED:  # also where it saturates, and so makes ties
+                if name in _APPROXIMATED:  # even where it saturates, since that makes ties
                     tensor.add_(self._noise(tensor) * (tensor != 0), alpha=step / 2)
                 else:
-                    tensor.copy_(_unless_round(tensor, tensor * (1 + self._noise(tensor) * step)))
-            self.set_mark(tensor, is_rounded or any(marks))
+                    tensor.copy_(_unless_exact(tensor, tensor * (1 + self._noise(tensor) * step)))
+            self.set_taint(tensor, is_rounded or any(taints))
         return result
 
-    def _off_the_edge(self, values: Any, others: Sequence[Any]) -> Any:
-        if not tensors_in(values) or not values.is_floating_point() or not values.numel():
+    def _shifted(self, values: Any, others: Args) -> Any:
+        """The values moved by a margin, so that any which are close to a threshold cross it."""
+        if not dense_tensors(values) or not values.is_floating_point() or not values.numel():
             return values
-        self.has_jumps = True
-        moved = _unless_round(values, values + self._sign * _margin(values))
+        self.is_discontinuous = True
+        moved = _unless_exact(values, values + self._sign * _margin(values))
         # A value that is compared with a copy of itself, as with its maximum, stays equal to it.
-        for other in tensors_in(others):
+        for other in dense_tensors(others):
             if torch.broadcast_shapes(other.shape, values.shape) == values.shape:
                 moved = torch.where(values == other, values, moved)
         return moved
 
     def _with_ties_broken(
-        self, name: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
+        self, name: str, func: Any, args: Args, kwargs: Kwargs, result: Any
     ) -> Any:
+        """The result of a ranking, with the indices that slightly other scores would give."""
         scores, is_pair = args[0], isinstance(result, tuple)
-        # Of exactly equal scores, torch and ONNX both promise the first from these.
+        # For these, torch and ONNX both promise the first of exactly equal scores.
         takes_first = name.endswith(("max", "min")) or kwargs.get("stable")
         if not (is_pair or name.startswith("arg")) or not scores.numel() or "out" in func.__name__:
             return result
-        if takes_first and not (scores.is_floating_point() and self.mark_of(scores)):
+        if takes_first and not (scores.is_floating_point() and self.taint_of(scores)):
             return result
-        self.has_jumps = True
+        self.is_discontinuous = True
         # Where nothing has rounded them, only equal scores are tied.
-        share = 1 if self.mark_of(scores) else 1e-4
+        share = 1 if self.taint_of(scores) else 1e-4
         size = 0.25 if is_integer(scores) else _margin(scores).double() * share
         moved = scores.double() + self._noise(scores.double()) * size
-        moved = _unless_round(scores.double(), moved) if takes_first else moved
+        moved = _unless_exact(scores.double(), moved) if takes_first else moved
         other = func(moved, *args[1:], **kwargs)
         return (result[0], other[1]) if is_pair else other
 
@@ -143,7 +144,7 @@ def _noise(like: torch.Tensor, number: int, sign: int = 1) -> torch.Tensor:
 
 @cache
 def _pattern() -> torch.Tensor:
-    """Evenly from -1 to 1, in a fixed and shuffled order."""
+    """Numbers spread evenly from -1 to 1, shuffled in a fixed way."""
     order = torch.randperm(_PATTERN, generator=torch.Generator().manual_seed(0), device="cpu")
     return order.double() / (_PATTERN // 2) - 1
 
@@ -155,8 +156,8 @@ def _margin(values: torch.Tensor) -> torch.Tensor:
     return share * (sizes + typical) + torch.finfo(sizes.dtype).tiny
 
 
-def _unless_round(values: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
-    """Values such as 0, 1.5 or a mask's were most likely not rounded, here or anywhere."""
+def _unless_exact(values: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
+    """`moved`, except for values such as 0, 1.5 or a mask's fill, which no runtime rounds."""
     is_rounded = ((values * 256).frac() != 0) | (values.abs() > 4096)
-    is_fill = ~(values.abs() < torch.finfo(values.dtype).max / 4)
-    return torch.where(is_rounded & ~is_fill, moved, values)
+    is_extreme_fill = ~(values.abs() < torch.finfo(values.dtype).max / 4)
+    return torch.where(is_rounded & ~is_extreme_fill, moved, values)

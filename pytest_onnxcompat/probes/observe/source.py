@@ -1,0 +1,71 @@
+"""Reading the model's own code from a frame: where a decision is, and what it compares with."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import itertools
+import sys
+import traceback
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+from ...graph.nodes import users_line
+from ...model.eager.runs import Eager
+
+_NEARBY = 2  # lines after the one that took a number, in which its comparison is looked for
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
+
+
+def line_of(frame: FrameType) -> str | None:
+    """The frame's "file:line", or None if it is torch's or ours."""
+    return users_line([(frame.f_code.co_filename, frame.f_lineno)])
+
+
+def column_of(frame: FrameType) -> int | None:
+    """Where the condition that the frame is testing ends."""
+    code, step = frame.f_code, frame.f_lasti // 2
+    # A jump has the position of its whole `if` statement, so take the instruction before it.
+    step -= "JUMP" in dis.opname[code.co_code[frame.f_lasti]]
+    return next(itertools.islice(code.co_positions(), step, None))[3]
+
+
+def calling_line() -> str | None:
+    """The model's line that is being run, however deep inside torch we are."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is Eager.run.__code__:
+            break
+        if source := line_of(frame):
+            return source
+    return None
+
+
+def comparands(frame: FrameType) -> Iterator[float]:
+    """The numbers on the right of nearby comparisons, such as 512 in `if len(x) > 512`."""
+    for load, attributes in _right_sides(frame.f_code, frame.f_lineno):
+        value: Any = load.argval
+        if load.opname not in _CONSTANTS:
+            name = value[-1] if isinstance(value, tuple) else value  # it may load two variables
+            value = frame.f_locals.get(name, frame.f_globals.get(name))
+        for attribute in attributes:
+            value = inspect.getattr_static(value, attribute, None)  # runs no property
+        if type(value) in (int, float):
+            yield value
+
+
+@lru_cache(maxsize=1024)
+def _right_sides(code: CodeType, line: int) -> list[tuple[dis.Instruction, list[str]]]:
+    found, load, attributes = [], None, list[str]()
+    for step in dis.get_instructions(code):
+        is_near = 0 <= (getattr(step.positions, "lineno", None) or 0) - line <= _NEARBY
+        if step.opname == "COMPARE_OP" and is_near and load:
+            found.append((load, attributes))
+        if step.opname == "LOAD_ATTR":
+            attributes = [*attributes, step.argval]
+        elif step.opname != "EXTENDED_ARG":
+            load = step if step.opname.startswith(_CONSTANTS + _VARIABLES) else None
+            attributes = []
+    return found
