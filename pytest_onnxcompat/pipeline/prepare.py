@@ -23,7 +23,7 @@ from ..probes.automatic import find_probes
 from ..steps.taking import Steps, take_steps
 from ..transforms.applying import audited, read_in_order, run_audit, transformed
 from ..transforms.chain import Transform, chain_name
-from ..validate.inputs import check_losses
+from ..validate.inputs import check_graph_against_model
 from .live import TorchModel
 from .part import as_part
 from .resources import Resources
@@ -126,7 +126,7 @@ class _Preparation:
             tracker.add(opset=graph.opset)
             shared.remember("checker", lambda: check_graph(graph))
             recording = bind(reference, graph)
-            harmless = shared.remember("inputs", lambda: check_losses(reference, recording))
+            harmless = shared.remember("inputs", lambda: check_graph_against_model(reference, recording))
         padding = [LEFT_OUT] if reference.example.undecided else []
         return replace(
             recording,

@@ -9,7 +9,8 @@ from typing import Any
 import pytest
 
 from ..backends.pool import expand_all
-from ..backends.registry import VALID_NAME, Registry
+from ..backends.registry import Registry
+from ..core.text import is_plain_name
 from ..core.result import EXPORTERS, NO_TRANSFORM, TRANSFORMS
 from ..core.text import unknown_name
 from ..pipeline.plan import Plan, Variant
@@ -119,7 +120,7 @@ def _transform_mistakes(offered: Any, taken: Mapping[str, Any]) -> Iterator[str]
         yield f"must return a dict of functions by name, not {offered!r}"
         return
     for name, function in offered.items():
-        if not isinstance(name, str) or not VALID_NAME.fullmatch(name):
+        if not is_plain_name(name):
             yield f"{name!r} cannot name a transform: use letters, digits, - _ and ."
         elif name in (NO_TRANSFORM, *TRANSFORMS, *EXPORTERS, *taken):
             yield f"the name '{name}' is taken"
