@@ -126,7 +126,9 @@ class _Preparation:
             tracker.add(opset=graph.opset)
             shared.remember("checker", lambda: check_graph(graph))
             recording = bind(reference, graph)
-            harmless = shared.remember("inputs", lambda: check_graph_against_model(reference, recording))
+            harmless = shared.remember(
+                "inputs", lambda: check_graph_against_model(reference, recording)
+            )
         padding = [LEFT_OUT] if reference.example.undecided else []
         return replace(
             recording,

@@ -10,9 +10,8 @@ import pytest
 
 from ..backends.pool import expand_all
 from ..backends.registry import Registry
-from ..core.text import is_plain_name
 from ..core.result import EXPORTERS, NO_TRANSFORM, TRANSFORMS
-from ..core.text import unknown_name
+from ..core.text import is_plain_name, unknown_name
 from ..pipeline.plan import Plan, Variant
 from ..verdict.markers import narrowed
 from . import markers

@@ -41,8 +41,8 @@ def unchecked_modules(search: Search) -> Iterator[str]:
         )
     elif any(is_within(weights[name].detach(), TINY) for name in parameters):
         yield (
-            f"the use of parameter {some_of(parameters)} could be wrong unseen: weights that are zero "
-            f"or tiny keep it out of the outputs. {remedy}"
+            f"the use of parameter {some_of(parameters)} could be wrong unseen: weights that are "
+            f"zero or tiny keep it out of the outputs. {remedy}"
         )
     if untrained:
         yield (

@@ -86,7 +86,9 @@ class Admission:
         """The case without its near ties, and how far perturbation moves each of its outputs."""
         differences = dict.fromkeys(case.compared, 0.0)
         for outputs in perturbed_outputs(self.reference.eager, tensors):
-            actual = without_absolute_noise(self._compared(outputs, tensors), case, self.reference.example)
+            actual = without_absolute_noise(
+                self._compared(outputs, tensors), case, self.reference.example
+            )
             for name, expected in case.compared.items():
                 difference = largest_difference(actual.get(name), expected)
                 if difference and not is_float(expected) and math.isfinite(difference):
