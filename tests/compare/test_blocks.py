@@ -1,13 +1,12 @@
 """Comparing in blocks saves memory, and changes nothing else."""
 
 import tracemalloc
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 
 import numpy as np
 import pytest
 
 from pytest_onnxcompat.compare import blocks
-from pytest_onnxcompat.report.wording import rounding_note
 from tests.compare.arrays import compare, normal
 
 
@@ -48,9 +47,8 @@ def test_size_of_blocks_changes_nothing(kind, shape, monkeypatch):
         monkeypatch.setattr(blocks, "BLOCK_ELEMENTS", elements)
         pieced = compare(*arrays, **tolerance)
         assert pieced.faults == whole.faults
-        assert [*map(rounding_note, pieced.only_rounding)] == [
-            *map(rounding_note, whole.only_rounding)
-        ]
+        for one, other in zip(pieced.only_rounding, whole.only_rounding, strict=True):
+            assert astuple(one) == pytest.approx(astuple(other))
         ours, theirs = (asdict(found.results[0]) for found in (pieced, whole))
         assert ours.pop("error_map") == theirs.pop("error_map")
         assert ours == pytest.approx(theirs)
