@@ -9,7 +9,7 @@ from typing import Any
 
 EXAMPLE = "example"  # the probe name of the inputs that a model is exported with
 UNCHECKED = "unchecked"  # what the fault of a starred cell is about, in a strict run
-NO_TRANSFORM, TRANSFORMS = "none", ("fp16", "int8", "slim")
+NO_TRANSFORM, TRANSFORMS = "none", ("fp16", "int8", "slim", "ir9")
 EXPORTERS = ("dynamo", "torchscript")
 
 

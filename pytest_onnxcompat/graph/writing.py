@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import graphlib
 import heapq
+import shutil
 from pathlib import Path
 
 import onnx
 
-from .model import node_inputs, read_model, subgraphs
+from .model import external_files, node_inputs, read_model, subgraphs
 
 _INLINE_BYTES = 1 << 20  # beyond this, reading the graph alone should not cost its weights
 
@@ -20,6 +21,13 @@ def save_model(model: onnx.ModelProto, path: Path, inline_bytes: int = _INLINE_B
     data.unlink(missing_ok=True)  # onnx would append to it
     onnx.save(model, path, save_as_external_data=size > inline_bytes, location=data.name)
     return path
+
+
+def copy_weights(model: onnx.ModelProto, source: Path, target: Path) -> None:
+    """Copy a model's external data files from one folder to another, without loading them."""
+    for location in external_files(model):
+        (target / location).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / location, target / location)
 
 
 def sorted_copy(path: Path, folder: Path) -> Path | None:

@@ -167,9 +167,10 @@ class _Preparation:
         )
 
     def _transform(self, source: Recording) -> Recording:
-        if self._request.is_transform_optional and source.graph.precision:
-            raise BackendUnavailable(f"the graph is {source.graph.precision} already")
         chain, resources = self._context.chain, self._context.resources
+        is_for_float32 = self._request.is_transform_optional and chain_name(chain) != "ir9"
+        if is_for_float32 and source.graph.precision:
+            raise BackendUnavailable(f"the graph is {source.graph.precision} already")
         worker, cache = resources.pool.for_transforms, resources.cache
         with self.tracker.stage(Stage.TRANSFORM):
             recording = self._after_transform.obtain(

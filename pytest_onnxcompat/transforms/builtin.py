@@ -15,6 +15,7 @@ from ..core.text import name_matches, some_of
 from ..graph.model import node_inputs
 from ..graph.nodes import node_table
 from ..graph.writing import save_model, sort_nodes
+from .ir_version import ir9
 
 # What TensorRT has int8 kernels for. Quantising the rest adds error and no speed.
 _QUANTISED = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
@@ -75,7 +76,7 @@ def slim(source: Path, target: Path, feeds: Iterable[Arrays]) -> None:
     save_model(onnxslim.slim(onnx.load(source)), target)
 
 
-BUILT_IN: dict[str, Callable[..., None]] = {"fp16": fp16, "int8": int8, "slim": slim}
+BUILT_IN: dict[str, Callable[..., None]] = {"fp16": fp16, "int8": int8, "slim": slim, "ir9": ir9}
 
 
 def _with_types(source: Path) -> onnx.ModelProto:

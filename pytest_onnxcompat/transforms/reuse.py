@@ -16,7 +16,7 @@ from ..cache.disk import EngineCache, engine_key, graph_digest, show_once
 from ..cache.sources import source_digest
 from ..core.environment import installed_version
 from ..core.recording import Arrays
-from .builtin import BUILT_IN, int8, slim
+from .builtin import fp16, int8, slim
 from .chain import Transform
 
 _DISTRIBUTIONS = ("onnx", "numpy", "ml-dtypes", "protobuf", "sympy")
@@ -41,7 +41,7 @@ def reuse_or_apply(
 
 def _key(transform: Transform, source: Path, feeds: Iterable[Arrays]) -> str | None:
     function = transform.function
-    if function not in BUILT_IN.values():
+    if function not in (fp16, int8, slim):  # `ir9` only copies, which costs less than the cache
         return None
     try:
         # `keep` goes by the metadata, and a diagnosis needs today's line numbers in the result.
