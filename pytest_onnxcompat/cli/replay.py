@@ -17,7 +17,6 @@ from ..core.files import check_writable, write_atomically
 from ..core.machine import machine_share
 from ..core.progress import Progress
 from ..core.result import Cell
-from ..core.row import Row
 from ..core.text import natural_order, plural
 from ..pipeline.resources import Resources
 from ..recordings.reading import OpenRow, StoredRow, find_rows, open_row
@@ -183,6 +182,6 @@ def _gone(
     return [
         key
         for key in upkeep.absent(baseline, cells, finished)
-        if (row := Row.from_key(key[0], transform=baseline.entries[key].transform))
+        if (row := baseline.entries[key].row)
         if row.file in whole_files and row.plain_key not in present
     ]

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 
 from .result import EXPORTERS, Cell
 
-_STORED = re.compile(
-    rf"(?P<test>.*?)(?P<opening>[\[-])(?=\w)(?P<exporter>{'|'.join(EXPORTERS)})?"
-    r"(?:-?opset(?P<opset>\d+))?\](?:::(?P<name>.*))?",
-    re.DOTALL,
+_STORED = (
+    r"(?P<test>.*?)(?P<opening>[\[-])(?=\w)(?P<exporter>{exporters})?"
+    r"(?:-?opset(?P<opset>\d+))?\](?:::(?P<name>.*))?"
 )
 
 
@@ -24,17 +23,21 @@ class Row:
 
     @staticmethod
     def of(cell: Cell) -> Row:
-        return Row.from_key(cell.model, cell.name, cell.transform)
+        return Row.from_key(cell.model, cell.name, cell.transform, cell.exporter)
 
     @staticmethod
-    def from_key(key: str, name: str | None = None, transform: str | None = None) -> Row:
+    def from_key(
+        key: str, name: str | None = None, transform: str | None = None, exporter: str | None = None
+    ) -> Row:
         """For a row that was stored. A name that is not given may be left as part of the test."""
-        # A transform can have any name, so only the one that the row is known to have is one.
+        # A transform or an exporter can have any name, so it has to be known to be recognised.
         pattern = rf"(.*)([\[-]){re.escape(transform or '')}\](::.*)?"
         if transform and (listed := re.fullmatch(pattern, key, re.DOTALL)):
             rest = listed[1] + ("]" if listed[2] == "-" else "") + (listed[3] or "")
-            return replace(Row.from_key(rest, name), transform=transform)
-        found = _STORED.fullmatch(stem := key.removesuffix(f"::{name}") if name else key)
+            return replace(Row.from_key(rest, name, exporter=exporter), transform=transform)
+        stem = key.removesuffix(f"::{name}") if name else key
+        exporters = "|".join(map(re.escape, filter(None, [exporter, *EXPORTERS])))
+        found = re.fullmatch(_STORED.format(exporters=exporters), stem, re.DOTALL)
         if not found:
             return Row(stem, name=name)
         test = found["test"] + ("]" if found["opening"] == "-" else "")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -62,6 +62,11 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
 def is_plain_name(name: object) -> bool:
     """Whether it can name a backend or a transform, and so appear in options and file names."""
     return isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name))
+
+
+def function_name(function: Callable[..., object]) -> str:
+    inner = getattr(function, "func", function)  # of a partial function
+    return getattr(inner, "__name__", type(inner).__name__).strip("<>")
 
 
 def name_matches(name: str | None, pattern: str) -> bool:

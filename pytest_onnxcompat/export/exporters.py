@@ -129,7 +129,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
         raise StageError(overdue_fault(interruption, settings.timeout)) from None
     for complaint in complaints:
         show_once(complaint)
-    notes = [f"the trace turned a tensor into a constant at {place}" for place in baked_at]
+    notes = list(baked_notes(baked_at))
     if why_wrapped and isinstance(eager.model, nn.Module):
         wrapped = f"exported through a wrapper that takes and returns only tensors: {why_wrapped}"
         notes.insert(0, wrapped)
@@ -139,6 +139,10 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
     )
     unchecked = (repair,) if renamed else ()
     return Written(path, tuple(notes), baked_at, tuple(narrowed), unchecked, is_reused)
+
+
+def baked_notes(places: Sequence[str]) -> tuple[str, ...]:
+    return tuple(f"the trace turned a tensor into a constant at {place}" for place in places)
 
 
 def requested_names(reference: Reference, settings: ExportSettings) -> tuple[list[str], list[str]]:

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import copy
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
 
 from ..core.machine import gc_paused
 from ..core.recording import Graph, Recording
-from ..core.result import Cause, StageError, mistake
+from ..core.result import Cause, StageError
 from ..graph.binding import bind_export, bind_foreign
 from ..model.arguments.arrays import output_leaves
 from ..model.reference import Reference
-from ..model.request import ExportSettings
+from ..model.request import ExportSettings, OwnExporter
 from .exporters import Written, export, requested_names
+from .own import export_with, write_own_graph
 
 _EAGER_HINT = 'load the model with attn_implementation="eager": with that, it was exported'
 
 
 def write_graph(reference: Reference, folder: Path) -> Written:
-    source = reference.request.source
+    source, call = reference.request.source, reference.call
+    if isinstance(source, OwnExporter):
+        return export_with(source, reference.eager, call.with_tensors(call.for_export()), folder)
     if not isinstance(source, ExportSettings):
         return Written(write_own_graph(source, folder))
     attempt = partial(export, reference, source, folder / "model.onnx")
@@ -59,27 +59,6 @@ def _works_with_eager_attention(root: torch.nn.Module, attempt: Callable[[], Any
     finally:
         for config, kind in others:
             config._attn_implementation = kind
-
-
-def write_own_graph(source: Any, folder: Path) -> Path:
-    import onnx_ir  # slow, and not needed for an export that is reused
-
-    path = folder / "model.onnx"
-    source = source.model if isinstance(source, torch.onnx.ONNXProgram) else source
-    if isinstance(source, onnx_ir.Model):
-        onnx_ir.save(source, path, external_data="weights")
-        return path
-    if isinstance(source, onnx.ModelProto):
-        # Saving with external data moves the weights out of the message, hence the copy.
-        onnx.save(copy.deepcopy(source), path, save_as_external_data=True, location="weights")
-        return path
-    if not isinstance(source, str | os.PathLike):
-        kinds = "a path, a ModelProto, an onnx_ir.Model or an ONNXProgram"
-        raise mistake(f"onnx_model must be {kinds}, not {type(source).__name__}")
-    if not Path(source).is_file():
-        raise mistake(f"onnx_model: there is no file {Path(source).absolute()}")
-    # Links are not resolved: in a hub's cache, the weights lie beside the link, not its target.
-    return Path(source).absolute()
 
 
 def bind(reference: Reference, graph: Graph) -> Recording:

@@ -79,13 +79,13 @@ class Reference:
 
     def fingerprint(self) -> str | None:
         """A hash that is equal for checks that may share an export, or None if that is unknown."""
-        model, settings = self.request.model, self.request.settings
-        if settings is None:
+        model = self.request.model
+        if self.request.exporter is None:
             return None
         modules = [repr(module) for module in self.eager.modules]
         code = getattr(model, "__qualname__", type(model).__qualname__)
         inputs = (self.call.names, self.call.constants, self.call.aliases, self.axes, self.ranges)
-        described = (code, modules, inputs, settings, self.carry)
+        described = (code, modules, inputs, self.request.source, self.carry)
         digest = hashlib.sha256(ascii(described).encode())
         seen = [array for c in self.given for array in (*c.inputs.values(), *c.outputs.values())]
         try:

@@ -13,7 +13,7 @@ import torch
 
 from ..cache.disk import EngineCache
 from ..core.recording import Array
-from ..core.result import EXAMPLE, EXPORTERS, mistake
+from ..core.result import EXAMPLE, mistake
 from ..core.text import unknown_name
 from .arguments.call import Inputs
 
@@ -38,8 +38,6 @@ class ExportSettings:
     cache: EngineCache | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if self.exporter not in EXPORTERS:
-            raise mistake(unknown_name("exporter", self.exporter, EXPORTERS))
         if not isinstance(self.opset, int | None):
             raise mistake(f"opset must be a whole number, not {self.opset!r}")
         known = inspect.signature(torch.onnx.export).parameters
@@ -50,6 +48,24 @@ class ExportSettings:
                 raise mistake(f"instead of export_options[{option!r}], use {ours}=")
             if option not in known and not takes_any:
                 raise mistake(unknown_name("export option", option, known))
+
+
+@dataclass(frozen=True)
+class OwnExporter:
+    """The user's own export, as a function of `(model, args, kwargs, target)`."""
+
+    name: str
+    # A function that a test defines is another object for each backend, and yet the same export.
+    function: Callable[..., Any] = field(repr=False)
+    timeout: float = math.inf
+
+    def __post_init__(self) -> None:
+        try:
+            inspect.signature(self.function).bind("model", "args", "kwargs", "target")
+        except TypeError as error:
+            raise mistake(
+                f"exporter '{self.name}' must take (model, args, kwargs, target): {error}"
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -77,7 +93,7 @@ class Request:
     args: Any
     kwargs: Mapping[str, Any] | None
     dynamic_shapes: Any
-    source: ExportSettings | Any  # or the user's own graph, from `onnx_model=`
+    source: ExportSettings | OwnExporter | Any  # or the user's own graph, from `onnx_model=`
     probes: Sequence[Any] = ()
     auto_probes: bool | None = None  # None for a test with its own assertions
     postprocess: Callable[[Any, Inputs], Any] | None = None
@@ -93,3 +109,10 @@ class Request:
     def settings(self) -> ExportSettings | None:
         """None for a graph from the user's own pipeline."""
         return self.source if isinstance(self.source, ExportSettings) else None
+
+    @property
+    def exporter(self) -> str | None:
+        """None for a graph that is given as it is, and so has weights of its own."""
+        if isinstance(self.source, OwnExporter):
+            return self.source.name
+        return self.settings.exporter if self.settings else None

@@ -25,7 +25,7 @@ TINY = 1e-2  # a larger constant, such as a temperature, is deliberate and is no
 def redrawn_weights(request: Request, seed: int) -> Iterator[None]:
     """Swap in new weights. The model's own tensors stay untouched, and are always put back."""
     __tracebackhide__ = True
-    if request.settings is None:
+    if request.exporter is None:
         raise mistake("redraw_weights cannot go with onnx_model=, whose weights are in its file")
     call = Call(request.model, request.args, request.kwargs)
     root = Eager(request.model, call, seed).root

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ..cache.shared import Shared
@@ -12,10 +14,14 @@ from ..core.recording import Graph
 from ..core.result import Stage, mistake
 from ..core.text import unknown_name
 from ..execute.backend import Prepared
-from ..export.graphs import write_own_graph
+from ..export.own import call_exporter, kept, write_own_graph
 from ..generation.parts import PARTS, Generation
+from ..generation.trace import one_call
 from ..graph.model import read_graph
-from ..model.request import Request
+from ..model.arguments.call import Inputs
+from ..model.eager.runs import cloned
+from ..model.reference import Reference
+from ..model.request import OwnExporter, Request
 from ..transforms.builtin import BUILT_IN, MayMiss
 from ..transforms.chain import Transform
 from .live import TorchModel
@@ -26,10 +32,14 @@ def prepare_generation(request: Request, context: Context) -> Prepared:
     __tracebackhide__ = True
     assert request.max_new_tokens is not None
     requests: list[Request] = []
-    with Tracker() as tracker, tracker.stage(Stage.REFERENCE):
-        graphs = {} if request.settings else _own_graphs(request.source, context.shared)
-        generation = Generation(request, request.max_new_tokens, context.seed, graphs)
-        requests = list(generation.requests())
+    with Tracker() as tracker:
+        source = request.source
+        if isinstance(source, OwnExporter):
+            source = _exported(source, request, context, tracker)
+        with tracker.stage(Stage.REFERENCE):
+            graphs = {} if request.settings else _own_graphs(source, context.shared)
+            generation = Generation(request, request.max_new_tokens, context.seed, graphs)
+            requests = list(generation.requests())
     chain = list(map(_for_several_graphs, context.chain)) if requests[1:] else context.chain
     whole = Prepared(tracker.outcome)
     for each in requests:
@@ -56,7 +66,33 @@ def _for_several_graphs(transform: Transform) -> Transform:
     return replace(transform, options={**transform.options, "keep": list(map(MayMiss, keep))})
 
 
+def _exported(
+    exporter: OwnExporter, request: Request, context: Context, tracker: Tracker
+) -> dict[str, Path]:
+    """The user's exporter gets the whole model and the prompt, and makes all of the graphs."""
+    with tracker.stage(Stage.REFERENCE):
+        reference = Reference(one_call(request), context.seed)
+
+    def export(folder: Path) -> dict[str, Path]:
+        inputs = Inputs((), cloned(dict(request.kwargs or {})))
+        made, _ = call_exporter(exporter, reference.eager, inputs, folder)
+        return {
+            name: kept(exporter, graph, Path(tempfile.mkdtemp(dir=folder)))
+            for name, graph in _by_part(made).items()
+        }
+
+    with tracker.stage(Stage.EXPORT):
+        return context.shared.identified(reference.fingerprint).obtain("graphs", export)
+
+
 def _own_graphs(source: Any, shared: Shared) -> dict[str, Graph]:
+    return {
+        name: shared.obtain(name, lambda to, own=own: read_graph(write_own_graph(own, to)))  # type: ignore[misc]
+        for name, own in _by_part(source).items()
+    }
+
+
+def _by_part(source: Any) -> Mapping[str, Any]:
     if hasattr(source, "components"):  # what transformers' own exporter returns
         source = {name: component.program for name, component in source.components.items()}
     sources = source if isinstance(source, Mapping) else {"decode": source}
@@ -65,7 +101,4 @@ def _own_graphs(source: Any, shared: Shared) -> dict[str, Graph]:
             raise mistake(f"onnx_model: {unknown_name('graph', name, PARTS)}")
     if "decode" not in sources:
         raise mistake("onnx_model needs a 'decode' graph, which takes the steps")
-    return {
-        name: shared.obtain(name, lambda to, own=own: read_graph(write_own_graph(own, to)))  # type: ignore[misc]
-        for name, own in sources.items()
-    }
+    return sources

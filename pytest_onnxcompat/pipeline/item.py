@@ -12,10 +12,11 @@ from ..core.outcome import Outcome, Tracker
 from ..core.progress import Progress
 from ..core.result import EXPORTERS, CannotGoOn, Cell, CheckFailed, StageError, Status, mistake
 from ..core.row import Row
+from ..core.text import function_name, unknown_name
 from ..execute.backend import Prepared
 from ..generation.trace import check_can_generate, one_call
 from ..model.eager.randomness import derive_seed
-from ..model.request import ExportSettings, Request
+from ..model.request import ExportSettings, OwnExporter, Request
 from ..model.weights import redrawn_weights
 from ..report.account import account
 from ..transforms.builtin import BUILT_IN
@@ -95,6 +96,8 @@ class Item:
         self.cells.names.add(row.name)
         fixed = [key for key in ("exporter", "opset", "transform") if arguments[key] is not None]
         fixed += ["exporter", "opset"] if arguments["onnx_model"] is not None else []
+        if (arguments["exporter"] or row.exporter) not in (None, *EXPORTERS):
+            fixed.append("opset")  # the user's own exporter chooses it
         return replace(row, **dict.fromkeys(fixed))  # type: ignore[arg-type]
 
     def _prepare(
@@ -136,7 +139,7 @@ class Item:
     def _request(
         self,
         *,
-        exporter: str | None,
+        exporter: Any,
         opset: int | None,
         export_options: Any,
         onnx_model: Any,
@@ -148,8 +151,17 @@ class Item:
                     "onnx_model= takes the place of exporter=, opset= and export_options="
                 )
             return Request(source=onnx_model, **arguments)
+        chosen = self.plan.variant.exporter or EXPORTERS[0] if exporter is None else exporter
+        if chosen not in EXPORTERS:
+            own = self._own_exporter(chosen)
+            # Where only the run lists this exporter, these are for the test's other rows.
+            if exporter is not None and (opset or export_options):
+                raise mistake(
+                    f"opset= and export_options= are for torch's exporters, not for '{own.name}'"
+                )
+            return Request(source=own, **arguments)
         settings = ExportSettings(
-            exporter or self.plan.variant.exporter or EXPORTERS[0],
+            chosen,
             self.plan.variant.opset if opset is None else opset,
             export_options or {},
             self._resources.settings.export_timeout,
@@ -157,7 +169,17 @@ class Item:
         )
         return Request(source=settings, **arguments)
 
+    def _own_exporter(self, chosen: Any) -> OwnExporter:
+        known, timeout = self._resources.exporters, self._resources.settings.export_timeout
+        if callable(chosen):  # a registered function keeps the name that markers know it by
+            name = next((n for n in known if known[n] is chosen), function_name(chosen))
+            return OwnExporter(name, chosen, timeout)
+        if not isinstance(chosen, str) or chosen not in known:
+            raise mistake(
+                f"{unknown_name('exporter', chosen, [*EXPORTERS, *known])}, or a function"
+            )
+        return OwnExporter(chosen, known[chosen], timeout)
+
 
 def _asked(request: Request) -> Outcome:
-    settings = request.settings
-    return Outcome(settings.exporter, settings.opset) if settings else Outcome()
+    return Outcome(request.exporter, request.settings.opset if request.settings else None)

@@ -22,11 +22,13 @@ class Resources:
         baseline: Baseline | None = None,
         cache: EngineCache | None = None,
         transforms: Mapping[str, Callable[..., None]] | None = None,
+        exporters: Mapping[str, Callable[..., object]] | None = None,
     ) -> None:
         self.settings = settings
         self.cache = cache
         self.pool = WorkerPool(backends, settings, cache)
         self.transforms = transforms or {}  # the user's own, by name
+        self.exporters = exporters or {}
         self.exports = ExportStore()
         self.expectations = Expectations(baseline or Baseline(), settings.updates_baseline)
         self.report = report  # shows the progress of something slow

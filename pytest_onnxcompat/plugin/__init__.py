@@ -61,7 +61,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, object, 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     ours = [item for item in items if _is_ours(item)]
-    if ours or config.getoption("onnx_backends") or config.getoption("onnx_require"):
+    if ours or any(map(config.getoption, ("onnx_backends", "onnx_require", "onnx_exporters"))):
         _collection(config).plan_items(ours)
 
 

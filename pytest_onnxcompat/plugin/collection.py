@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -43,6 +44,7 @@ class Collection:
                 self._problems.append(f"--onnx-backends or --onnx-require: {problem}")
         plans = {item: plan for item in items if (plan := self._plan(item))}
         transforms = self._transforms(plans.values())
+        exporters = self._exporters(plans.values(), transforms)
         pluginmanager = self._config.pluginmanager
         if self._problems:
             error = pytest.UsageError("\n".join(dict.fromkeys(self._problems)))
@@ -52,7 +54,8 @@ class Collection:
         elif plans:
             from .items import ItemHooks
 
-            pluginmanager.register(ItemHooks(self._config, plans, self._backends, transforms))
+            hooks = ItemHooks(self._config, plans, self._backends, transforms, exporters)
+            pluginmanager.register(hooks)
 
     def selected(self) -> tuple[str, ...]:
         self._ask_plugins()
@@ -97,11 +100,7 @@ class Collection:
 
     def _transforms(self, plans: Iterable[Plan]) -> dict[str, Callable[..., None]]:
         """The transforms that plugins offer. Checks the names in the options and markers too."""
-        found: dict[str, Callable[..., None]] = {}
-        for offered in self._config.hook.pytest_onnx_transforms(config=self._config):
-            wrong = list(_transform_mistakes(offered, found))
-            self._problems += [f"pytest_onnx_transforms: {problem}" for problem in wrong]
-            found.update({} if wrong else offered)
+        found = self._offered("transform", "source, target, feeds", taken=())
         known = [NO_TRANSFORM, *TRANSFORMS, *found]
         unknown = [("--onnx-transforms", n) for n in self._settings.transforms if n not in known]
         # A marker may name a function that is passed to `check`, which we cannot know yet. So
@@ -113,18 +112,41 @@ class Collection:
         self._problems += [f"{at}: {unknown_name('transform', n, known)}" for at, n in unknown]
         return found
 
+    def _exporters(self, plans: Iterable[Plan], taken: Iterable[str]) -> dict[str, Any]:
+        """As `_transforms`, for exporters."""
+        found = self._offered("exporter", "model, args, kwargs, target", taken)
+        known = [*EXPORTERS, *found]
+        unknown = [("--onnx-exporters", n) for n in self._settings.exporters if n not in known]
+        for plan in plans:  # "dinamo" is a mistake, while "my_dynamo" may be a function
+            for name in filter(None, (gap.exporter for gap in plan.gaps)):
+                is_near = difflib.get_close_matches(name.lower(), known, cutoff=0.8)
+                if is_near and not any(other in name for other in known):
+                    unknown.append((f"{plan.test}: onnx_gap", name))
+        self._problems += [f"{at}: {unknown_name('exporter', n, known)}" for at, n in unknown]
+        return found
 
-def _transform_mistakes(offered: Any, taken: Mapping[str, Any]) -> Iterator[str]:
+    def _offered(self, kind: str, parameters: str, taken: Iterable[str]) -> dict[str, Any]:
+        """The functions by name that plugins return from `pytest_onnx_<kind>s`."""
+        hook, found = f"pytest_onnx_{kind}s", dict[str, Any]()
+        for offered in getattr(self._config.hook, hook)(config=self._config):
+            wrong = list(_mistakes(offered, kind, parameters, [*taken, *found]))
+            self._problems += [f"{hook}: {problem}" for problem in wrong]
+            found.update({} if wrong else offered)
+        return found
+
+
+def _mistakes(offered: Any, kind: str, parameters: str, taken: Iterable[str]) -> Iterator[str]:
     if not isinstance(offered, Mapping):
         yield f"must return a dict of functions by name, not {offered!r}"
         return
     for name, function in offered.items():
         if not is_plain_name(name):
-            yield f"{name!r} cannot name a transform: use letters, digits, - _ and ."
+            article = "an" if kind == "exporter" else "a"
+            yield f"{name!r} cannot name {article} {kind}: use letters, digits, - _ and ."
         elif name in (NO_TRANSFORM, *TRANSFORMS, *EXPORTERS, *taken):
             yield f"the name '{name}' is taken"
         elif not callable(function):
-            yield f"'{name}' must be a function of (source, target, feeds), not {function!r}"
+            yield f"'{name}' must be a function of ({parameters}), not {function!r}"
 
 
 class _WorkerUsageError:

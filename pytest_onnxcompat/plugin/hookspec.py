@@ -19,3 +19,8 @@ def pytest_onnx_backends(config: pytest.Config) -> Mapping[str, Backend] | None:
 @pytest.hookspec
 def pytest_onnx_transforms(config: pytest.Config) -> Mapping[str, Callable[..., None]] | None:
     """Return transforms by name, each a function of `(source, target, feeds)`."""
+
+
+@pytest.hookspec
+def pytest_onnx_exporters(config: pytest.Config) -> Mapping[str, Callable[..., object]] | None:
+    """Return exporters by name, each a function of `(model, args, kwargs, target)`."""

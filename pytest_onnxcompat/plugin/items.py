@@ -41,6 +41,7 @@ class ItemHooks:
         plans: Mapping[pytest.Item, Plan],
         backends: Mapping[str, Backend],
         transforms: Mapping[str, Callable[..., None]],
+        exporters: Mapping[str, Callable[..., object]],
     ) -> None:
         self._config = config
         self._plans = plans
@@ -51,6 +52,7 @@ class ItemHooks:
             load_baseline(config),
             EngineCache(folder) if (folder := cache_folder(config)) else None,
             transforms,
+            exporters,
         )
         self._installed = {name for name, backend in backends.items() if backend.is_installed()}
         self._fixtures = {name for item in plans for name in getattr(item, "fixturenames", ())}

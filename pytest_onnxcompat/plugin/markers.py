@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 from packaging.requirements import InvalidRequirement, Requirement
 
-from ..core.result import EXPORTERS, Cause, Stage
+from ..core.result import Cause, Stage
 from ..core.text import name_matches, unknown_name
 from ..core.tolerance import Tolerance
 from ..verdict.gaps import Gap
@@ -55,13 +55,13 @@ def _gap(keywords: Mapping[str, Any]) -> Gap:
         given["probe"] = f"probes[{given['probe']}]"
     if given.get("stage") == Stage.REFERENCE:
         raise ValueError("a failure at stage 'reference' is the test's own, and no gap covers it")
-    for key, choices in (("stage", list(Stage)[1:]), ("cause", Cause), ("exporter", EXPORTERS)):
+    for key, choices in (("stage", list(Stage)[1:]), ("cause", Cause)):
         if key in given:
             by_name = {str(choice): choice for choice in choices}
             if not isinstance(given[key], str) or given[key] not in by_name:
                 raise ValueError(unknown_name(key, given[key], by_name))
             given[key] = by_name[given[key]]
-    strings = dict.fromkeys(["name", "probe", "output", "match", "transform"], str)
+    strings = dict.fromkeys(["name", "probe", "output", "match", "exporter", "transform"], str)
     for key, kind in {"strict": bool, "opset": int, **strings}.items():
         if key in given and type(given[key]) is not kind:
             raise ValueError(f"{key} must be of type {kind.__name__}, not {given[key]!r}")

@@ -41,7 +41,7 @@ def add_options(parser: pytest.Parser) -> None:
 
     add("backends", "NAMES", "backends to check on: ort (default), trt, tvm, or all installed")
     add("require", "NAMES", "select these backends, and fail unless each ran and compared")
-    add("exporters", "NAMES", "a row for each of these: dynamo (default), torchscript")
+    add("exporters", "NAMES", "a row for each of these: dynamo (default), torchscript, or your own")
     add("opsets", "NUMBERS", "a row for each of these opsets")
     add("transforms", "NAMES", "a row for each of these: none, fp16, int8, slim, or your own")
     add("strict", None, "fail a pass* cell, which left something unchecked")
@@ -80,7 +80,7 @@ def _settings(config: pytest.Config) -> Settings:
     return Settings(
         backends=tuple(dict.fromkeys((backends or _DEFAULTS.backends) + required)),
         required=required,
-        exporters=_exporters(config),
+        exporters=_words(config, "exporters"),
         opsets=tuple(dict.fromkeys(map(int, opsets))),
         transforms=_words(config, "transforms"),
         seed=_value(config, "seed") or 0,
@@ -115,17 +115,6 @@ def cache_folder(config: pytest.Config) -> Path | None:
         return config.cache.mkdir("onnxcompat-engines") if hasattr(config, "cache") else None
     except OSError:  # a read-only checkout
         return None
-
-
-def _exporters(config: pytest.Config) -> tuple[str, ...]:
-    if not (exporters := _words(config, "exporters")):
-        return ()
-    from ..core.result import EXPORTERS
-    from ..core.text import unknown_name
-
-    if wrong := [name for name in exporters if name not in EXPORTERS]:
-        raise ValueError(f"--onnx-exporters: {unknown_name('exporter', wrong[0], EXPORTERS)}")
-    return exporters
 
 
 def _value(config: pytest.Config, name: str) -> Any:

@@ -15,7 +15,7 @@ from .search import Search, Trial
 
 
 def unchecked_modules(search: Search) -> Iterator[str]:
-    root, is_our_export = search.reference.eager.root, search.reference.request.settings
+    root, is_our_export = search.reference.eager.root, search.reference.request.exporter
     remedy = "Use trained weights" + (", or redraw_weights=True" if is_our_export else "")
     modules = dict(root.named_modules())
     seen = [trial.seen for trial in search.trials if _has_usual_magnitude(search, trial)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.result import NO_TRANSFORM, mistake
-from ..core.text import unknown_name
+from ..core.text import function_name, unknown_name
 
 Function = Callable[..., None]
 
@@ -32,9 +32,7 @@ def read_chain(spec: Any, known: Mapping[str, Function]) -> tuple[Transform, ...
         return (_named(spec, {}, known),)
     if not callable(spec):
         raise mistake(f"transform must be a name, a function or a list of those, not {spec!r}")
-    inner = getattr(spec, "func", spec)  # of a partial function
-    name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
-    return (_fitting(Transform(name, spec)),)
+    return (_fitting(Transform(function_name(spec), spec)),)
 
 
 def chain_name(chain: Sequence[Transform]) -> str | None:

@@ -13,7 +13,8 @@ from typing import Any
 import msgspec
 
 from ..core.files import BadFile, read_json, write_atomically
-from ..core.result import Cause, Cell, Fault, Stage, Status, largest_error
+from ..core.result import EXPORTERS, Cause, Cell, Fault, Stage, Status, largest_error
+from ..core.row import Row
 from ..core.text import natural_order
 
 FORMAT = 2
@@ -74,6 +75,11 @@ class Entry:
     failures: tuple[Failure, ...] = ()
     transform: str | None = None
     metrics: Mapping[str, float] | None = None  # only the metrics that have a limit
+    exporter: str | None = None  # only one of the user's own, and only where it is part of `model`
+
+    @property
+    def row(self) -> Row:
+        return Row.from_key(self.model, transform=self.transform, exporter=self.exporter)
 
     @property
     def key(self) -> Key:
@@ -179,6 +185,8 @@ def _entry(cell: Cell, before: Entry | None) -> Entry | None:
     if not cell.runtime or cell.status is Status.SKIP or cell.status.is_red:
         return None
     entry = Entry(cell.model, cell.backend, cell.runtime, cell.status, transform=cell.transform)
+    if (exporter := Row.of(cell).exporter) not in EXPORTERS:
+        entry = replace(entry, exporter=exporter)
     entry = replace(entry, metrics=_stable_metrics(cell, before) or None)
     if cell.cannot_run and before and has_run(before) and was_built(cell):
         return None

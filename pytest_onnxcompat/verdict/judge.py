@@ -155,7 +155,7 @@ class Judge:
             runtime_version=runtime.version if runtime else None,
             runtime_edition=runtime.edition if runtime else None,
             cannot_run=runtime.cannot_run if runtime else None,
-            exporter=outcome.exporter,
+            exporter=outcome.exporter or self.row.exporter,
             opset=outcome.opset,
             export_reused=outcome.export_reused,
             seed=self.seed,

@@ -42,8 +42,7 @@ def absent(baseline: Baseline, cells: Sequence[Cell], finished: Collection[str])
     return [
         key
         for key, entry in baseline.entries.items()
-        if (row := Row.from_key(key[0], transform=entry.transform).plain_key) not in present
-        and not f"{row}::".startswith(beginnings)
+        if (row := entry.row.plain_key) not in present and not f"{row}::".startswith(beginnings)
     ]
 
 

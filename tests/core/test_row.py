@@ -18,6 +18,13 @@ def test_stored_key_gives_the_row_back(row, key):
     assert Row.from_key(key, row.name) == row
 
 
+@pytest.mark.parametrize("exporter", ["ours", "my-dynamo", "v1.2"])
+def test_own_exporter_is_recognised_where_it_is_known(exporter):
+    row = Row("a.py::test[4]", exporter, name="x", transform="fp16")
+    assert Row.from_key(row.key, "x", "fp16", exporter) == row
+    assert Row.from_key("a.py::test[4]", exporter=exporter) == Row("a.py::test[4]")
+
+
 def test_name_need_not_be_known_to_drop_the_variant():
     assert Row.from_key("a.py::test[4-dynamo]::x").plain_key == "a.py::test[4]::x"
     assert Row.from_key("a.py::test[4]::x").plain_key == "a.py::test[4]::x"
