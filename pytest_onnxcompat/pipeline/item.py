@@ -175,9 +175,8 @@ class Item:
             name = next((n for n in known if known[n] is chosen), function_name(chosen))
             return OwnExporter(name, chosen, timeout)
         if not isinstance(chosen, str) or chosen not in known:
-            raise mistake(
-                f"{unknown_name('exporter', chosen, [*EXPORTERS, *known])}, or a function"
-            )
+            problem = unknown_name("exporter", chosen, [*EXPORTERS, *known])
+            raise mistake(f"{problem}, or give a function")
         return OwnExporter(chosen, known[chosen], timeout)
 
 
