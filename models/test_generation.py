@@ -24,7 +24,7 @@ SIZES = {
     stage="load",
     match="Reshape expects the input data to be a Tensor",
     affects="apache-tvm<0.28",
-    reason="Relax cannot reshape a sum of symbolic sizes, as the mask's length is",
+    reason="Relax's Reshape refuses a scalar size, even a constant one",
 )
 @pytest.mark.parametrize("architecture", ["llama", "qwen3"])
 def test_generation(onnx_compat, architecture):

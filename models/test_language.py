@@ -15,7 +15,7 @@ TEXT = {0: "batch", 1: "length"}
         stage="compile",
         match=r"(?s)cannot emit.*R\.add",
         affects="apache-tvm<0.28",
-        reason="Relax loses the shape where two symbolic sizes broadcast",
+        reason="Relax's Range invents a length, which then broadcasts with no other",
     ),
 )
 def test_bert(onnx_compat, shapes):

@@ -20,7 +20,7 @@ def tvm_refuses(match, reason):
 
 
 @tvm_refuses(
-    "Reshape expects the input data to be a Tensor", "Relax cannot reshape a symbolic size"
+    "Reshape expects the input data to be a Tensor", "Relax's Reshape refuses a scalar size"
 )
 def test_distilgpt2(onnx_compat):
     name = "distilbert/distilgpt2"

@@ -19,7 +19,7 @@ LOSES_SHAPE = pytest.mark.onnx_gap(
     stage="load",
     match="Reshape expects the input tensor to have known shape",
     affects="apache-tvm<0.28",
-    reason="Relax loses the shape where two symbolic sizes broadcast",
+    reason="Relax's Range invents a length, which then broadcasts with no other",
 )
 
 

@@ -19,6 +19,7 @@ from ..core.result import Runtime
 from ..core.text import describe_error
 from .base import Array, Backend, Feed, Refusal
 from .gpu import describe_gpu
+from .ort import OrtBackend
 
 _Shapes = tuple[tuple[int, ...], ...]
 
@@ -38,7 +39,7 @@ class _Model:
 
 @dataclass(frozen=True, kw_only=True)
 class TvmBackend(Backend):
-    """TVM. With `static_shapes`, the graph is compiled anew for each probe's shapes."""
+    """TVM. With `static_shapes`, the graph is folded and compiled anew for each probe's shapes."""
 
     target: str | Mapping[str, Any] = "llvm"
     pipeline: str = "default"
@@ -139,8 +140,8 @@ class TvmBackend(Backend):
             return None
 
     def _cache_key(self, model: _Model, shapes: _Shapes | None) -> str:
-        versions = map(installed_version, ("apache-tvm", "apache-tvm-ffi", "onnx"))
-        return engine_key(model.digest, self, *versions, shapes)
+        packages = ("apache-tvm", "apache-tvm-ffi", "onnx", *OrtBackend.distributions)
+        return engine_key(model.digest, self, *map(installed_version, packages), shapes)
 
     def _target(self) -> Any:
         import tvm
@@ -186,7 +187,8 @@ def _import(model: _Model, shapes: _Shapes | None) -> Any:
 
     fixed = dict(zip(model.input_names, map(list, shapes), strict=True)) if shapes else None
     try:
-        return from_onnx(onnx.load(model.path), shape_dict=fixed)
+        graph = onnx.load(model.path) if fixed is None else _folded(model.path, fixed)
+        return from_onnx(graph, shape_dict=fixed)
     except Exception as error:
         if unsupported := re.search(r"not supported for frontend ONNX: (.*)", str(error)):
             operators = sorted(unsupported[1].split(", "))  # TVM's own order changes between runs
@@ -200,6 +202,32 @@ def _import(model: _Model, shapes: _Shapes | None) -> Any:
             message = f"cannot import {node.op_type} '{node.name}': {describe_error(error)}"
             raise Refusal(message, [node.op_type], node=node.name) from error
         raise
+
+
+def _folded(path: Path, shapes: Mapping[str, Sequence[int]]) -> Any:
+    """The graph for these input shapes, with all that follows from them computed beforehand.
+
+    Fixed inputs alone are not enough, since Relax treats even a constant size as symbolic once a
+    node has computed it. A graph that onnxruntime cannot load is left as it is.
+    """
+    import onnx
+
+    with contextlib.suppress(Exception), tempfile.TemporaryDirectory() as folder:
+        import onnxruntime
+
+        model, fixed, folded = onnx.load(path), Path(folder, "fixed"), Path(folder, "folded.onnx")
+        for value in model.graph.input:
+            sizes = shapes.get(value.name, ())
+            for dim, size in zip(value.type.tensor_type.shape.dim, sizes, strict=False):
+                dim.dim_value = size
+        del model.graph.value_info[:]  # it has the symbolic sizes
+        onnx.save(model, fixed, save_as_external_data=True, location="weights")
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(folded)
+        onnxruntime.InferenceSession(str(fixed), options, ["CPUExecutionProvider"])
+        return onnx.load(folded)
+    return onnx.load(path)
 
 
 def _to_array(output: Any, onnx_type: int) -> Array:

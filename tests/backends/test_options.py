@@ -57,3 +57,12 @@ def test_tvm_with_static_shapes_takes_what_it_refuses_with_symbolic_ones(check, 
     shapes = ({3: "width"},)
     assert check(*args, dynamic_shapes=shapes, exporter=TS, backend="tvm").status == "fail"
     assert verdict(check_on(TvmBackend(static_shapes=True), *args, dynamic_shapes=shapes)) == "pass"
+
+
+@needs_tvm
+def test_tvm_with_static_shapes_folds_the_sizes_that_a_graph_computes(check_on):
+    # Even with fixed inputs, Relax invents a length for this Range, and cannot compile the Add.
+    args = (lambda x: x + torch.arange(x.shape[1]), torch.randn(2, 6))
+    options = {"dynamic_shapes": ({1: "n"},), "probes": [(torch.randn(2, 3),)]}
+    cell = check_on(TvmBackend(static_shapes=True), *args, **options, auto_probes=False)
+    assert verdict(cell) == "pass"
