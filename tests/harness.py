@@ -7,10 +7,10 @@ from pathlib import Path
 from pytest_onnxcompat.backends.pool import builtin_backends
 from pytest_onnxcompat.core.result import CheckFailed
 from pytest_onnxcompat.core.settings import Settings
+from pytest_onnxcompat.pipeline.compat import Compat
 from pytest_onnxcompat.pipeline.item import Item
 from pytest_onnxcompat.pipeline.plan import Plan, Variant
 from pytest_onnxcompat.pipeline.resources import Resources
-from pytest_onnxcompat.plugin.fixtures import Compat
 
 
 @contextlib.contextmanager
