@@ -60,6 +60,14 @@ def sha256(path: Path) -> str:
         raise BadFile(f"cannot read {path}: {error.strerror}") from None
 
 
+def relative_path(path: Path, start: Path) -> str:
+    """With forward slashes on every system, and with ".." where it takes that."""
+    try:
+        return Path(os.path.relpath(path, start)).as_posix()
+    except ValueError:  # they are on two drives
+        return path.as_posix()
+
+
 def check_writable(path: Path) -> None:
     if path.is_dir():
         raise BadFile(f"cannot write {path}: it is a folder")

@@ -23,7 +23,7 @@ from ..report.account import account
 from ..report.json_report import to_json
 from ..report.junit import properties
 from .baseline import load_baseline
-from .keys import CELLS, CELLS_IF_CRASHED, ENDING, ITEM, RECORDED, SETTINGS, WAS_FILTERED
+from .keys import CELLS, CELLS_IF_CRASHED, DESELECTED, ENDING, ITEM, RECORDED, SETTINGS
 from .options import cache_folder
 
 if TYPE_CHECKING:
@@ -62,8 +62,9 @@ class ItemHooks:
         self._recording: dict[pytest.Item, bool] = {}
         config.add_cleanup(self._resources.close)
 
-    def pytest_deselected(self) -> None:
-        getattr(self._config, "workeroutput", {})[WAS_FILTERED] = True
+    def pytest_deselected(self, items: Iterable[pytest.Item]) -> None:
+        output = getattr(self._config, "workeroutput", {})
+        output.setdefault(DESELECTED, []).extend(item.nodeid for item in items)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         selected = {item: self._plans[item] for item in session.items if item in self._plans}

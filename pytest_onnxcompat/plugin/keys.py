@@ -27,5 +27,5 @@ ENDING = "onnx_ending"  # the test's name, and whether it ran to its end
 RECORDED = "onnx_recorded"  # the item's row, the folders that it wrote, and what went wrong
 WORKER_PID = "onnx_worker_pid"  # a plain number, from an xdist worker that handles SIGTERM
 
-WAS_FILTERED = "onnx_was_filtered"  # in the output of an xdist worker
+DESELECTED = "onnx_deselected"  # node ids, in the output of an xdist worker
 BASELINE_TEXT = "onnx_baseline"  # in the input of an xdist worker

@@ -5,22 +5,24 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
 from filelock import FileLock, Timeout
 
-from ..core.files import BadFile
+from ..core.files import BadFile, relative_path
 from ..core.row import Row
-from ..core.text import one_line, plural
+from ..core.text import one_line, plural, some_of
 from ..pipeline.plan import Plan
-from ..recordings.index import INDEX, Index, read_index, tidy, write_index
+from ..recordings.index import INDEX, Index, Missed, own_folders, read_index, tidy, write_index
 from ..recordings.manifest import Manifest
 from ..verdict.markers import narrowed
 from .keys import RECORDED
+from .missed import MissedTests
 from .scope import Scope
 
-_UNFINISHED = "the pytest run that wrote it did not finish"
+_STOPPED = "the pytest run that wrote it was stopped"
 
 
 def recording_items(
@@ -53,19 +55,27 @@ class RecordingRun:
         self._root, self._scope = root, scope
         self._written: dict[str, list[str]] = {}  # by node id; a later report replaces an earlier
         self._items: set[str] = set()
-        self._problems: list[str] = []
+        self._problems: dict[str, str] = {}  # by node id
         self._lock = FileLock(root / ".onnxcompat.lock", timeout=0)
         self.lines: list[str] = []
         try:
             root.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
             scope.config.add_cleanup(self._lock.release)
-            self._before = read_index(root / INDEX) if (root / INDEX).exists() else Index()
-            write_index(root, replace(self._before, unfinished=_UNFINISHED))
+            before = read_index(root / INDEX) if (root / INDEX).exists() else Index()
+            self._check_rootdir(before)
         except Timeout:
             raise pytest.UsageError(f"--onnx-record: another run is writing to {root}") from None
         except (BadFile, OSError) as error:
             raise pytest.UsageError(f"--onnx-record: {one_line(str(error))}") from None
+        rootdir = relative_path(scope.config.rootpath.resolve(), root.resolve())
+        self._index = replace(before, rootdir=rootdir)
+        # An earlier release did not list what it missed, so that may be anything.
+        is_unlisted = before.unfinished not in (None, _STOPPED) and not before.missed
+        earlier = map(Missed, scope.targets) if is_unlisted else before.missed
+        self._missed = MissedTests(scope, earlier, self._mark_unfinished)
+        scope.config.pluginmanager.register(self._missed)
+        self._mark_unfinished()
 
     @property
     def has_rows(self) -> bool:
@@ -75,39 +85,80 @@ class RecordingRun:
         if text := getattr(report, RECORDED, None):
             item, self._written[report.nodeid], problem = json.loads(text)
             self._items.add(item)
-            self._problems += [problem] if problem else []
+            if problem:
+                self._problems[report.nodeid] = problem
 
     def finish(self) -> None:
         """Remove stale rows and write the index. Raises BadFile."""
         scope, root = self._scope, self._root
-        written = {name for names in self._written.values() for name in names}
-        if lost := sorted(name for name in written if not (root / name).is_dir()):
-            self._problems.append(f"{root / lost[0]} is not there: workers must share this disk")
-        is_empty = scope.session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
-        is_cut_short = scope.was_stopped or (scope.was_interrupted and not is_empty)
-        unfinished = _UNFINISHED if is_cut_short or scope.has_collection_errors else None
+        written = {name: node_id for node_id, names in self._written.items() for name in names}
+        for name, node_id in written.items():
+            if not (root / name).is_dir():
+                self._problems[node_id] = (
+                    f"{root / name} is not there: workers must share this disk"
+                )
+        # For the files outside the rootdir, which `includes` cannot place.
+        has_only_folders = all(scope.path_of(target).is_dir() for target in scope.targets)
+        seen_in_folders = scope.files_seen if has_only_folders else ()
 
         def is_stale(manifest: Manifest | None) -> bool:
             if manifest is None:
                 return scope.is_complete
             file = manifest.item.file
-            was_run = manifest.item.key in self._items or (
-                scope.is_complete and scope.includes(file)
-            )
-            return was_run or not scope.path_of(file).exists()
+            is_whole = scope.is_complete and (scope.includes(file) or file in seen_in_folders)
+            return manifest.item.key in self._items or is_whole or scope.is_deleted(file)
 
         try:
-            folders = tidy(root, self._before.folders, written, is_stale)
+            folders = tidy(root, self._index.folders, written, is_stale)
         except OSError as error:
             raise BadFile(f"cannot tidy {root}: {error}") from None
         whole_files = sorted(filter(scope.includes, scope.files_seen)) if scope.is_complete else []
-        unfinished = next(iter(self._problems), unfinished)
-        write_index(root, Index(tuple(folders), unfinished, tuple(whole_files)))
-        if self._problems:
-            raise BadFile(self._problems[0])
-        older = len(folders) - len(written)
+        missed = self._missed.left(self._problems)
+        is_empty = scope.session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
+        is_cut_short = scope.was_stopped or (scope.was_interrupted and not is_empty)
+        problem = next(iter(self._problems.values()), None)
+        unfinished = problem or (_reason(missed) if missed or is_cut_short else None)
+        index = Index(tuple(folders), unfinished, tuple(whole_files), tuple(sorted(missed)))
+        write_index(root, replace(index, rootdir=self._index.rootdir))
+        if problem:
+            raise BadFile(problem)
+        older, removed = len(folders) - len(written), len({*self._index.folders} - {*folders})
         self.lines.append(
             f"recorded {plural(len(written), 'row')} in {root}"
             + (f", beside {older} of earlier runs that this one did not select" if older else "")
-            + (". It is partial, and cannot be replayed" if unfinished else "")
+            + (f", and removed {plural(removed, 'row')} whose check is gone" if removed else "")
+            + (f". It is partial, and cannot be replayed: {unfinished}" if unfinished else "")
         )
+
+    def _mark_unfinished(self) -> None:
+        missed = tuple(sorted(self._missed.so_far))
+        try:
+            write_index(self._root, replace(self._index, unfinished=_reason(missed), missed=missed))
+        except BadFile as error:
+            raise pytest.UsageError(f"--onnx-record: {one_line(str(error))}") from None
+
+    def _check_rootdir(self, before: Index) -> None:
+        """From another rootdir the same tests have other keys, and the earlier ones seem gone."""
+        recorded, here = (
+            (self._root / before.rootdir).resolve(),
+            self._scope.config.rootpath.resolve(),
+        )
+        if recorded == here:
+            return
+        files = {m.item.file for _, m in own_folders(self._root, before.folders) if m}
+        files.update(missed.node_id.partition("::")[0] for missed in before.missed)
+        # The recording may have been moved since, so only a folder that has its tests counts.
+        elsewhere = filter(self._scope.is_deleted, files)
+        places = [(recorded, file) for file in files] + list(product(here.parents, elsewhere))
+        if other := next((folder for folder, file in places if (folder / file).is_file()), None):
+            raise BadFile(
+                f"{self._root} was recorded with the rootdir {other}, and this run has {here}, "
+                f"which gives the rows other keys: pass --rootdir={other}, or use another folder"
+            )
+
+
+def _reason(missed: Collection[Missed]) -> str:
+    names = sorted({each.node_id for each in missed})
+    return (
+        f"a pytest run did not finish, and {some_of(names)} must still run" if names else _STOPPED
+    )

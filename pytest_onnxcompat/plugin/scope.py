@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from .keys import WAS_FILTERED, WAS_TERMINATED
+from ..core.files import relative_path
+from .keys import DESELECTED, WAS_TERMINATED
 
 _FILTERS = ("keyword", "markexpr", "deselect", "lf", "stepwise", "ignore", "ignore_glob")
 
@@ -15,22 +17,31 @@ _FILTERS = ("keyword", "markexpr", "deselect", "lf", "stepwise", "ignore", "igno
 class Scope:
     def __init__(self, session: pytest.Session) -> None:
         self.session, self.config = session, session.config
-        self._is_narrowed = any(self.config.getoption(name, None) for name in _FILTERS)
-        self.has_collection_errors = False
+        given = {name: self.config.getoption(name, None) for name in _FILTERS}
+        self.filters = " ".join(f"{name}={value}" for name, value in given.items() if value)
+        self.deselected: set[str] = set()
+        self.uncollected: set[str] = set()  # the node ids of the collection errors
         self.files_seen: set[str] = set()
+        self._has_lost_a_worker = self._was_left = False
+        self.includes = cache(self._includes)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        self.has_collection_errors |= report.failed
+        if report.failed:
+            self.uncollected.add(report.nodeid)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self.files_seen.add(nodeid.partition("::")[0])
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
-        self._is_narrowed |= bool(error) or WAS_FILTERED in getattr(node, "workeroutput", {})
+        self._has_lost_a_worker |= bool(error)
+        self.deselected.update(getattr(node, "workeroutput", {}).get(DESELECTED, ()))
 
-    def pytest_deselected(self) -> None:
-        self._is_narrowed = True
+    def pytest_keyboard_interrupt(self) -> None:
+        self._was_left = True  # also by `pytest.exit`, which may give any exit status
+
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        self.deselected.update(item.nodeid for item in items)
 
     @property
     def was_stopped(self) -> bool:
@@ -41,20 +52,42 @@ class Scope:
     @property
     def was_interrupted(self) -> bool:
         has_ended = self.session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-        return not (has_ended or self.was_stopped) or WAS_TERMINATED in self.config.stash
+        is_early = self._was_left or not has_ended
+        return (is_early and not self.was_stopped) or WAS_TERMINATED in self.config.stash
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether it ran all that its filters select."""
+        is_cut_short = self.was_interrupted or self.was_stopped
+        return not (is_cut_short or self._has_lost_a_worker or self.uncollected)
 
     @property
     def is_complete(self) -> bool:
-        is_cut_short = self.was_interrupted or self.was_stopped
-        return not (is_cut_short or self._is_narrowed or self.has_collection_errors)
+        return self.has_finished and not (self.filters or self.deselected)
+
+    @cached_property
+    def targets(self) -> list[str]:
+        """What pytest was pointed at, written as node ids."""
+        config = self.config
+        is_by_ini = config.args_source is pytest.Config.ArgsSource.TESTPATHS
+        start = config.rootpath if is_by_ini else config.invocation_params.dir
+        parts = (argument.partition("::") for argument in config.args)
+        return [
+            relative_path(start / path, config.rootpath) + "".join(rest) for path, *rest in parts
+        ]
+
+    @property
+    def leaves_rootdir(self) -> bool:
+        """The node id of a test outside the rootdir does not say where its file is."""
+        return any(target.startswith("..") for target in self.targets)
 
     def path_of(self, file: str) -> Path:
         return self.config.rootpath / file
 
-    def includes(self, file: str) -> bool:
+    def is_deleted(self, file: str) -> bool:
+        return not (self.leaves_rootdir or self.path_of(file).exists())
+
+    def _includes(self, file: str) -> bool:
         """Whether pytest was pointed at this file as a whole, or at a folder with it."""
-        config = self.config
-        is_by_ini = config.args_source is pytest.Config.ArgsSource.TESTPATHS
-        start = config.rootpath if is_by_ini else config.invocation_params.dir
-        places = [(start / argument).resolve() for argument in config.args if "::" not in argument]
-        return any(self.path_of(file).resolve().is_relative_to(place) for place in places)
+        places = (self.path_of(target).resolve() for target in self.targets if "::" not in target)
+        return any(map(self.path_of(file).resolve().is_relative_to, places))

@@ -20,11 +20,19 @@ INDEX, STAGING = "INDEX", ".onnxcompat-staging"
 FOLDER = re.compile(r"[\w-]+-[0-9a-f]{12}", re.ASCII)
 
 
+@dataclass(frozen=True, order=True)
+class Missed:
+    node_id: str  # of an item, or of a file or folder that was not collected
+    filters: str = ""  # those of the run that missed it, such as -k
+
+
 @dataclass(frozen=True)
 class Index:
     folders: tuple[str, ...] = ()
     unfinished: str | None = None  # why rows may be missing, or out of date
     whole_files: tuple[str, ...] = ()  # the test files of which every row was recorded
+    missed: tuple[Missed, ...] = ()  # what has to run before the recording is whole
+    rootdir: str = ".."  # pytest's, to which the rows' keys are relative, as seen from this folder
 
 
 def folder_name(manifest: Manifest) -> str:
@@ -66,7 +74,7 @@ def tidy(
 ) -> list[str]:
     """Remove stale rows, and return the others. `is_stale` gets None for an unreadable manifest."""
     kept = {}
-    for name, manifest in _own_folders(root, {*listed, *written}):
+    for name, manifest in own_folders(root, {*listed, *written}):
         if name not in written and is_stale(manifest):
             remove_folder(root / name)
         else:
@@ -76,7 +84,7 @@ def tidy(
     return sorted(kept)
 
 
-def _own_folders(root: Path, known: Collection[str]) -> Iterator[tuple[str, Manifest | None]]:
+def own_folders(root: Path, known: Collection[str]) -> Iterator[tuple[str, Manifest | None]]:
     for folder in root.iterdir():
         if FOLDER.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
             manifest = None

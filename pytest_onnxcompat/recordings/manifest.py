@@ -1,7 +1,7 @@
 """What a row's folder says about itself.
 
 recordings/
-  INDEX                        the folders, and whether the run that wrote them finished
+  INDEX                        the folders, the rootdir, and the tests that must still run
   shared-weights/              those that several graphs have
   test_net-3f09c1d27ab4/
     manifest.json

@@ -1,5 +1,6 @@
 """What a pytest run leaves in the folder of --onnx-record."""
 
+import json
 from pathlib import Path
 
 import onnx
@@ -8,6 +9,7 @@ import pytest
 from filelock import FileLock
 
 from pytest_onnxcompat.cli import main
+from pytest_onnxcompat.plugin.recording import RecordingRun
 
 
 def rows(replay):
@@ -78,6 +80,107 @@ def test_run_that_is_cut_short_cannot_be_replayed(project, sample, replay, sourc
     assert (result.ret, "INDEX says that the recording is partial" in result.text) == (2, True)
 
 
+THREE = """
+    import os
+    def test_a(onnx_compat): quick(onnx_compat, auto_probes=False)
+    def test_b(onnx_compat):
+        if "STOP" in os.environ: {}
+        quick(onnx_compat, auto_probes=False)
+    def test_c(onnx_compat): quick(onnx_compat, auto_probes=False)
+"""
+
+
+@pytest.mark.parametrize(
+    ("stop", "options"),
+    [("pytest.exit('enough', 0)", []), ("1 / 0", ["-x"])],
+)
+def test_partial_until_what_was_missed_has_run(project, replay, monkeypatch, stop, options):
+    project.tests(THREE.format(stop))
+    with monkeypatch.context() as patch:
+        patch.setenv("STOP", "1")
+        project.run("--onnx-record=rec", *options)
+    for selection in ("-ktypo", "test_models.py::test_a", "-ktest_b"):
+        assert "It is partial" in project.run("--onnx-record=rec", selection).text
+        result = replay("rec", "--require=ort")
+        assert (result.ret, "test_c[ort]' must still run" in result.text) == (2, True)
+    project.run("--onnx-record=rec", "-ktest_c")
+    assert rows(replay) == {"test_a", "test_b", "test_c"}
+
+
+def test_run_that_never_ends_leaves_its_tests_owed(project, replay, monkeypatch):
+    project.tests(THREE.format("raise KeyboardInterrupt"))
+    with monkeypatch.context() as patch:
+        patch.setenv("STOP", "1")
+        patch.setattr(RecordingRun, "finish", lambda self: None)  # as after SIGKILL
+        project.pytester.inline_run("--onnx-record=rec", "-mnot slow", no_reraise_ctrlc=True)
+    project.pytester.makeconftest("""
+        def pytest_collection_modifyitems(config, items):
+            config.hook.pytest_deselected(items=[items.pop()])
+    """)
+    project.run("--onnx-record=rec", "-mnot slow")
+    Path("conftest.py").unlink()
+    assert "and 'test_models.py::test_c[ort]' must still run" in replay("rec").text
+    project.tests(THREE.format("pass").replace("test_c", "test_renamed"))
+    project.run("--onnx-record=rec", "-mnot slow")
+    assert rows(replay) == {"test_a", "test_b", "test_renamed"}
+
+
+def test_file_that_was_not_collected_is_owed(project, replay):
+    project.tests(THREE.format("pass"))
+    project.tests("?", name="test_broken")
+    project.run("--onnx-record=rec", "-mnot slow")
+    project.run("--onnx-record=rec", "test_models.py")
+    assert "and 'test_broken.py' must still run" in replay("rec").text
+    project.tests("def test_mended(onnx_compat): quick(onnx_compat)", name="test_broken")
+    project.run("--onnx-record=rec", "-ktypo")
+    assert replay("rec").ret == 2
+    project.run("--onnx-record=rec", "-mnot slow", "test_broken.py")
+    assert "test_mended" in rows(replay)
+
+
+def test_partial_recording_of_an_earlier_release_needs_a_whole_run(project, replay):
+    project.tests(THREE.format("pass"))
+    Path("rec").mkdir()
+    Path("rec/INDEX").write_text('{"format": 1, "unfinished": "it did not finish"}')
+    project.run("--onnx-record=rec", "-ktest_a")
+    assert replay("rec").ret == 2
+    project.run("--onnx-record=rec")
+    assert json.loads(Path("rec/INDEX").read_text()).keys() == {"format", "folders", "whole_files"}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [(".", "vision"), ("vision", "."), ("audio", "vision")]
+)
+def test_run_from_another_rootdir_is_refused(project, replay, monkeypatch, first, second):
+    for folder in ("vision", "audio"):
+        source = f"def test_{folder}(onnx_compat): quick(onnx_compat, auto_probes=False)"
+        project.tests(source, name=f"{folder}/test_models")
+    options = [f"--onnx-record={project.path / 'rec'}", "--import-mode=importlib"]
+    monkeypatch.chdir(project.path / first)
+    project.run(*options)
+    before = {file: file.read_bytes() for file in project.path.glob("rec/**/*") if file.is_file()}
+    monkeypatch.chdir(project.path / second)
+    result = project.run(*options, "-kvision")
+    assert (result.ret, f"pass --rootdir={project.path / first}," in result.text) == (4, True)
+    assert all(file.read_bytes() == content for file, content in before.items())
+    assert project.run(*options, "-kvision", f"--rootdir={project.path / first}").ret == 0
+    monkeypatch.chdir(project.path)
+    assert ("test_audio" in rows(replay)) == (first != "vision")
+    assert "test_vision" in rows(replay)
+
+
+def test_recording_that_was_moved_or_whose_tests_are_outside_the_rootdir(project, replay):
+    project.tests(THREE.format("pass"))
+    Path("config").mkdir()
+    Path("config/pytest.ini").touch()
+    project.run("--onnx-record=old/rec", "-cconfig/pytest.ini", ".")
+    Path("old/rec").rename("rec")
+    assert project.run("--onnx-record=rec", "-cconfig/pytest.ini", ".", "-ktest_a").ret == 0
+    assert rows(replay) == {"test_a", "test_b", "test_c"}
+    project.tests("def test_a(onnx_compat): quick(onnx_compat, auto_probes=False)")
+    assert "removed 2 rows" in project.run("--onnx-record=rec", "-cconfig/pytest.ini", ".").text
+
+
 def test_failure_to_write_fails_the_run_but_no_cell(project, replay):
     project.tests("def test_a(onnx_compat): quick(onnx_compat, nn.Linear(3, 9000))")
     Path("rec").mkdir()
@@ -85,6 +188,8 @@ def test_failure_to_write_fails_the_run_but_no_cell(project, replay):
     result = project.run("--onnx-record=rec")
     assert (result.ret, result.statuses) == (1, {("test_a", "ort"): "pass"})
     assert "test_a could not be recorded" in replay("rec").text
+    project.run("--onnx-record=rec", "-ktypo")
+    assert "test_a[ort]' must still run" in replay("rec").text
 
 
 def test_folder_that_cannot_be_used(project):
