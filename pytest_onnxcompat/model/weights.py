@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 
 from ..core.result import mistake
 from .arguments.call import Call
+from .eager.limits import Cost, TooCostly
 from .eager.randomness import derive_seed, seeded
 from .eager.runs import Eager
 from .request import Request
@@ -28,7 +30,9 @@ def redrawn_weights(request: Request, seed: int) -> Iterator[None]:
     if request.exporter is None:
         raise mistake("redraw_weights cannot go with onnx_model=, whose weights are in its file")
     call = Call(request.model, request.args, request.kwargs)
-    root = Eager(request.model, call, seed).root
+    original = Eager(request.model, call, seed)
+    root, limit = original.root, original.limit_for(call.tensors)
+    del original  # it holds a copy of every weight
     originals = [(tensor, tensor.data) for tensor in (*root.parameters(), *root.buffers())]
     try:
         for tensor, data in originals:
@@ -36,7 +40,13 @@ def redrawn_weights(request: Request, seed: int) -> Iterator[None]:
         with seeded(derive_seed(seed, "weights")), torch.no_grad():
             for module in root.modules():
                 _redraw(module)
-        _normalise_gains(Eager(request.model, call, seed))
+        try:
+            _normalise_gains(Eager(request.model, call, seed), limit)
+        except TooCostly as error:
+            raise mistake(
+                f"with redrawn weights, eager torch was stopped on the example, as {error}. "
+                "Leave redraw_weights out for this model"
+            ) from None
         yield
     finally:
         for tensor, data in originals:
@@ -64,7 +74,7 @@ def _redraw(module: nn.Module) -> None:
             values.uniform_(0.3, 0.8)
 
 
-def _normalise_gains(eager: Eager) -> None:
+def _normalise_gains(eager: Eager, limit: Cost) -> None:
     """Scale each layer's output to about 1. Otherwise a deep network's signal dies or explodes."""
     gains: dict[nn.Module, float] = {}
 
@@ -78,7 +88,13 @@ def _normalise_gains(eager: Eager) -> None:
         for module in eager.root.modules():
             if isinstance(module, _LAYERS):
                 hooks.enter_context(module.register_forward_hook(normalised))
-        eager.attempt(eager.call.tensors)
+        try:
+            with eager.prepared(), warnings.catch_warnings(action="ignore"):
+                eager.call_bounded(eager.call.copies(eager.call.tensors), limit=limit)
+        except TooCostly:
+            raise
+        except Exception:
+            return  # the example's own run will show the error
     for module, gain in gains.items():
         for name, parameter in module.named_parameters(recurse=False):
             if name in ("weight", "bias"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from ..compare.cases import blamed_on_randomness
@@ -31,7 +32,7 @@ class TorchModel:
     def postprocessed(self, case: Case, outputs: Arrays) -> Arrays:
         reference, tensors = self.reference, self.reference.tensors(case)
         is_alike = case.outputs.keys() == reference.example.outputs.keys()
-        structure = reference.structure if is_alike else reference.eager.attempt(tensors)
+        structure = reference.structure if is_alike else reference.eager.run(tensors)
         return reference.compared(restructure(dict(outputs), structure), tensors)
 
     def in_float64(self, case: Case) -> Arrays:
@@ -40,7 +41,8 @@ class TorchModel:
             self._in_float64.clear()  # only the case at hand is asked about again
             tensors, self._in_float64[case.name] = self.reference.tensors(case), {}
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                outputs = self.reference.eager.run_in_float64(tensors)
+                eager = self.reference.eager
+                outputs = eager.near(tensors, partial(eager.run_in_float64, tensors))
                 self._in_float64[case.name] = self.reference.compared(outputs, tensors)
         return self._in_float64.get(case.name, {})
 

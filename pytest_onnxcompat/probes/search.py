@@ -10,6 +10,7 @@ import torch
 from ..core.recording import Case, Origin, Recording, Role
 from ..model.arguments.axes import Axis
 from ..model.arguments.call import Tensors
+from ..model.eager.limits import NO_LIMIT
 from ..model.eager.tensors import is_integer
 from ..model.reference import Reference
 from .domains.fields import as_fields
@@ -50,7 +51,7 @@ class Search:
         steps = [case for case in recording.cases if case.role is Role.STEP]
         for case in (*reference.given, *steps[:1], *steps[1:][-1:]):
             tensors = reference.tensors(case)
-            seen = observe(reference.eager, tensors)
+            seen = observe(reference.eager, tensors, NO_LIMIT)
             self.is_blind |= seen is None
             self.trials.append(Trial(case, tensors, seen or Observation()))
         self.usual = self.trials[0].seen  # what the example does
@@ -79,7 +80,7 @@ class Search:
         """None where eager torch rejects the inputs, or leaves their result undefined."""
         if self.is_blind:
             return None if self.reference.eager.attempt(tensors) is None else Observation()
-        seen = observe(self.reference.eager, tensors, self.usual)
+        seen = observe(self.reference.eager, tensors)
         return seen if seen and seen.hazards <= self._allowed else None
 
     def first_of(self, name: str, origin: Origin, attempts: Iterable[Tensors]) -> Trial | None:

@@ -7,7 +7,9 @@ a single call, and perturbs each operator instead of the state.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +37,9 @@ class PerturbedSteps:
         """Take this step. After a divergence, the next step starts from the unperturbed state."""
         carry, start = self._reference.carry, self._state or tensors
         state = {name: self._perturbed(start[name]) for name in carry}
-        outputs = self._reference.eager.attempt({**tensors, **state})
+        eager, outputs = self._reference.eager, None
+        with contextlib.suppress(Exception):
+            outputs = eager.near(tensors, partial(eager.run_bounded, {**tensors, **state}, None))
         actual = output_arrays(outputs)
         diverges = any(
             largest_difference(actual.get(name), expected)

@@ -19,12 +19,14 @@ from ..model.arguments.arrays import output_leaves
 from ..model.arguments.axes import Axis
 from ..model.arguments.call import Tensors
 from ..model.data import iterate, tensors_of
+from ..model.eager.limits import TooCostly
 from ..model.reference import Reference
 from .drawing import StepDrawer
 from .sensitivity import PerturbedSteps
 
 _DEFAULT_STEPS = 16
 _MOST_STEPS = 100_000
+_DRAWN = ". Give the steps as a list, since these were drawn"
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,12 @@ def take_steps(reference: Reference, folder: Path, progress: Progress) -> Steps:
         others = drawer.next(name, tensors, state) if drawer else _read(reference, step, name)
         tensors = {**others, **state}
         try:
-            outputs = reference.eager.run(tensors)
+            outputs = (reference.eager.run_bounded if drawer else reference.eager.run)(tensors)
+        except TooCostly as error:
+            raise mistake(f"eager torch was stopped on {name}, as {error}{_DRAWN}") from None
         except Exception as error:
-            advice = ". Give the steps as a list, since these were drawn" if drawer else ""
-            problem = f"eager torch fails on {name}: {describe_error(error)}{advice}"
-            raise mistake(problem) from error
+            problem = f"eager torch fails on {name}: {describe_error(error)}"
+            raise mistake(problem + (_DRAWN if drawer else "")) from error
         case = replace(reference.case(name, tensors, outputs), role=Role.STEP)
         if perturbed and perturbed.diverges_at(case, tensors, lambda o: state_of(reference, o, "")):
             case = replace(case, is_sensitive=True)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from ..compare.outputs import are_identical, compare_outputs
-from ..core.attribution import call_users
 from ..core.recording import Arrays
 from ..core.result import Fault
 from ..graph.model import invalid
@@ -65,18 +65,22 @@ def _after_filling(eager: Eager, name: str, tensors: Tensors) -> Arrays | None:
 
     None if the first call returned every tensor that it put into the container.
     """
-    call = eager.call
-    with eager.prepared(), eager.inference(tensors):
+    call, limit = eager.call, eager.limit_for(tensors)
+
+    def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return eager.bounded(lambda: eager.model(*args, **kwargs), tensors, limit)
+
+    with eager.bounded_calls(), eager.inference(tensors):
         inputs = call.with_copies(tensors)
         given = tensor_leaves(inputs[name])
-        returned = tensor_leaves(call_users(eager.model, *inputs.args, **inputs.kwargs))
+        returned = tensor_leaves(run(inputs.args, inputs.kwargs))
         new = [t for t in tensor_leaves(inputs[name]) if not any(t is old for old in given)]
         if all(any(_holds(output, tensor) for output in returned) for tensor in new):
             return None
         later = call.with_copies(call.tensors)
         args = [inputs[name] if value is later[name] else value for value in later.args]
         kwargs = {key: inputs[name] if key == name else v for key, v in later.kwargs.items()}
-        return output_arrays(call_users(eager.model, *args, **kwargs))
+        return output_arrays(run(args, kwargs))
 
 
 def _lost_write(name: str, deed: str) -> Fault:

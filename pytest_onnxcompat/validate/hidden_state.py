@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -31,9 +30,9 @@ def lost_state(reference: Reference) -> list[Fault]:
     eager, example = reference.eager, reference.call.tensors
     writes, other = _count_writes(reference), _other_inputs(reference)
     start = dict(eager.state.variables())
-    with eager.prepared(), warnings.catch_warnings(action="ignore"):
+    with eager.bounded_calls():
         copies = reference.call.copies(example)
-        outputs = output_arrays(eager.forward_in_place(copies), copy=False)
+        outputs = output_arrays(eager.call_again(copies), copy=False)
         # The example ran from this restored state before. Only state out of our reach can differ.
         is_out_of_reach = differ(outputs, reference.example.outputs, exactly=False)
         is_written = not all(is_same(copies[name], example[name]) for name in example)
@@ -41,7 +40,7 @@ def lost_state(reference: Reference) -> list[Fault]:
         copies = reference.call.copies(other)
         # An example of zeros may leave the state as it was, so try other values too.
         with contextlib.suppress(Exception):
-            eager.forward_in_place(copies)
+            eager.call_bounded(copies)
         changed = list(eager.state.changes(start))
     is_written |= not all(is_same(copies[name], other[name]) for name in other)
     faults = list(written_inputs(reference, other)) if is_written else []
@@ -52,8 +51,9 @@ def lost_state(reference: Reference) -> list[Fault]:
         return [*faults, _fault(names)]
     # A running maximum or a latch is written on every call, but changes only on an extreme input.
     for far in _extreme_inputs(reference) if changed or writes != _count_writes(reference) else ():
-        with eager.prepared(), warnings.catch_warnings(action="ignore"):
-            eager.forward_in_place(reference.call.copies(far))
+        with eager.bounded_calls():
+            with contextlib.suppress(Exception):
+                eager.call_bounded(reference.call.copies(far))
             names = [name for name, _ in eager.state.changes(start)]
         if names := _state_that_matters(reference, start, far, names):
             return [*faults, _fault(names)]
@@ -68,9 +68,9 @@ def _state_that_matters(
 
     def alters_later_calls(only: str | None) -> bool:
         """With `only`, every other variable is put back between the calls."""
-        fresh = [output_arrays(eager.attempt(tensors)) for tensors in (example, other)]
-        is_repeatable = are_identical(fresh[0], reference.example.outputs)
-        with eager.prepared(), warnings.catch_warnings(action="ignore"):
+        *fresh, again = (output_arrays(eager.attempt(t)) for t in (example, other, example))
+        is_repeatable = are_identical(fresh[0], again)
+        with eager.bounded_calls():
             for call, which in enumerate([0, *[1] * (_CALLS - 2), 0, 1]):
                 for name, variable in eager.state.changes(start):
                     if only not in (None, name):
@@ -80,7 +80,7 @@ def _state_that_matters(
                 copies = reference.call.copies((example, other)[which])
                 try:
                     with seeded(eager.seed):
-                        outputs = eager.forward_in_place(copies)
+                        outputs = eager.call_bounded(copies)
                 except Exception:
                     # A cache that is full is state too, unless we advanced its counter ourselves.
                     return call < _CALLS

@@ -85,11 +85,12 @@ def _frozen_axis(axis: Axis, size: int) -> Fault:
 
 def _matters(reference: Reference, name: str) -> bool:
     """Whether other values of this input change eager torch's result."""
-    eager, example, expected = reference.eager, reference.call.tensors, reference.example.outputs
+    eager, example = reference.eager, reference.call.tensors
     tensor = example[name]
     others = [reference.tensors(case)[name] for case in reference.given[1:]]
     # Some GPU kernels differ from run to run, and then only a clear change counts.
-    is_repeatable = are_identical(output_arrays(eager.attempt(example)), expected)
+    expected, again = (output_arrays(eager.attempt(example)) for _ in range(2))
+    is_repeatable = are_identical(again, expected)
     for changed in [*others, *_variations(tensor, eager.generator(name))]:
         if name in reference.ranges:
             changed = changed.double().clamp(*reference.ranges[name]).to(tensor.dtype)

@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from ...compare.outputs import are_identical
 from ...core.attribution import call_users
+from ...core.exhaustion import NO_MEMORY, exhaustion
 from ...core.machine import give_back_memory, threads_per_worker
 from ...core.stopwatch import sample
 from ..arguments.arrays import output_arrays
 from ..arguments.call import Call, Tensors
 from ..arguments.containers import map_leaves
+from .hooks import Args, Kwargs
+from .limits import NO_LIMIT, Cost, Meter, TooCostly
 from .randomness import derive_seed, generator_states, seeded
 from .state import ModelState
 from .tf32 import without_tf32
 
-Around = Callable[[Tensors], contextlib.AbstractContextManager[Any]]
+T = TypeVar("T")
+
+
+class Watcher(Protocol):
+    """Something that runs a call's operators itself, to see or to change what they do."""
+
+    def start(self, tensors: Tensors) -> contextlib.AbstractContextManager[Any]:
+        """Is given the model's own copies of the inputs. The result is entered around the call."""
+
+    def handle(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any: ...
 
 
 @contextlib.contextmanager
@@ -41,6 +54,9 @@ class Eager:
         self.state = ModelState(model)
         self.modules = self.state.roots
         self.calls = 0
+        self.effort = 1.0  # multiplies every limit
+        self.last_cost = Cost()  # of the latest call that went through `bounded`
+        self._can_be_watched = True
         self._has_drawn = False  # whether any call has drawn random numbers
 
     @property
@@ -85,17 +101,94 @@ class Eager:
     def is_on_gpu(self, tensors: Tensors) -> bool:
         return any(tensor.is_cuda for tensor in [*tensors.values(), *self.state.tensors])
 
-    def run(self, tensors: Tensors, around: Around = contextlib.nullcontext) -> Any:
-        """`around` is given the model's own copies of the inputs, and entered for the call."""
+    def run(self, tensors: Tensors) -> Any:
+        """For the user's own inputs, on which the model may cost what it likes."""
         __tracebackhide__ = True
         with self.prepared():
-            return self.forward_in_place(self.call.copies(tensors), around)
+            return self._forward(self.call.copies(tensors))
 
-    def attempt(self, tensors: Tensors) -> Any | None:
-        """Run on inputs that we made up. None if the model rejects them."""
-        with tolerating_failure():
-            return self.run(tensors)
+    def run_bounded(
+        self, tensors: Tensors, watcher: Watcher | None = None, limit: Cost | None = None
+    ) -> Any:
+        """For inputs that we made up. Raises TooCostly, or whatever the model raises."""
+        with self.bounded_calls():
+            return self.call_bounded(self.call.copies(tensors), watcher, limit)
+
+    def attempt(self, tensors: Tensors, limit: Cost | None = None) -> Any | None:
+        """As `run_bounded`, but None if the model rejects the inputs or is stopped."""
+        with contextlib.suppress(Exception):
+            return self.run_bounded(tensors, limit=limit)
         return None
+
+    @contextlib.contextmanager
+    def bounded_calls(self) -> Iterator[None]:
+        """Within this, each `call_bounded` starts from the state that the one before has left."""
+        _ = self.usual_cost  # measured first, since that puts the state back
+        with self.prepared(), warnings.catch_warnings(action="ignore"):
+            yield
+
+    def call_bounded(
+        self, tensors: Tensors, watcher: Watcher | None = None, limit: Cost | None = None
+    ) -> Any:
+        """One call within `bounded_calls`. The model may change itself and these tensors."""
+        limit = limit or self.limit_for(tensors)
+        return self._forward(tensors, lambda call: self.bounded(call, tensors, limit, watcher))
+
+    def call_again(self, tensors: Tensors, limit: Cost | None = None) -> Any:
+        """As `call_bounded`, for inputs that have been let through before. Only lines are counted.
+
+        Watching the operators can make torch choose another kernel, which rounds otherwise.
+        """
+        return self._forward(tensors, Meter(limit or self.limit_for(tensors)).call)
+
+    def bounded(
+        self, call: Callable[[], T], tensors: Tensors, limit: Cost, watcher: Watcher | None = None
+    ) -> T:
+        """The one door, through which every call of the model on inputs of ours goes."""
+        meter = Meter(limit, watcher.handle if watcher else None)
+        with contextlib.ExitStack() as watching:
+            if watcher or self._can_be_watched:
+                # Compiled code would hide its operators, and be compiled anew for each probe.
+                watching.enter_context(torch.compiler.set_stance("force_eager"))
+                if watcher:
+                    watching.enter_context(watcher.start(tensors))
+                watching.enter_context(meter)
+            try:
+                return meter.call(call)
+            except Exception as error:
+                if exhaustion(error) == NO_MEMORY:
+                    raise TooCostly(NO_MEMORY) from None
+                raise
+            finally:
+                self.last_cost = meter.cost
+
+    @cached_property
+    def usual_cost(self) -> Cost:
+        """That of the example. Of a model that fails when it is watched, only lines are counted."""
+        for is_watched in (True, False):
+            self._can_be_watched = is_watched
+            with tolerating_failure(), self.prepared():
+                self.call_bounded(self.call.copies(self.call.tensors), limit=NO_LIMIT)
+                break
+        return self.last_cost
+
+    def limit_for(self, tensors: Tensors) -> Cost:
+        """What a call on these inputs may cost, going by the example."""
+        size, usual = (sum(map(torch.numel, t.values())) for t in (tensors, self.call.tensors))
+        return self.usual_cost.allowance(size / max(1, usual), self.effort)
+
+    def near(self, known: Tensors, run: Callable[[Cost], Any]) -> Any:
+        """For a variation on a call that is known to end, and may cost far more than the example.
+
+        `run` is given a limit. Only if it is stopped is that call measured, for a limit of its own.
+        """
+        try:
+            return run(limit := self.limit_for(known))
+        except TooCostly:
+            self.run_bounded(known, limit=NO_LIMIT)
+            if (own := self.last_cost.allowance(effort=self.effort)) == limit:
+                raise
+            return run(own)
 
     @cached_property
     def is_random(self) -> bool:
@@ -105,17 +198,18 @@ class Eager:
         results = []
         for seed in (0, 1):
             with self.prepared(), seeded(seed), warnings.catch_warnings(action="ignore"):
-                outputs = self.forward_in_place(self.call.copies(self.call.tensors))
+                outputs = self._forward(self.call.copies(self.call.tensors))
                 results.append(output_arrays(outputs))
         return not are_identical(*results)
 
-    def run_in_float64(self, tensors: Tensors) -> Any:
-        with self.prepared(), contextlib.ExitStack() as undo:
+    def run_in_float64(self, tensors: Tensors, limit: Cost) -> Any:
+        with self.bounded_calls(), contextlib.ExitStack() as undo:
             for tensor in self.state.tensors:
                 tensor.data = _widened(tensor.data)
             undo.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64)
-            return self.forward_in_place({n: _widened(t).clone() for n, t in tensors.items()})
+            widened = {name: _widened(tensor).clone() for name, tensor in tensors.items()}
+            return self.call_bounded(widened, limit=limit)
 
     def timings(self, tensors: Tensors) -> list[float]:
         """Seconds for the bare call, without the copying and restoring that `run` adds."""
@@ -129,20 +223,24 @@ class Eager:
         with self.prepared(), self.inference(tensors):
             return sample(call)
 
-    def forward_in_place(self, tensors: Tensors, around: Around = contextlib.nullcontext) -> Any:
-        """One call within `prepared`. The model may change itself and these tensors."""
+    def _forward(self, tensors: Tensors, through: Callable[..., Any] = operator.call) -> Any:
+        """One call within `prepared`, which is made by `through(call)`."""
         __tracebackhide__ = True
         self.calls += 1
         if self.calls % 16 == 0:
             give_back_memory()
         inputs = self.call.with_tensors(tensors)
         generators = generator_states()
+
+        def call() -> Any:
+            __tracebackhide__ = True
+            # Copied, because an output may be a buffer that is about to be restored.
+            return cloned(call_users(self.model, *inputs.args, **inputs.kwargs))
+
         with self.inference(tensors):
-            with around(tensors):
-                # Copied, because an output may be a buffer that is about to be restored.
-                outputs = cloned(call_users(self.model, *inputs.args, **inputs.kwargs))
-            self._has_drawn |= generators != generator_states()
-            return outputs
+            outputs = through(call)
+        self._has_drawn |= generators != generator_states()
+        return outputs
 
 
 def cloned(value: Any) -> Any:

@@ -27,6 +27,13 @@ def is_dense(value: Any) -> bool:
     )
 
 
+def dense_tensors(value: Any) -> list[torch.Tensor]:
+    """The ordinary tensors among an operator's operands or results."""
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in dense_tensors(item)]
+    return [value] if is_dense(value) else []
+
+
 def is_integer(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 

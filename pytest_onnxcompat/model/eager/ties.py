@@ -11,7 +11,7 @@ from ...core.recording import Array
 from ..arguments.arrays import to_array
 from ..arguments.call import Tensors
 from .hooks import Args, FunctionHook, Kwargs
-from .runs import Eager
+from .runs import Eager, tolerating_failure
 
 # For each ranking function: the position of its `dim` argument, and the default.
 _RANKINGS = {
@@ -41,8 +41,8 @@ def differ_by_ties(eager: Eager, tensors: Tensors, actual: Array, expected: Arra
                 rankings.append((to_array(args[0]), axis))
         return result
 
-    with FunctionHook(record):
-        eager.attempt(tensors)
+    with tolerating_failure(), FunctionHook(record):
+        eager.run(tensors)
     return any(_picks_equal_scores(scores, axis, actual, expected) for scores, axis in rankings)
 
 

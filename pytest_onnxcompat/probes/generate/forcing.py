@@ -7,6 +7,7 @@ from enum import Enum, auto
 
 import torch
 
+from ...model.eager.limits import TooCostly
 from ..observe.observation import DecisionPoint, Kind
 from ..observe.observer import Observer
 from ..search import Search, Trial
@@ -23,7 +24,7 @@ def other_side(search: Search, point: DecisionPoint, trial: Trial) -> OtherSide:
     can_be_forced = trial.seen.decisions[point].can_be_forced
     if point.kind not in (Kind.BRANCH, Kind.SIZE) or not can_be_forced:
         return OtherSide.DIFFERS
-    observer = Observer(search.reference.eager, search.usual, forced=point)
+    observer = Observer(search.reference.eager, forced=point)
     outputs = observer.run(search.reference.eager, trial.tensors)
     if observer.error:
         return OtherSide.RAISES if _is_deliberate(observer.error) else OtherSide.DIFFERS
@@ -39,6 +40,6 @@ def _is_deliberate(error: Exception) -> bool:
         last = last.tb_next
     if isinstance(error, torch.jit.Error):  # a `raise` in TorchScript
         return True
-    if last is None or isinstance(error, TimeoutError):
+    if last is None or isinstance(error, TooCostly):
         return False
     return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

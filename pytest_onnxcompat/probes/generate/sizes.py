@@ -10,9 +10,9 @@ import torch
 
 from ...core.recording import Origin
 from ...model.arguments.call import Tensors
+from ...model.eager.limits import ALWAYS_ALLOWED
 from ..domains.kinds import Draw, Mask
 from ..observe.observation import DecisionPoint, Kind
-from ..observe.observer import MOST_OPERATORS
 from ..search import Search, Trial
 from .axis_groups import AxisGroup, Layout
 from .decisions import open_points
@@ -218,4 +218,4 @@ class SizeProbes:
             # Round the power up, since growth from an offset, as with a cache, looks slow at first.
             work += new * (n / size) ** min(max(math.ceil(power - 0.2), power > 0), 4)
         steps = len(larger.seen.work) * (n / size if len(before) == 1 else 1)
-        return n <= size or (work <= _AFFORDABLE and steps <= MOST_OPERATORS)
+        return n <= size or (work <= _AFFORDABLE and steps <= ALWAYS_ALLOWED.operators)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,8 +13,9 @@ import torch
 from ...model.arguments.arrays import output_arrays
 from ...model.arguments.call import Tensors
 from ...model.eager.hooks import Args, FunctionHook, Kwargs, tracking_modules
+from ...model.eager.limits import Cost, attention_scores
 from ...model.eager.runs import Eager
-from ...model.eager.tensors import is_dense, is_integer, tensor_leaves
+from ...model.eager.tensors import dense_tensors, is_dense, is_integer, tensor_leaves
 from .hazards import fully_masked_rows, hazard_of, indices_of
 from .limits import CLAMPS, limits_of
 from .negligible import is_within, negligible_operands
@@ -23,7 +23,6 @@ from .observation import DecisionPoint, Kind, Observation
 from .python_reads import PythonReads
 from .recorder import Margins, Recorder, Taint, joined
 from .source import calling_line
-from .taint import dense_tensors
 
 _COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1, "eq": 0, "ne": 0}
 _LOGIC = ("and", "or", "to_copy", "clone", "bitwise_and", "bitwise_or", "logical_and", "logical_or")
@@ -32,13 +31,12 @@ _COPIES = frozenset(
     | {"to_copy", "unsafe_view", "where", *CLAMPS}
 )
 _MOST_SOUGHT = 16  # more constants than this are a range of positions or classes, not special ids
-MOST_OPERATORS, _MOST_WORK = 20_000, 2e8  # in one call; work is the elements that they make
 
 
-def observe(eager: Eager, tensors: Tensors, usual: Observation | None = None) -> Observation | None:
-    """None if the model raises, or does far more than is `usual`, as an endless loop would."""
-    observer = Observer(eager, usual)
-    outputs = observer.run(eager, tensors)
+def observe(eager: Eager, tensors: Tensors, limit: Cost | None = None) -> Observation | None:
+    """None if the model raises, or is stopped for its cost."""
+    observer = Observer(eager)
+    outputs = observer.run(eager, tensors, limit)
     observer.inputs = {}  # free them now, since the observer is in a reference cycle
     return None if outputs is None else observer.finish(outputs)
 
@@ -46,12 +44,8 @@ def observe(eager: Eager, tensors: Tensors, usual: Observation | None = None) ->
 class Observer(Recorder):
     """Observes one run. The branch at `forced` is made to go the other way."""
 
-    def __init__(
-        self, eager: Eager, usual: Observation | None = None, forced: DecisionPoint | None = None
-    ) -> None:
+    def __init__(self, eager: Eager, forced: DecisionPoint | None = None) -> None:
         super().__init__(forced)
-        self._operators_left = max(MOST_OPERATORS, 10 * len(usual.work)) if usual else math.inf
-        self._work_left = max(_MOST_WORK, 20 * sum(usual.work)) if usual else math.inf
         self._root = eager.root
         self._weights = {n: w for n, w in self._root.named_parameters() if is_dense(w)}
         names = [*dict(self._root.named_modules()), *self._weights]
@@ -98,9 +92,6 @@ class Observer(Recorder):
         if taint.inputs:
             self._note_uses(name, args, kwargs)
         self._note_limits(name, args)
-        self._operators_left -= 1
-        if self._operators_left < 0 or self._work_left < 0:
-            raise TimeoutError("the model does far more on this input than on the example")
         result = func(*args, **kwargs)
         if name in ("local_scalar_dense", "equal", "allclose"):
             # `PythonReads` notes the branches of Python code, but does not see TorchScript's.
@@ -109,8 +100,8 @@ class Observer(Recorder):
             return result
         results = dense_tensors(result)
         self.seen.operators.append(name)
-        self.seen.work.append(_work(name, operands, results))
-        self._work_left -= self.seen.work[-1]
+        # A graph makes an attention's scores, and then their softmax.
+        self.seen.work.append(sum(map(torch.numel, results)) + 2 * attention_scores(name, args))
         if taint.inputs and results and (mask := _selecting_mask(name, args)) is not None:
             self.note(Kind.EMPTY, None, self.decision(not results[0].numel(), mask))
         module = self._bits[self._running[-1]] if self._running else 0
@@ -200,10 +191,3 @@ def _selecting_mask(name: str, args: Args) -> Any | None:
         return args[name == "masked_select"]
     indices = dense_tensors(args[1]) if name == "index" else []
     return next((index for index in indices if index.dtype == torch.bool), None)
-
-
-def _work(name: str, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> int:
-    made = sum(tensor.numel() for tensor in results)
-    if name.startswith("scaled_dot_product"):  # a graph also makes the whole matrix of scores
-        return made + 2 * math.prod(operands[0].shape[:-1]) * int(operands[1].shape[-2])
-    return made

@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...model.arguments.call import Tensors
 from ...model.eager.hooks import Args, Kwargs
+from ...model.eager.limits import Cost
 from ...model.eager.runs import Eager
 from ...model.eager.tensors import is_dense
 
 T = TypeVar("T")
 
 
-class TaintTracker(TorchDispatchMode, Generic[T]):
+class TaintTracker(Generic[T]):
     """Keeps a taint for each storage, so that views and writes in place share it."""
 
-    supports_higher_order_operators = True
-
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self._taints: weakref.WeakKeyDictionary[Any, T] = weakref.WeakKeyDictionary()
         self.is_paused = False
-        self.error: Exception | None = None  # what the model raised
+        self.error: Exception | None = None  # what the model raised, or TooCostly
 
     def start(self, tensors: Tensors) -> contextlib.AbstractContextManager[Any]:
         """Taint the model's own copies of the inputs. The result is entered around the call."""
@@ -41,18 +37,10 @@ class TaintTracker(TorchDispatchMode, Generic[T]):
     def on_view(self, name: str) -> None:
         """Called instead for an operator that reads no values, such as `view` or `zeros_like`."""
 
-    def run(self, eager: Eager, tensors: Tensors) -> Any | None:
-        """The model's outputs, or None if it raises."""
-
-        @contextlib.contextmanager
-        def around(copies: Tensors) -> Iterator[None]:
-            # Compiled code would hide its operators, and be compiled anew for each probe.
-            with torch.compiler.set_stance("force_eager"), self.start(copies), self:
-                yield
-
+    def run(self, eager: Eager, tensors: Tensors, limit: Cost | None = None) -> Any | None:
+        """The model's outputs. None if it raises or is stopped, which `error` tells apart."""
         try:
-            with warnings.catch_warnings(action="ignore"):
-                return eager.run(tensors, around)
+            return eager.run_bounded(tensors, self, limit)
         except Exception as error:
             self.error = error
             return None
@@ -72,19 +60,11 @@ class TaintTracker(TorchDispatchMode, Generic[T]):
         finally:
             self.is_paused = before
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        name = func.__name__.partition(".")[0].strip("_")
+    def handle(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if self.is_paused:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         if name.endswith("_like") or name.startswith("new_") or getattr(func, "is_view", False):
             self.on_view(name)
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
         with self.paused():
-            return self.on_operator(name, func, args, kwargs or {})
-
-
-def dense_tensors(value: Any) -> list[torch.Tensor]:
-    """The tensors that can be tainted among an operator's operands or results."""
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in dense_tensors(item)]
-    return [value] if is_dense(value) else []
+            return self.on_operator(name, func, args, kwargs)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,11 +14,13 @@ from ...compare.outputs import default_factor, is_float
 from ...compare.probes import largest_difference, without_absolute_noise
 from ...core.recording import Array, Arrays, Case, Origin
 from ...model.arguments.call import Tensors
+from ...model.eager.limits import NO_LIMIT, UNCOUNTED, Cost
 from ...model.eager.runs import tolerating_failure
 from ...model.reference import Reference
-from ..observe.observation import Observation
+from ..observe.observation import Kind, Observation
 from .perturbation import perturbed_outputs, with_masked_rows_scrambled
 
+T = TypeVar("T")
 _JUMP = 1e-2  # a scaled difference beyond this comes from a tie or a threshold, not from rounding
 _NEAR_TIES = 0.01  # the share of an output's indices that may be left out as undecided
 
@@ -35,8 +38,14 @@ class Admission:
     def case(self, name: str, origin: Origin, tensors: Tensors, seen: Observation) -> Case | None:
         """None unless eager torch accepts the inputs, and is steady and free of ties on them."""
         reference, case = self.reference, None
+        limit = self._limit(tensors, len(seen.operators) + len(seen.decisions))
+        # Unless Python reads a tensor's values, it goes the way that it went when it was observed.
+        if not any(point.kind in (Kind.BRANCH, Kind.NUMBER) for point in seen.decisions):
+            limit = replace(limit, lines=UNCOUNTED)
         with tolerating_failure():  # the user's postprocess may reject them too
-            case = reference.case(name, tensors, reference.eager.run(tensors))
+            with reference.eager.bounded_calls():
+                outputs = reference.eager.call_again(reference.call.copies(tensors), limit)
+            case = self._bounded(lambda: reference.case(name, tensors, outputs))
         if case is None:
             return None
         # A NaN is how most operators reject an input, and an infinity how they overflow.
@@ -48,7 +57,7 @@ class Admission:
             return case
         if seen.has_masked_rows:
             case = replace(case, undecided=self._padding_by_experiment(case, tensors))
-        case, differences = self._perturbed(case, tensors)
+        case, differences = self._perturbed(case, tensors, limit)
         is_steady = all(self._is_steady(case, origin, *found) for found in differences.items())
         is_void = all(name in case.undecided and case.undecided[name].all() for name in differences)
         return case if is_steady and not is_void else None
@@ -80,12 +89,20 @@ class Admission:
 
     @cached_property
     def _example_differences(self) -> dict[str, float]:
-        return self._perturbed(self.reference.example, self.reference.call.tensors)[1]
+        tensors, usual = self.reference.call.tensors, self.reference.eager.usual_cost
+        limit = self._limit(tensors, usual.operators)
+        return self._perturbed(self.reference.example, tensors, limit)[1]
 
-    def _perturbed(self, case: Case, tensors: Tensors) -> tuple[Case, dict[str, float]]:
+    def _limit(self, tensors: Tensors, operators: float) -> Cost:
+        """A loop that runs until nothing changes never ends when perturbed, so give up early."""
+        return replace(self.reference.eager.limit_for(tensors), operators=4 * operators + 500)
+
+    def _perturbed(
+        self, case: Case, tensors: Tensors, limit: Cost
+    ) -> tuple[Case, dict[str, float]]:
         """The case without its near ties, and how far perturbation moves each of its outputs."""
         differences = dict.fromkeys(case.compared, 0.0)
-        for outputs in perturbed_outputs(self.reference.eager, tensors):
+        for outputs in perturbed_outputs(self.reference.eager, tensors, limit):
             actual = without_absolute_noise(
                 self._compared(outputs, tensors), case, self.reference.example
             )
@@ -101,8 +118,21 @@ class Admission:
 
     def _compared(self, outputs: Any, tensors: Tensors) -> Arrays:
         with tolerating_failure():
-            return self.reference.compared(outputs, tensors)
+            return self._bounded(lambda: self.reference.compared(outputs, tensors))
         return {}
+
+    def _bounded(self, call: Callable[[], T]) -> T:
+        """For a call of the user's postprocess, which may run away just as their model may."""
+        if self.reference.request.postprocess is None:
+            return call()
+        return self.reference.eager.bounded(call, {}, self._postprocess_limit)
+
+    @cached_property
+    def _postprocess_limit(self) -> Cost:
+        reference, eager = self.reference, self.reference.eager
+        on_example = partial(reference.compared, reference.structure, reference.call.tensors)
+        eager.bounded(on_example, {}, NO_LIMIT)
+        return eager.last_cost.allowance(effort=eager.effort)
 
 
 def _has(outputs: Arrays, test: np.ufunc) -> bool:

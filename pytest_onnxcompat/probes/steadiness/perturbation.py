@@ -15,10 +15,11 @@ import torch
 
 from ...model.arguments.call import Tensors
 from ...model.eager.hooks import Args, Kwargs
+from ...model.eager.limits import Cost
 from ...model.eager.runs import Eager
-from ...model.eager.tensors import is_integer
+from ...model.eager.tensors import dense_tensors, is_integer
 from ..observe.hazards import RANKINGS, fully_masked_rows
-from ..observe.taint import TaintTracker, dense_tensors
+from ..observe.taint import TaintTracker
 
 # These move or select values, and are exact in every runtime. `x == x.max()` relies on that.
 _EXACT = frozenset(
@@ -40,12 +41,12 @@ _MARGIN = 1e-5  # by which a value must clear a threshold or a rival, relative t
 _PATTERN = 4099  # the length of the noise: a prime, so that it does not repeat in step with an axis
 
 
-def perturbed_outputs(eager: Eager, tensors: Tensors) -> Iterator[Any | None]:
+def perturbed_outputs(eager: Eager, tensors: Tensors, limit: Cost) -> Iterator[Any | None]:
     """The outputs of one run. A model with thresholds gets a second, with each error reversed."""
     for sign in (1, -1):
         perturber = _Perturber(sign)
-        yield perturber.run(eager, tensors)
-        if not perturber.is_discontinuous:
+        yield perturber.run(eager, tensors, limit)
+        if perturber.error or not perturber.is_discontinuous:
             break
 
 
