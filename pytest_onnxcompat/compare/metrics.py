@@ -43,7 +43,8 @@ class Tally:
     def add(self, probe: str, actual: Array, expected: Array) -> None:
         self.calls += 1
         if self.tolerance and self.tolerance.metric:
-            self.pairs.append((actual, expected))
+            # Copies, since the function may write to them, and other backends share `expected`.
+            self.pairs.append((actual.copy(), expected.copy()))
         if not expected.size:
             return
         if not is_float(expected):

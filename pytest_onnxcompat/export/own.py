@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import shutil
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,7 +15,7 @@ import torch
 
 from ..core.result import Cause, Fault, Stage, StageError, mistake
 from ..core.time_limit import TimeIsUp, time_limit
-from ..graph.model import external_files, read_model
+from ..graph.writing import copy_graph, save_model
 from ..model.arguments.call import Inputs
 from ..model.eager.runs import Eager
 from ..model.request import OwnExporter
@@ -36,8 +35,7 @@ def write_own_graph(source: Any, folder: Path) -> Path:
         return path
     if isinstance(source, onnx.ModelProto):
         # Saving with external data moves the weights out of the message, hence the copy.
-        onnx.save(copy.deepcopy(source), path, save_as_external_data=True, location="weights")
-        return path
+        return save_model(copy.deepcopy(source), path, inline_bytes=0)
     if not isinstance(source, str | os.PathLike):
         raise mistake(f"onnx_model must be {_KINDS}, not {type(source).__name__}")
     if not Path(source).is_file():
@@ -90,13 +88,7 @@ def kept(exporter: OwnExporter, made: Any, folder: Path) -> Path:
     path = write_own_graph(made, folder)
     if path.is_relative_to(folder):
         return path
-    for name in (path.name, *external_files(read_model(path))):
-        # Reading the copy reports a file that is missing, or that lies outside the model's folder.
-        source, target = path.parent / name, (folder / name).resolve()
-        if source.is_file() and target.is_relative_to(folder.resolve()):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, target)
-    return folder / path.name
+    return copy_graph(path, folder)
 
 
 def _is_graph(made: Any) -> bool:

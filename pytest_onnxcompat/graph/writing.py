@@ -1,17 +1,22 @@
-"""Saving a graph, and putting its nodes in order."""
+"""Saving and copying a graph, and putting its nodes in order."""
 
 from __future__ import annotations
 
+import contextlib
 import graphlib
 import heapq
 import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
+from onnx.external_data_helper import set_external_data
 
-from .model import external_files, node_inputs, read_model, subgraphs
+from .model import external_files, nested, node_inputs, read_model, subgraphs
 
 _INLINE_BYTES = 1 << 20  # beyond this, reading the graph alone should not cost its weights
+_SMALL_BYTES = 1024  # a smaller tensor stays inline, since shape inference may need its values
 
 
 def save_model(model: onnx.ModelProto, path: Path, inline_bytes: int = _INLINE_BYTES) -> Path:
@@ -19,15 +24,38 @@ def save_model(model: onnx.ModelProto, path: Path, inline_bytes: int = _INLINE_B
     size = sum(weight.ByteSize() for weight in model.graph.initializer)
     data = path.with_name(f"{path.name}.data")
     data.unlink(missing_ok=True)  # onnx would append to it
-    onnx.save(model, path, save_as_external_data=size > inline_bytes, location=data.name)
+    # Not `save_as_external_data`, which refuses a name that is taken in the working folder.
+    for graph in nested(model, onnx.GraphProto) if size > inline_bytes else ():
+        for weight in graph.initializer:
+            if weight.HasField("raw_data") and weight.ByteSize() >= _SMALL_BYTES:
+                set_external_data(weight, data.name)
+    onnx.save(model, path)
     return path
 
 
 def copy_weights(model: onnx.ModelProto, source: Path, target: Path) -> None:
     """Copy a model's external data files from one folder to another, without loading them."""
     for location in external_files(model):
-        (target / location).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / location, target / location)
+        copy = target / location
+        # The others are for the checker or the runtime to complain about.
+        if (source / location).is_file() and copy.resolve().is_relative_to(target.resolve()):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / location, copy)
+
+
+def copy_graph(path: Path, folder: Path) -> Path:
+    copy_weights(read_model(path), path.parent, folder)
+    return shutil.copyfile(path, folder / path.name)
+
+
+@contextlib.contextmanager
+def private_copy(path: Path) -> Iterator[Path]:
+    """The graph and its weights in a folder of their own, for code that might write to them.
+
+    Nothing cheaper will do: writing goes through a link, and no file is read-only for root.
+    """
+    with tempfile.TemporaryDirectory(prefix="onnxcompat-", ignore_cleanup_errors=True) as folder:
+        yield copy_graph(path, Path(folder))
 
 
 def sorted_copy(path: Path, folder: Path) -> Path | None:

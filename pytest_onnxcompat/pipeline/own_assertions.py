@@ -34,6 +34,7 @@ from ..execute.timing import time_example
 from ..graph.cutting import Cutter
 from ..graph.model import read_model
 from ..graph.nodes import Node, node_table
+from ..graph.writing import private_copy
 from ..model.arguments.arrays import restructure, to_array
 from ..model.arguments.call import Inputs
 from ..report.remarks import NEVER_CALLED
@@ -46,15 +47,21 @@ from .stages import diagnosed
 class ExportedModel:
     """A valid ONNX graph. Its file lasts until the test ends."""
 
-    def __init__(self, comparer: Comparer, pool: WorkerPool) -> None:
+    def __init__(self, comparer: Comparer, pool: WorkerPool, cleanup: contextlib.ExitStack) -> None:
         self._comparer, self._recording, self._pool = comparer, comparer.recording, pool
+        self._cleanup = cleanup
 
     def __repr__(self) -> str:
-        return f"<ExportedModel {self.path}>"
+        return f"<ExportedModel {self._recording.graph.path}>"
 
-    @property
+    @cached_property
     def path(self) -> Path:
-        return self._recording.graph.path
+        """A copy that the test may change. From then on it is the file that a backend loads."""
+        graph = self._recording.graph
+        copy = self._cleanup.enter_context(private_copy(graph.path))
+        self._recording = replace(self._recording, graph=replace(graph, path=copy))
+        self._comparer = replace(self._comparer, recording=self._recording)
+        return copy
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -69,7 +76,7 @@ class ExportedModel:
     def nodes(self) -> tuple[Node, ...]:
         """Each with `name`, `op_type`, `inputs`, `outputs`, `attributes`, `module`, `source`."""
         graph = self._recording.graph
-        nodes = node_table(read_model(self.path), graph.modules)
+        nodes = node_table(read_model(graph.path), graph.modules)
         unknown = [index for index, node in enumerate(nodes) if node.has_unknown_shapes]
         if not unknown:
             return nodes
@@ -100,7 +107,7 @@ class OwnAssertions:
         self._tracker.outcome = replace(self._tracker.outcome, exporter=None) + found
         if prepared.comparer is None:
             raise outcome.error or StageError(*outcome.faults)
-        return ExportedModel(prepared.comparer, self._resources.pool)
+        return ExportedModel(prepared.comparer, self._resources.pool, self._sessions)
 
     def load(self, exported: ExportedModel) -> Callable[..., Any]:
         __tracebackhide__ = True
@@ -109,8 +116,9 @@ class OwnAssertions:
                 f"load() takes what onnx_export returns, not a {type(exported).__name__}. "
                 "For a file of your own, use onnx_export(model, args, onnx_model=path)"
             )
-        self._last = Prepared(Outcome(), exported._comparer, exported._recording.graph)
-        session = self._session = self._sessions.enter_context(Session(self._worker, exported.path))
+        graph = exported._recording.graph
+        self._last = Prepared(Outcome(), exported._comparer, graph)
+        session = self._session = self._sessions.enter_context(Session(self._worker, graph.path))
         with self._watched():
             self._tracker.add(runtime=self._worker.runtime())
             build(session, exported._recording, self._tracker)

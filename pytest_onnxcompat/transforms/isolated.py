@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from ..backends.isolation.worker import Worker
 from ..core.recording import Arrays, Case, Recording
 from ..core.result import BackendUnavailable, Cause, Fault, Stage, StageError, mistake
 from ..core.text import describe_error
+from ..graph.writing import private_copy
 from .builtin import BUILT_IN
 from .chain import Function, Transform
 
@@ -46,6 +48,23 @@ def run_isolated(worker: Worker, job: Callable[[], T], timeout: float | None = N
 def apply(
     transform: Transform, source: Path, target: Path, feeds: Feeds, worker: Worker, timeout: float
 ) -> None:
+    if transform.function in BUILT_IN.values():
+        _apply(transform, source, target, feeds, worker, timeout)
+        return
+    with private_copy(source) as copy:
+        try:
+            _apply(transform, copy, target, feeds, worker, timeout)
+        finally:
+            worker.stop()  # a user's function may have left state behind in the process
+        if target.is_symlink():  # perhaps to the copy, which is about to go
+            linked = target.resolve()
+            target.unlink()
+            shutil.copyfile(linked, target)
+
+
+def _apply(
+    transform: Transform, source: Path, target: Path, feeds: Feeds, worker: Worker, timeout: float
+) -> None:
     name = f"the transform '{transform.name}'"
     function = partial(transform.function, source, target, feeds, **transform.options)
     try:
@@ -56,9 +75,6 @@ def apply(
         raise StageError(replace(fault, message=f"{name} failed: {fault.message}")) from None
     except (TypeError, AttributeError, RecursionError, pickle.PickleError) as error:
         raise mistake(f"{name} cannot be sent to its process: {describe_error(error)}") from None
-    finally:
-        if transform.function not in BUILT_IN.values():
-            worker.stop()  # a user's function may have left state behind in the process
     if not target.is_file():
         raise StageError(Fault(Stage.TRANSFORM, Cause.ERROR, f"{name} wrote no file at `target`"))
 
