@@ -33,11 +33,12 @@ class Refusal(Exception):
         *,
         node: str | None = None,
         about: str | None = None,
+        hint: str | None = None,
         spoils_process: bool = False,
     ) -> None:
         super().__init__(message)
         self.operator = ", ".join(sorted(set(operators))) or None
-        self.node, self.about = node, about
+        self.node, self.about, self.hint = node, about, hint
         self.spoils_process = spoils_process
 
 

@@ -8,18 +8,24 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ..core.environment import installed_version
-from ..core.result import Runtime
+from ..core.result import BackendUnavailable, Runtime
 from ..core.text import quoted, unknown_name
-from .base import Array, Backend, BrokenInstallation, Feed, Refusal
+from .base import Array, BrokenInstallation, Feed, Refusal
+from .builtin import BuiltinBackend
 from .gpu import describe_gpu
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_TENSORRT = ("TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+# Each provider of TensorRT, with the module in which pip installs the libraries that it needs.
+_TENSORRT = {
+    "TensorrtExecutionProvider": "tensorrt_libs",
+    "NvTensorRTRTXExecutionProvider": "tensorrt_rtx_libs",
+}
 OPTIMIZATION_LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
@@ -47,7 +53,7 @@ _TOO_NEW = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class OrtBackend(Backend):
+class OrtBackend(BuiltinBackend):
     """onnxruntime, on the CPU unless other providers are named."""
 
     providers: Sequence[str | tuple[str, Mapping[str, Any]]] = (_CPU,)
@@ -63,15 +69,14 @@ class OrtBackend(Backend):
         "onnxruntime",
     )
     install_hint = "pip install onnxruntime"
+    _modules = ("onnxruntime",)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.optimization not in OPTIMIZATION_LEVELS:
             raise ValueError(unknown_name("optimization", self.optimization, OPTIMIZATION_LEVELS))
         if isinstance(self.providers, str) or not self.providers:
             raise ValueError("providers must be a list, such as ['CUDAExecutionProvider']")
-
-    def is_installed(self) -> bool:
-        return find_spec("onnxruntime") is not None
 
     def start(self) -> Runtime:
         os.environ.update(self._environment)
@@ -80,7 +85,11 @@ class OrtBackend(Backend):
         self._require_providers(onnxruntime.get_available_providers(), "this onnxruntime has")
         gpu = None
         if self._nvidia_options:
-            onnxruntime.preload_dlls()  # or it misses the CUDA and cuDNN that pip has installed
+            # Or it misses the CUDA, cuDNN and TensorRT that pip has installed.
+            if hasattr(onnxruntime, "preload_dlls"):  # since 1.21
+                onnxruntime.preload_dlls()
+            for module in filter(find_spec, self._library_modules):
+                import_module(module)
             gpu = describe_gpu(int(self._nvidia_options[0].get("device_id", 0)))
         self._session_options()  # a library that does not load is no fault of any model
         version = onnxruntime.__version__
@@ -96,6 +105,7 @@ class OrtBackend(Backend):
             )
         except Exception as error:
             raise _refusal(error) from error
+        session.disable_fallback()  # an older release ignores the keyword above
         # A provider whose libraries do not load is dropped with a mere warning.
         self._require_providers(session.get_providers(), "the session could start only")
         if self._accelerators and hasattr(session, "get_provider_graph_assignment_info"):
@@ -118,6 +128,12 @@ class OrtBackend(Backend):
         except Exception as error:
             raise _refusal(error) from error
         return [output if has_text else _to_array(output, feed) for output in outputs]
+
+    def _requirements(self) -> list[str]:
+        distribution = "onnxruntime-gpu[cuda,cudnn]" if self._nvidia_options else "onnxruntime"
+        has_tensorrt = "TensorrtExecutionProvider" in self._provider_names
+        tensorrt = ["tensorrt-cu12-libs==10.*"] if has_tensorrt else []
+        return [f"{distribution}=={self.version}", "onnx", *tensorrt]
 
     def _session_options(self) -> Any:
         import onnxruntime
@@ -159,6 +175,11 @@ class OrtBackend(Backend):
         return [options for name, options in self._providers if name in (_CUDA, *_TENSORRT)]
 
     @property
+    def _library_modules(self) -> list[str]:
+        """To import one of these is to load its libraries."""
+        return [_TENSORRT[name] for name in self._provider_names if name in _TENSORRT]
+
+    @property
     def _takes_any_gpu(self) -> bool:
         chosen = (int(options.get("device_id", 0)) for options in self._nvidia_options)
         return bool(self._nvidia_options) and not any(chosen)
@@ -178,10 +199,12 @@ class OrtBackend(Backend):
 def _refusal(error: Exception) -> Refusal:
     for what, pattern in _TOO_NEW.items():
         if versions := pattern.search(str(error)):
-            message = (
-                f"the model has {what} {versions[1]}; this onnxruntime takes up to {versions[2]}"
-            )
-            return Refusal(message, about="version")
+            needed, limit = versions.groups()
+            message = f"the model has {what} {needed}; this onnxruntime takes up to {limit}"
+            way = {("IR version", "9"): 'transform="ir9"', ("opset", limit): f"opset={limit}"}
+            keyword = way.get((what, limit))
+            hint = keyword and f"{keyword} for this check, or a newer runtime"
+            return Refusal(message, about="version", hint=hint)
     found = _OPERATOR_IN_MESSAGE.search(str(error))
     operators = [name for name in found.groups() if name] if found else []
     message = _CPP_ORIGIN.sub("", _PREAMBLE.sub("", str(error)))
@@ -189,11 +212,17 @@ def _refusal(error: Exception) -> Refusal:
     return Refusal(message, operators, node=node and node[1], spoils_process="CUDA" in message)
 
 
+def _require_bytes(value: Any, dtype: str) -> None:
+    if not hasattr(value, "tensor_size_in_bytes"):
+        raise BackendUnavailable(f"this onnxruntime's Python API cannot pass {dtype} in or out")
+
+
 def _to_value(array: Array) -> Any:
     from onnxruntime import OrtValue
 
     if not _FOREIGN_TYPE.search(array.dtype.name):
         return OrtValue.ortvalue_from_numpy(array)
+    _require_bytes(OrtValue, array.dtype.name)
     from onnx.numpy_helper import from_array  # slow to import, and rarely needed
 
     tensor = from_array(array)
@@ -211,6 +240,7 @@ def _to_array(value: Any, feed: Feed) -> Array:
         array: Array = value.numpy()
         # An output may lie in an input's memory, which it does not keep alive.
         return array.copy() if any(np.may_share_memory(array, x) for x in feed.values()) else array
+    _require_bytes(value, value.data_type())
     import onnx
 
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())

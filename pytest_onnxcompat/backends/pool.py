@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 from ..cache.disk import EngineCache
 from ..core.settings import Settings
+from ..core.text import unknown_name
 from .base import Backend
+from .builtin import BuiltinBackend, alike_but_for_release, interpreter_for, is_pinned
 from .evaluator import EvaluatorBackend
 from .isolation.worker import Worker
 from .ort import OrtBackend
@@ -25,6 +28,23 @@ def builtin_backends() -> dict[str, Backend]:
     return {"ort": OrtBackend(), "trt": TrtBackend(), "tvm": TvmBackend()}
 
 
+def backend_named(name: str, backends: Mapping[str, Backend]) -> Backend:
+    """The backend for a name such as "ort" or "ort==1.17.3". Raises ValueError if there is none."""
+    plain, equals, version = name.partition("==")
+    if plain not in backends:
+        problem = unknown_name("backend", plain, [*backends, *([] if equals else ["all"])])
+        has_version = not equals and set(name) & set("=<>@")
+        raise ValueError(
+            problem + (", and name a release as in ort==1.17.3" if has_version else "")
+        )
+    backend = backends[plain]
+    if not equals:
+        return backend
+    if not isinstance(backend, BuiltinBackend):
+        raise ValueError(f"{name!r}: only ort, trt, tvm and their variants can name a release")
+    return replace(backend, version=version, python=None)
+
+
 def expand_all(names: Iterable[str], backends: Mapping[str, Backend]) -> tuple[str, ...]:
     """Replace "all" with the installed backends, or with "ort", which then says what is missing."""
     expanded = []
@@ -41,8 +61,20 @@ class WorkerPool:
         self, backends: Mapping[str, Backend], settings: Settings, cache: EngineCache | None = None
     ) -> None:
         self._names, timeout = expand_all(settings.backends, backends), settings.timeout
-        self.workers = {name: Worker(b, timeout, cache, name) for name, b in backends.items()}
+        self.workers: dict[str, Worker] = {}
+        for name in dict.fromkeys([*backends, *(name for name in self._names if "==" in name)]):
+            backend = backend_named(name, backends)
+            if isinstance(backend, BuiltinBackend) and backend.version:
+                backend = replace(backend, _environments=settings.environments)
+            self.workers[name] = Worker(backend, timeout, cache, name)
         self.witnesses = {name: Worker(b, timeout, name=name) for name, b in _WITNESSES.items()}
+        # Only its own release can tell whether a pinned onnxruntime's optimiser is at fault.
+        self._unoptimised = {
+            worker: Worker(replace(own, optimization="none"), timeout, name=f"unoptimised {name}")
+            for name, worker in self.workers.items()
+            if type(own := worker.backend) is OrtBackend and is_pinned(own)
+            if own.optimization != "none"
+        }
         self.for_transforms = Worker(EvaluatorBackend(), timeout)
 
     @property
@@ -53,11 +85,30 @@ class WorkerPool:
             if name in self._names and worker.backend.is_installed()
         }
 
+    def install(self, report: Callable[[str], None]) -> None:
+        """Install the selected releases that are not there yet. Raises CannotInstall.
+
+        A front calls this first, so that a bad release is one error and not one for each cell.
+        """
+        for worker in self.selected.values():
+            interpreter_for(worker.backend, report)
+
+    def other_releases(self, worker: Worker) -> list[Worker]:
+        """The same runtime with the same options: in other columns, and as it is installed."""
+        return [
+            other
+            for name, other in self.workers.items()
+            if (backend := other.backend) != worker.backend and backend.is_installed()
+            if alike_but_for_release(backend, worker.backend)
+            if name in self._names or not is_pinned(backend)
+        ]
+
     def others(self, worker: Worker) -> tuple[list[Worker], list[Worker]]:
         """Who can give a second opinion: our own witnesses, and the run's other backends."""
         known = [worker.backend, *(witness.backend for witness in self.witnesses.values())]
+        witnesses = [*self.witnesses.values(), *filter(None, [self._unoptimised.get(worker)])]
         return (
-            [witness for witness in self.witnesses.values() if witness.backend != worker.backend],
+            [witness for witness in witnesses if witness.backend != worker.backend],
             [other for other in self.selected.values() if other.backend not in known],
         )
 
@@ -71,7 +122,8 @@ class WorkerPool:
 
     @property
     def _all(self) -> list[Worker]:
-        return [*self.workers.values(), *self.witnesses.values(), self.for_transforms]
+        witnesses = [*self.witnesses.values(), *self._unoptimised.values()]
+        return [*self.workers.values(), *witnesses, self.for_transforms]
 
 
 def family_of(worker: Worker) -> object:

@@ -9,7 +9,6 @@ import tempfile
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,8 @@ from ..cache.disk import EngineCache, engine_key, graph_digest
 from ..core.environment import installed_version
 from ..core.result import Runtime
 from ..core.text import describe_error
-from .base import Array, Backend, Feed, Refusal
+from .base import Array, Feed, Refusal
+from .builtin import BuiltinBackend
 from .gpu import describe_gpu
 from .ort import OrtBackend
 
@@ -38,7 +38,7 @@ class _Model:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TvmBackend(Backend):
+class TvmBackend(BuiltinBackend):
     """TVM. With `static_shapes`, the graph is folded and compiled anew for each probe's shapes."""
 
     target: str | Mapping[str, Any] = "llvm"
@@ -47,9 +47,7 @@ class TvmBackend(Backend):
 
     distributions = ("apache-tvm",)
     install_hint = "pip install apache-tvm"
-
-    def is_installed(self) -> bool:
-        return find_spec("tvm") is not None
+    _modules = ("tvm",)
 
     def start(self) -> Runtime:
         with _hidden("torch"):  # TVM imports it wherever it can, which doubles its start-up
@@ -82,6 +80,9 @@ class TvmBackend(Backend):
     @property
     def _takes_any_gpu(self) -> bool:
         return self.target != "llvm"
+
+    def _requirements(self) -> list[str]:
+        return [f"apache-tvm=={self.version}", "onnx", "onnxruntime"]  # which folds static shapes
 
     def _load_with_cache(self, path: Path, cache: EngineCache) -> _Model:
         # A key cannot cover a subclass's code, edits to a source build of TVM, or a GPU.

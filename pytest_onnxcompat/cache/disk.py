@@ -20,6 +20,7 @@ from typing import Any, BinaryIO
 from ..core.environment import installed_version
 from ..core.files import sha256
 from ..core.machine import hardware
+from .sources import source_digest
 
 _SUFFIX = ".engine"
 _DIGEST_BYTES = 32
@@ -83,19 +84,17 @@ class EngineCache:
         return f"could not write to the engine cache {self.folder}: {reason}"
 
     def _store(self, key: str, size: int, write: Callable[[BinaryIO], None]) -> None:
-        from filelock import FileLock
-
         if size > self.most_bytes:
             return
-        # Readers need no lock, since an entry appears whole or not at all. The name is random,
+        # Nobody needs a lock, since an entry appears whole or not at all. The name is random,
         # because threads, and runs in two containers, can have the same process id.
         partial = self.folder / f"{key}.{os.urandom(8).hex()}{_SUFFIX}-partial"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 write(file)
-            with FileLock(self.folder / "onnxcompat.lock", timeout=30):
-                partial.replace(self.folder / f"{key}{_SUFFIX}")
+            partial.replace(self.folder / f"{key}{_SUFFIX}")
+            with contextlib.suppress(FileNotFoundError):  # another run is at work, and will trim
                 self._trim()
         except OSError as error:
             self.warn(self.complaint(error.strerror or str(error)))
@@ -118,7 +117,9 @@ class EngineCache:
 
 def engine_key(graph: str, *parts: object) -> str:
     """`graph` is a digest. `parts` is all else that matters: options, versions, shapes, a GPU."""
-    everything = (installed_version("pytest-onnxcompat"), hardware(), graph, *parts)
+    # A pinned worker runs our code without having it installed, and so knows no version of it.
+    ours = installed_version("pytest-onnxcompat"), source_digest("pytest_onnxcompat", "backends")
+    everything = (ours, hardware(), graph, *parts)
     return hashlib.sha256(ascii(everything).encode()).hexdigest()
 
 

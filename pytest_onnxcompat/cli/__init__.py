@@ -18,6 +18,7 @@ from ..core.result import StageError
 from ..core.settings import Settings
 from ..core.termination import handle_sigterm
 from ..core.text import describe_error, one_line
+from ..releases.folders import CannotInstall
 
 
 class BadInput(Exception):
@@ -33,11 +34,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = _parser().parse_args(arguments)
+        options.arguments = sys.argv[1:] if arguments is None else arguments
         module, function = options.handler
         with contextlib.ExitStack() as cleanup:
             handle_sigterm(_terminate, cleanup)
             return int(getattr(import_module(module, __name__), function)(options))
-    except (BadInput, BadFile, StageError) as error:
+    except (BadInput, BadFile, CannotInstall, StageError) as error:
         print(f"onnxcompat: {one_line(str(error))}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # as after `| head`
@@ -77,7 +79,14 @@ def _parser() -> argparse.ArgumentParser:
     inspect = command("inspect", ".inspect", "print an ONNX file's versions, interface and nodes")
     inspect.add_argument("model", type=Path)
     doctor = command("doctor", ".doctor", "show which backends work here, and what to do if not")
+    doctor.add_argument("--backends", metavar="NAMES", help="only these, such as ort==1.17.3")
     _add_backends_from(doctor)
+    bisect = command("bisect", ".bisect", "find the release that changed a command's result")
+    for name in ("package", "old", "new"):
+        bisect.add_argument(name, metavar=name.upper())
+    bisect.add_argument("command", nargs="+", metavar="COMMAND",
+        help="after --; status 0 is a pass, 1 a failure, and any other says nothing")  # fmt: skip
+    _add_environments(bisect)
     merge = command("merge", ".reports", "join JSON reports of shards, machines or environments")
     merge.add_argument("reports", nargs="+", type=Path, metavar="REPORT")
     render = command("render", ".reports", "turn a JSON report into another format")
@@ -98,11 +107,22 @@ def _parser() -> argparse.ArgumentParser:
 def _add_backends_from(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backends-from", action="append", default=[], type=Path, metavar="FILE",
         help="a Python file that defines pytest_onnx_backends; may be repeated")  # fmt: skip
+    _add_environments(parser)
+
+
+def _add_environments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--environments", type=lambda text: Path(text).absolute(), metavar="DIR",
+        help="where other releases are installed (default: in the user's cache)")  # fmt: skip
 
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
     defaults, add = Settings(), parser.add_argument
-    add("--backends", default="ort", metavar="NAMES", help="ort (default), trt, tvm, or all")
+    add(
+        "--backends",
+        default="ort",
+        metavar="NAMES",
+        help="ort (default), trt, tvm, ort==1.17.3, all",
+    )
     _add_backends_from(parser)
     add("--require", metavar="NAMES", help="select these, and fail unless each ran and compared")
     add("--benchmark", action="store_true", help="time each engine on the first inputs")

@@ -46,6 +46,7 @@ def check(options: Namespace) -> int:
         resources = Resources(settings, selection.known, show_progress)
         cleanup.callback(resources.close)
         bare = _bare_graph(options, scratch, resources.pool)
+        resources.pool.install(show_progress)
         for worker in resources.pool.selected.values():
             worker.launch()
         row = Row(options.model.as_posix())

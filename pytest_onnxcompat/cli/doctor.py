@@ -10,24 +10,33 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx.parser
 
+from ..backends import trial
+from ..backends.builtin import is_pinned
 from ..backends.gpu import NoGpu, visible_gpus
 from ..backends.isolation.worker import Worker
 from ..backends.ort import OrtBackend
 from ..backends.pool import WorkerPool
 from ..core.environment import installed_version
-from ..core.result import Cause, Fault, Stage
+from ..core.result import BackendUnavailable, Cause, Fault, Stage, StageError
 from ..core.settings import Settings
 from ..core.text import describe_error, one_line
-from ..execute.witnesses import Attempt, attempt, runtime_if_any
-from ..graph.model import read_graph
-from .selection import known_backends
+from ..execute.witnesses import attempt
+from ..graph.model import opset_of, read_model
+from .running import show_progress
+from .selection import backend_names, known_backends
 
-_SAFE_OPSET = 13
-_FEED = {"x": np.array([1, -2], np.float32)}
+
+class _Versions(NamedTuple):
+    opset: int
+    ir: int
+
+
+_SAFE = _Versions(trial.OPSET, trial.IR_VERSION)
 
 
 @dataclass
@@ -43,21 +52,21 @@ class _Finding:
 
 
 def doctor(options: Namespace) -> int:
-    pool = WorkerPool(known_backends(options.backends_from), Settings(backends=("all",)))
+    known = known_backends(options.backends_from)
+    names = tuple(known) if options.backends is None else backend_names(options.backends, known)
+    pool = WorkerPool(known, Settings(backends=names, environments=options.environments))
     with tempfile.TemporaryDirectory() as scratch, contextlib.closing(pool):
         for worker in pool.selected.values():
-            worker.launch()
-        exporter, opset = _exporter(Path(scratch))
+            worker.launch(show_progress)
+        exporter, exported = _exporter(Path(scratch))
         findings = [exporter, _gpus()]
-        findings += [
-            _backend(name, worker, Path(scratch), opset) for name, worker in pool.workers.items()
-        ]
+        findings += [_backend(pool.workers[name], Path(scratch), exported) for name in names]
     for finding in findings:
         print(*finding.lines(), sep="\n")
     return int(any(finding.problems for finding in findings))
 
 
-def _exporter(folder: Path) -> tuple[_Finding, int | None]:
+def _exporter(folder: Path) -> tuple[_Finding, _Versions | None]:
     if missing := [name for name in ("torch", "onnxscript") if not find_spec(name)]:
         remedy = f"only pytest needs one: pip install {' '.join(missing)}"
         return _Finding("exporter: not installed", [remedy]), None
@@ -71,9 +80,10 @@ def _exporter(folder: Path) -> tuple[_Finding, int | None]:
         remedy = "pip install --upgrade torch onnx onnxscript"
         finding.problems.append(f"a tiny export fails ({describe_error(error, lines=1)}): {remedy}")
         return finding, None
-    opset = read_graph(folder / "relu.onnx").opset
-    finding.facts.append(f"exports opset {opset} by default")
-    return finding, opset
+    model = read_model(folder / "relu.onnx")
+    exported = _Versions(opset_of(model) or 0, model.ir_version)
+    finding.facts.append(f"exports opset {exported.opset} and IR version {exported.ir} by default")
+    return finding, exported
 
 
 def _gpus() -> _Finding:
@@ -83,47 +93,73 @@ def _gpus() -> _Finding:
         return _Finding(f"GPU: none ({reason})")
 
 
-def _backend(name: str, worker: Worker, folder: Path, exported: int | None) -> _Finding:
-    backend = worker.backend
+def _backend(worker: Worker, folder: Path, exported: _Versions | None) -> _Finding:
+    name, backend = worker.name, worker.backend
     if not backend.is_installed():
         return _Finding(f"{name}: not installed", [f"to install it: {backend.install_hint}"])
-    finding = _Finding(
-        f"{name}:", problems=overlapping_builds() if isinstance(backend, OrtBackend) else []
-    )
-    if runtime := runtime_if_any(worker):
+    is_installed_ort = isinstance(backend, OrtBackend) and not is_pinned(backend)
+    finding = _Finding(f"{name}:", problems=overlapping_builds() if is_installed_ort else [])
+    try:
+        runtime = worker.runtime()
         finding.subject += f" {runtime.distribution} {runtime.version}"
-    tried = _square(worker, folder, _SAFE_OPSET)
-    if tried.fault:
-        finding.problems.append(f"{tried.obstacle}. To install it afresh: {backend.install_hint}")
+        _square(worker)
+    except BackendUnavailable as reason:
+        finding.facts.append(f"not usable here: {reason}")
         return finding
-    if not tried.has_succeeded:
-        finding.facts.append(f"not usable here: {tried.obstacle}")
+    except StageError as error:
+        remedy = "" if is_pinned(backend) else f". To install it afresh: {backend.install_hint}"
+        finding.problems.append(f"{error}{remedy}")
         return finding
     finding.facts.append(
-        f"builds a tiny model, but cannot run it: {tried.skipped}"
-        if tried.skipped
+        f"builds a tiny model, but cannot run it: {runtime.cannot_run}"
+        if runtime.cannot_run
         else "runs a tiny model correctly"
     )
     finding.facts += _limits(worker, folder)
-    known = onnx.defs.onnx_opset_version()
-    opsets = range(known + 1, _SAFE_OPSET, -1)
-    newest = next((o for o in opsets if _square(worker, folder, o).has_succeeded), _SAFE_OPSET)
-    taken = "any opset without checking it" if newest > known else f"opsets up to {newest}"
-    finding.facts.append(
-        f"takes {taken}" + (f"; the exporter writes {exported}" if exported else "")
-    )
-    if exported and newest < exported:
-        finding.problems.append(
-            f"it is too old for the exporter: upgrade it, or use --onnx-opsets={newest}"
-        )
+    _add_versions(finding, worker, exported)
     return finding
+
+
+def _add_versions(finding: _Finding, worker: Worker, exported: _Versions | None) -> None:
+    known = _Versions(onnx.defs.onnx_opset_version(), onnx.IR_VERSION)
+    opset = _newest(worker, "opset", known.opset)
+    ir = _newest(worker, "ir", known.ir)
+    for index, (what, newest) in enumerate((("opset", opset), ("IR version", ir))):
+        is_open = newest > known[index]
+        taken = f"any {what} without checking it" if is_open else f"{what}s up to {newest}"
+        written = f"; the exporter writes {exported[index]}" if exported else ""
+        finding.facts.append(f"takes {taken}{written}")
+    too_old = "it is too old for the exporter: upgrade it"
+    if exported and opset < exported.opset:
+        finding.problems.append(f"{too_old}, or use --onnx-opsets={opset}")
+    if exported and ir < exported.ir:
+        way = "use --onnx-transforms=ir9" if ir == 9 else "try --onnx-exporters=torchscript"
+        finding.problems.append(f"{too_old}, or {way}")
+
+
+def _newest(worker: Worker, version: str, newest_known: int) -> int:
+    """The newest that the backend takes. One beyond the known shows a runtime that never looks."""
+    safe: int = getattr(_SAFE, version)
+    for number in range(newest_known + 1, safe, -1):
+        with contextlib.suppress(BackendUnavailable, StageError):
+            _square(worker, _SAFE._replace(**{version: number}))
+            return number
+    return safe
+
+
+def _square(worker: Worker, versions: _Versions = _SAFE) -> None:
+    model = trial.square_model(*versions)
+    result = worker.call(Stage.RUN, worker.timeout, model, method="trial")
+    if result not in (None, trial.SQUARES):
+        raise StageError(Fault(Stage.COMPARE, Cause.MISMATCH, f"it squares [1, -2] to {result}"))
 
 
 def _limits(worker: Worker, folder: Path) -> list[str]:
     """What nearly every model needs, and some GPUs are refused."""
+    header = f'<ir_version: {_SAFE.ir}, opset_import: ["": {_SAFE.opset}]>'
     text = "product (float[2,2] x) => (float[2,2] y) {y = MatMul(x, x)}"
-    path, feed = _saved(text, _SAFE_OPSET, folder / "product.onnx"), {"x": np.eye(2, dtype="f4")}
-    tried = attempt(worker, path, [feed], until=Stage.COMPILE)
+    onnx.save(onnx.parser.parse_model(f"{header} {text}"), path := folder / "product.onnx")
+    tried = attempt(worker, path, [{"x": np.eye(2, dtype="f4")}], until=Stage.COMPILE)
     return [] if tried.has_succeeded else [f"takes no float32 matrix product: {tried.obstacle}"]
 
 
@@ -135,19 +171,3 @@ def overlapping_builds() -> list[str]:
         f"{' and '.join(builds)} are installed over each other, and share one folder: "
         f"pip uninstall -y {' '.join(builds)} && pip install {builds[0]}"
     ]
-
-
-def _saved(graph: str, opset: int, path: Path) -> Path:
-    header = f'<ir_version: 8, opset_import: ["": {opset}]>'
-    onnx.save(onnx.parser.parse_model(f"{header} {graph}"), path)
-    return path
-
-
-def _square(worker: Worker, folder: Path, opset: int) -> Attempt:
-    text = "tiny (float[2] x) => (float[2] y) {y = Mul(x, x)}"
-    tried = attempt(worker, _saved(text, opset, folder / f"tiny{opset}.onnx"), [_FEED])
-    if tried.outputs and (result := tried.outputs[0].tolist()) != [1, 4]:
-        return Attempt(
-            fault=Fault(Stage.COMPARE, Cause.MISMATCH, f"it squares [1, -2] to {result}")
-        )
-    return tried

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ..backends.gpu import NoGpu, visible_gpus
 from ..cache.disk import EngineCache
+from ..core.environment import EXPORTING
 from ..core.files import check_writable, write_atomically
 from ..core.machine import machine_share
 from ..core.progress import Progress
@@ -56,6 +57,7 @@ def replay(options: Namespace) -> int:
                 cleanup.enter_context(machine_share(index, count))
             slots.append(Resources(settings, selection.known, show_progress, baseline, cache))
             cleanup.callback(slots[-1].close)
+            slots[-1].pool.install(show_progress)
             for worker in slots[-1].pool.selected.values():
                 worker.launch()  # it starts while the files are verified
         opened = [
@@ -78,6 +80,10 @@ def replay(options: Namespace) -> int:
     remarks += upkeep.conclude(baseline, cells, gone, rewrite)
     for remark in remarks:
         print(*wrapped(remark, shutil.get_terminal_size().columns), sep="\n")
+    command = ["onnxcompat", *options.arguments]
+    # The graphs are recorded, so no other release of the exporter's packages could change them.
+    for line in () if rewrite else upkeep.bisections(baseline, cells, command, but_for=EXPORTING):
+        print(line)
     if (tests and report_unmet(cells, settings.required)) or any(c.status.is_red for c in cells):
         return 1
     if has_no_backend(cells):

@@ -13,7 +13,7 @@ from ..core.result import Cell, Party
 from ..core.settings import Settings, diagnose_seconds, positive_seconds
 from ..core.text import describe_error, one_line
 from ..report.account import account
-from ..report.formats import write_report
+from ..report.formats import reports_for_bisect, write_report
 from . import BadInput
 from .reports import print_matrix
 from .selection import Selection
@@ -34,6 +34,7 @@ def read_settings(options: Namespace, selection: Selection) -> Settings:
         diagnose_seconds=seconds,
         artifacts=options.artifacts or Settings().artifacts,
         wants_artifacts=options.artifacts is not None,
+        environments=options.environments,
     )
 
 
@@ -56,7 +57,7 @@ def publish(cells: Sequence[Cell], reports: Sequence[Path], *, verbose: bool = F
         if cell.status.is_red:
             print(account(cell), end="\n\n")
     print_matrix(cells, verbose=verbose)
-    for path in reports:
+    for path in [*reports, *reports_for_bisect()]:
         write_report(path, cells)
     for fault in (fault for cell in cells for fault in cell.faults):
         if fault.party is Party.MACHINE:  # status 1 would say that the model is wrong

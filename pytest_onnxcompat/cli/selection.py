@@ -12,10 +12,10 @@ from pathlib import Path
 from types import ModuleType
 
 from ..backends.base import Backend
-from ..backends.pool import expand_all
+from ..backends.pool import backend_named, expand_all
 from ..backends.registry import Registry
 from ..core.result import Cell
-from ..core.text import describe_error, one_line, unknown_name
+from ..core.text import describe_error, one_line
 from ..report.remarks import unmet_requirements
 from . import BadInput
 
@@ -31,8 +31,8 @@ class Selection:
 
 def select_backends(options: Namespace) -> Selection:
     known = known_backends(options.backends_from)
-    names = _names(options.backends, known)
-    required = () if options.require is None else _names(options.require, known)
+    names = backend_names(options.backends, known)
+    required = () if options.require is None else backend_names(options.require, known)
     return Selection(known, tuple(dict.fromkeys(names + required)), required)
 
 
@@ -59,11 +59,14 @@ def report_unmet(cells: Sequence[Cell], required: Sequence[str]) -> bool:
     return bool(problems)
 
 
-def _names(text: str, known: Mapping[str, Backend]) -> tuple[str, ...]:
+def backend_names(text: str, known: Mapping[str, Backend]) -> tuple[str, ...]:
     names = text.replace(",", " ").split()
-    for name in names or [""]:
-        if name not in (*known, "all"):
-            raise BadInput(unknown_name("backend", name, [*known, "all"]))
+    try:
+        for name in names or [""]:
+            if name != "all":
+                backend_named(name, known)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
     return expand_all(sorted(names, key=lambda name: name == "all"), known)  # named ones first
 
 

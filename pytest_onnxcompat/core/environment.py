@@ -9,8 +9,8 @@ from importlib import metadata
 
 from .result import Environment, Runtime
 
-_ALWAYS_INVOLVED = ("numpy", "onnx", "onnx-ir", "onnxscript", "pytest-onnxcompat", "torch")
-_EXPORTING = ("onnx", "onnx-ir", "onnxscript", "torch", "torchvision", "transformers")
+EXPORTING = ("onnx", "onnx-ir", "onnxscript", "torch", "torchvision", "transformers")
+_INVOLVED = sorted(["numpy", "pytest-onnxcompat", *EXPORTING])
 
 
 @cache
@@ -24,12 +24,13 @@ def installed_version(distribution: str) -> str | None:
 def involved_version(distribution: str, recorded: Mapping[str, str]) -> str | None:
     """In a replay, the exporter's packages have their `recorded` versions, and not those here."""
     there, here = recorded.get(distribution), installed_version(distribution)
-    return (there or here) if distribution in _EXPORTING else (here or there)
+    return (there or here) if distribution in EXPORTING else (here or there)
 
 
 def current_environment(
     runtime: Runtime | None, recorded: Mapping[str, str] | None = None
 ) -> Environment:
-    versions = {name: involved_version(name, recorded or {}) for name in _ALWAYS_INVOLVED}
+    versions = {name: involved_version(name, recorded or {}) for name in _INVOLVED}
     packages = {name: version for name, version in versions.items() if version}
-    return Environment(platform.python_version(), packages, runtime.gpu if runtime else None)
+    gpu, is_pinned = (runtime.gpu, runtime.is_pinned) if runtime else (None, False)
+    return Environment(platform.python_version(), packages, gpu, is_pinned)

@@ -9,6 +9,7 @@ from .result import Cause, Fault, Party, Stage
 from .text import describe_error
 
 NO_MEMORY = "there is not enough memory"
+NO_GPU_MEMORY = "there is not enough memory on the GPU"
 FILE_TOO_LARGE = "a file has reached the size limit"
 _BY_NUMBER = {
     errno.ENOSPC: "the disk is full",
@@ -20,6 +21,10 @@ _BY_NUMBER = {
 }
 # Native libraries pass on no error number, only the system's words or their allocator's.
 _BY_WORDS = {
+    ": outofmemory": NO_GPU_MEMORY,  # TensorRT, after an error code
+    "cuda error: 2.": NO_GPU_MEMORY,  # Polygraphy, which gives only CUDA's number
+    "cudaerrormemoryallocation": NO_GPU_MEMORY,  # CUDA's name for that number
+    "_status_alloc_failed": NO_GPU_MEMORY,  # cuBLAS and cuDNN
     **{os.strerror(number).lower(): phrase for number, phrase in _BY_NUMBER.items()},
     " requested and ": "the disk is full, or " + FILE_TOO_LARGE,  # NumPy, after a short write
     "bad_alloc": NO_MEMORY,  # C++

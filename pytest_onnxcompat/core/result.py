@@ -98,6 +98,7 @@ class Runtime:
     edition: str | None = None  # shown before the version, where one backend has several runtimes
     cannot_run: str | None = None  # why engines can only be built here
     gpu: str | None = None
+    is_pinned: bool = False  # whether it is another release than the one installed beside us
 
 
 @dataclass(frozen=True)
@@ -251,6 +252,7 @@ class Environment:
     python: str
     packages: Mapping[str, str]
     gpu: str | None = None
+    is_pinned: bool = False  # whether the runtime came from an environment of its own
 
 
 @dataclass(frozen=True)

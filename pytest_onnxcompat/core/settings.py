@@ -10,6 +10,7 @@ from typing import NamedTuple
 class Settings(NamedTuple):
     backends: tuple[str, ...] = ("ort",)
     required: tuple[str, ...] = ()
+    environments: Path | None = None  # for pinned releases, if not in the user's cache folder
     exporters: tuple[str, ...] = ()
     opsets: tuple[int, ...] = ()
     transforms: tuple[str, ...] = ()

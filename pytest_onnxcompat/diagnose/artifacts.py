@@ -32,7 +32,8 @@ class Folder:
         words = re.findall(r"[A-Za-z0-9_]+", Row.of(cell).label)
         # The digest tells apart ids that differ in file, case, punctuation or their far end.
         digest = hashlib.sha256(ascii((cell.model, cell.backend)).encode()).hexdigest()[:6]
-        name = f"{'-'.join(words)[:60] or 'model'}-{cell.backend[:30]}-{digest}"
+        backend = "-".join(re.findall(r"[\w-]+(?:\.[\w-]+)*", cell.backend))  # no `==` or `*`
+        name = f"{'-'.join(words)[:60] or 'model'}-{backend[:30]}-{digest}"
         candidates = (root / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
         self.path = next(p for p in candidates if not p.exists() or (p / _MANIFEST).is_file())
         self.path.mkdir(exist_ok=True)

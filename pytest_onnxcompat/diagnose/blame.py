@@ -13,6 +13,7 @@ from ..backends.pool import family_of
 from ..compare.cases import Comparer
 from ..core.recording import Array, Case, Precision, Role
 from ..core.result import EXAMPLE, Cause, Stage
+from ..core.text import natural_order
 from ..execute.witnesses import Attempt
 from .failed_check import FailedCheck
 from .runner import Runner, deviation
@@ -70,24 +71,40 @@ def assign_blame(failed: FailedCheck, runner: Runner) -> Blame:
         outputs = ask(voter, example).outputs
         return outputs is not None and not failed.faults_of(outputs, example)
 
-    votes: list[Vote] = []
-    blame = Blame("unknown", "no other runtime could be asked")
-    for voters in filter(None, failed.pool.others(failed.worker)):
+    def votes_of(voters: Sequence[Worker]) -> list[Vote]:
         runner.step(f"asking {_listed(voter.name for voter in voters)}")
-        with ThreadPoolExecutor(len(voters)) as threads:
+        with ThreadPoolExecutor(len(voters) or 1) as threads:
             try:
                 attempts = list(threads.map(ask, voters))
             except KeyboardInterrupt:  # the threads do not see it, and would wait for a hang to end
                 for voter in voters:
                     voter.stop()
                 raise
-        votes += [Vote(v, a, _is_right(failed, a)) for v, a in zip(voters, attempts, strict=True)]
+        return [Vote(v, a, _is_right(failed, a)) for v, a in zip(voters, attempts, strict=True)]
+
+    releases = votes_of(failed.pool.other_releases(failed.worker))
+    # Where no engine can be run, a release that builds is the most that can be found.
+    can_only_build = failed.cell.cannot_run and failed.fault.stage.order < Stage.RUN.order
+    working = [
+        v.voter for v in releases if v.is_right or (can_only_build and v.attempt.has_succeeded)
+    ]
+    by_release = _release_evidence(failed, working)
+    votes: list[Vote] = []
+    blame = Blame("unknown", "no other runtime could be asked")
+    for voters in filter(None, failed.pool.others(failed.worker)):
+        votes += votes_of(voters)
         blame = Blame(*_weigh(failed, votes, is_right_on_example), votes)
+        if by_release:  # which outweighs any witness that shares the bug
+            break
         if recording.reference and blame.party == "exporter":
             blame = Blame("unknown", f"{blame.evidence}, so the reference may be wrong", votes)
         if blame.party != "unknown":
             break
-    return blame
+    if not by_release:
+        return blame
+    if _is_optimisers(failed, votes):
+        by_release += ", and on this one without its graph optimiser"
+    return Blame("backend", by_release, [*releases, *votes])
 
 
 def blame_as_a_whole(failed: FailedCheck, runner: Runner, party: str) -> Blame:
@@ -97,6 +114,12 @@ def blame_as_a_whole(failed: FailedCheck, runner: Runner, party: str) -> Blame:
         cases = {case.name: case for case in (recording.cases[0], failed.case)}
         recording = replace(recording, cases=tuple(cases.values()))
     tolerances = [t for t in failed.tolerances if not (fault.probe and t.is_pooled)]
+    comparer = Comparer(recording, failed.live, tolerances)
+    releases = failed.pool.other_releases(failed.worker)
+    trials = {release: runner.check_again(comparer, release) for release in releases}
+    working = [release for release, again in trials.items() if again and not again.outcome.faults]
+    if by_release := _release_evidence(failed, working):
+        return Blame("backend", by_release)
     right: list[Worker] = []
     own, is_half = family_of(failed.worker), recording.graph.precision is Precision.FLOAT16
     for voter in itertools.chain(*failed.pool.others(failed.worker)):
@@ -104,7 +127,7 @@ def blame_as_a_whole(failed: FailedCheck, runner: Runner, party: str) -> Blame:
         if any(family_of(v) == family_of(voter) for v in right) or (right and not is_half):
             continue
         runner.step(f"asking {voter.name}")
-        if not (again := runner.check_again(Comparer(recording, failed.live, tolerances), voter)):
+        if not (again := runner.check_again(comparer, voter)):
             continue
         faults = again.outcome.faults
         if any(f.output in (fault.output, None) or not fault.output for f in faults):
@@ -116,6 +139,31 @@ def blame_as_a_whole(failed: FailedCheck, runner: Runner, party: str) -> Blame:
     if right:
         return Blame("backend", f"the graph is right on {_listed(v.name for v in right)}")
     return Blame("unknown", "no independent runtime could run the graph")
+
+
+def _release_evidence(failed: FailedCheck, working: Sequence[Worker]) -> str | None:
+    """Names the other releases of the failing runtime that manage the same file, if any do."""
+    cell = failed.cell
+    runtimes = [worker.runtime() for worker in working]
+    versions = {r.version for r in runtimes if r.distribution == cell.runtime} - {
+        cell.runtime_version
+    }
+    works = "builds" if cell.cannot_run else "is right"
+    return (
+        f"its release: the same file {works} on {cell.runtime} {_listed(versions)}"
+        if versions
+        else None
+    )
+
+
+def _is_optimisers(failed: FailedCheck, votes: Sequence[Vote]) -> bool:
+    """Whether the same release of onnxruntime is right where it does not optimise."""
+    backend = failed.worker.backend
+    if type(backend) is not OrtBackend or backend.optimization == "none":
+        return False
+    plain = OrtBackend(optimization="none", version=backend.version, python=backend.python)
+    is_mended = any(vote.is_right and vote.voter.backend == plain for vote in votes)
+    return is_mended and backend.providers == plain.providers
 
 
 def _is_right(failed: FailedCheck, attempt: Attempt) -> bool:
@@ -139,11 +187,8 @@ def _weigh(
     independent = [vote for vote in votes if vote.family != family]
     objecting = [vote for vote in independent if vote.objects]
     agreement = f"{_names(right)} {'agree' if len(right) > 1 else 'agrees'} with {truth}"
-    backend = failed.worker.backend
-    if type(backend) is OrtBackend and backend.optimization != "none":
-        kin = [vote.voter.backend for vote in right]
-        if OrtBackend(optimization="none") in kin and backend.providers == OrtBackend().providers:
-            return "backend", f"its graph optimiser: {agreement}"
+    if _is_optimisers(failed, right):
+        return "backend", f"its graph optimiser: {agreement}"
     if fault.stage.order < Stage.RUN.order:
         if accepting := [vote for vote in independent if vote.is_right or vote.objects]:
             return "backend", agreement if right else f"{_names(accepting)} can load the graph"
@@ -185,5 +230,5 @@ def _names(votes: Sequence[Vote]) -> str:
 
 
 def _listed(names: Iterable[str]) -> str:
-    *first, last = sorted(names) or [""]
+    *first, last = sorted(names, key=natural_order) or [""]
     return f"{', '.join(first)} and {last}" if first else last

@@ -78,6 +78,8 @@ class Investigation:
             self.diagnosis = replace(found, evidence=self._with_optimizer(blame))
         elif blame.party == "backend" and fault.about == "dtype":
             self._name_first_of_dtype(failed.expected[failed.wrong_outputs[0]].dtype.name)
+        if self.diagnosis.node is None:
+            self._name_only_node()
         if blame.party != "exporter":
             self._try_static_shapes()
 
@@ -188,6 +190,12 @@ class Investigation:
         self.update(blame="exporter", evidence=evidence, op_type=fault.operator, source=source)
         if graph and fault.node and (node := find_node(graph, fault.node)):
             self._name(node)
+
+    def _name_only_node(self) -> None:
+        """Where one node computes what is wrong, no runtime has to be right to tell which it is."""
+        nodes = (self._cutter.table[i] for i in self._cutter.ancestors(self.failed.wrong_outputs))
+        if len(computing := [node for node in nodes if node.op_type != "Constant"]) == 1:
+            self._name(computing[0])
 
     def _name_first_of_dtype(self, dtype: str) -> None:
         """For a backend that could only parse the graph, and gave up this type in doing so."""

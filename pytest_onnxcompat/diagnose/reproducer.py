@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 
 from ..backends.base import Backend
+from ..backends.builtin import interpreter_for, is_pinned
 from ..backends.isolation.worker import pickle_backend
 from ..backends.ort import OPTIMIZATION_LEVELS, OrtBackend
 from ..backends.tensorrt.backend import TrtBackend
@@ -47,6 +48,7 @@ def script(
             "providers": [(name, own) if own else name for name, own in backend._providers],
             "environment": backend._environment,
             "uses_cuda": bool(backend._nvidia_options),
+            "library_modules": backend._library_modules,
             "level": OPTIMIZATION_LEVELS[backend.optimization],
             "libraries": [str(Path(path).absolute()) for path in backend.custom_op_libraries],
         }
@@ -64,6 +66,7 @@ def script(
         cell=cell,
         backend=backend,
         kind=kind,
+        python=interpreter_for(backend) if is_pinned(backend) and kind != "checker" else None,
         same_fault=_SAME_FAULT,
         stem=stem,
         operator=operator,

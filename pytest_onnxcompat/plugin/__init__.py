@@ -70,6 +70,18 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         take_sigterm(session)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session: pytest.Session) -> None:
+    config = session.config
+    if hasattr(config, "workerinput") or config.getoption("collectonly"):
+        return
+    # xdist's controller has no items to look at, and so goes by the names alone.
+    may_pin = not {"ort", "trt", "tvm"}.issuperset(config.stash[SETTINGS].backends)
+    is_controller = config.pluginmanager.has_plugin("dsession")
+    if may_pin and (is_controller or any(map(_is_ours, session.items))):
+        _collection(config).install_releases()
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config: pytest.Config, log: object) -> object:
     backends = config.stash[SETTINGS].backends

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ class BaselineRun:
         self._baseline = load_baseline(scope.config)
         self._finished: dict[str, bool] = {}  # by test: whether all its items ran to their end
         self.lines: list[str] = []
+        self.commands: list[str] = []
         if self._is_updating:
             try:
                 check_writable(path)
@@ -58,6 +60,12 @@ class BaselineRun:
         without_file = {key for key in gone if not scope.path_of(_file_of(key)).exists()}
         rewrite = self._path if self._is_updating and not scope.was_interrupted else None
         self.lines += upkeep.conclude(self._baseline, cells, gone, rewrite, without_file)
+        # `python -m pytest` also finds the modules of the current folder, which `pytest` does not.
+        is_module = Path(sys.argv[0]).name == "__main__.py"
+        program = ["python", "-m", "pytest"] if is_module else ["pytest"]
+        command = [*program, *map(str, scope.config.invocation_params.args)]
+        if not self._is_updating:
+            self.commands += upkeep.bisections(self._baseline, cells, command)
         if self._is_updating and not rewrite:
             self.lines.append("the run did not finish, so the baseline is unchanged")
 

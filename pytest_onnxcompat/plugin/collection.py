@@ -9,11 +9,12 @@ from typing import Any
 
 import pytest
 
-from ..backends.pool import expand_all
+from ..backends.pool import WorkerPool, backend_named, expand_all
 from ..backends.registry import Registry
 from ..core.result import EXPORTERS, NO_TRANSFORM, TRANSFORMS
-from ..core.text import is_plain_name, unknown_name
+from ..core.text import is_plain_name, one_line, unknown_name
 from ..pipeline.plan import Plan, Variant
+from ..releases.folders import CannotInstall
 from ..verdict.markers import narrowed
 from . import markers
 from .keys import SETTINGS, VARIANT
@@ -39,8 +40,7 @@ class Collection:
 
     def plan_items(self, items: Sequence[pytest.Item]) -> None:
         for name in self.selected():
-            if name not in self._backends:
-                problem = unknown_name("backend", name, [*self._backends, "all"])
+            if problem := self._problem_with(name):
                 self._problems.append(f"--onnx-backends or --onnx-require: {problem}")
         plans = {item: plan for item in items if (plan := self._plan(item))}
         transforms = self._transforms(plans.values())
@@ -60,6 +60,23 @@ class Collection:
     def selected(self) -> tuple[str, ...]:
         self._ask_plugins()
         return expand_all(self._settings.backends, self._backends)
+
+    def install_releases(self) -> None:
+        """xdist's controller may not know every variant. Its workers then install the rest."""
+        names = tuple(name for name in self.selected() if not self._problem_with(name))
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        pool = WorkerPool(self._backends, self._settings._replace(backends=names))
+        try:
+            pool.install(lambda line: terminal.write_line(one_line(line)) if terminal else None)
+        except CannotInstall as reason:
+            raise pytest.UsageError(one_line(str(reason))) from None
+
+    def _problem_with(self, backend: str) -> str | None:
+        try:
+            backend_named(backend, self._backends)
+        except ValueError as error:
+            return str(error)
+        return None
 
     def _plan(self, item: pytest.Item) -> Plan | None:
         fixtures = getattr(item, "fixturenames", ())

@@ -43,7 +43,8 @@ def _check_backends(patterns: Collection[Any], known: Collection[str]) -> None:
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise ValueError(f"name each backend as a string of its own, not {pattern!r}")
-        if not any(name_matches(name, pattern) for name in known):
+        # A marker may name a release that this run does not.
+        if not any(name_matches(name, pattern.partition("==")[0]) for name in known):
             raise ValueError(unknown_name("backend", pattern, known))
 
 

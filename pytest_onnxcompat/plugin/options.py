@@ -39,7 +39,7 @@ def add_options(parser: pytest.Parser) -> None:
         group.addoption(_flag(name), help=text, default=None, **shown, **parsing)
         parser.addini(f"onnx_{name}", text, type=kind, default=None)
 
-    add("backends", "NAMES", "backends to check on: ort (default), trt, tvm, or all installed")
+    add("backends", "NAMES", "backends to check on: ort (default), trt, tvm, ort==1.17.3, or all")
     add("require", "NAMES", "select these backends, and fail unless each ran and compared")
     add("exporters", "NAMES", "a row for each of these: dynamo (default), torchscript, or your own")
     add("opsets", "NUMBERS", "a row for each of these opsets")
@@ -55,6 +55,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("baseline_update", None, "rewrite the baseline from this run")
     add("diagnose", "auto|off|SECONDS", "locate unexpected failures; auto is 60 s for each")
     add("artifacts", "DIR", "where failed cells leave their files (default: onnx-artifacts)")
+    add("environments", "DIR", "where releases such as ort==1.17.3 go (default: the user's cache)")
     add("cache", "DIR|off", "where exports and engines are kept (default: in pytest's cache)")
 
 
@@ -80,6 +81,7 @@ def _settings(config: pytest.Config) -> Settings:
     return Settings(
         backends=tuple(dict.fromkeys((backends or _DEFAULTS.backends) + required)),
         required=required,
+        environments=_optional_path(config, "environments"),
         exporters=_words(config, "exporters"),
         opsets=tuple(dict.fromkeys(map(int, opsets))),
         transforms=_words(config, "transforms"),

@@ -11,7 +11,12 @@ from ..core.files import BadFile
 from ..core.result import Cell, Status
 from ..core.text import one_line
 from ..report.account import account
-from ..report.formats import append_step_summary, clear_report_paths, write_report
+from ..report.formats import (
+    append_step_summary,
+    clear_report_paths,
+    reports_for_bisect,
+    write_report,
+)
 from ..report.json_report import from_json
 from ..report.merge import gathered, has_no_backend
 from ..report.remarks import unmet_requirements
@@ -89,9 +94,8 @@ class Summary:
         if has_no_backend(cells) and not (self._recording and self._recording.has_rows):
             status = status if self._errors else pytest.ExitCode.USAGE_ERROR
             self._errors.append("no selected backend is available, so nothing was checked")
-        writers: list[Callable[[], None]] = [
-            partial(write_report, path, cells) for path in self._settings.reports
-        ]
+        reports = [*self._settings.reports, *reports_for_bisect()]
+        writers: list[Callable[[], None]] = [partial(write_report, path, cells) for path in reports]
         if self._baseline:
             writers.append(partial(self._baseline.finish, cells))
         if self._recording:
@@ -119,6 +123,7 @@ class Summary:
         lines = list(terminal_lines(self._cells, writer.fullwidth, verbose=verbose, paint=paint))
         for remark in [*remarks, *self._remarks]:
             lines += wrapped(remark, writer.fullwidth)
+        lines += self._baseline.commands if self._baseline else []  # unwrapped, to be copied
         for line in lines:
             terminalreporter.write_line(line)
         for error in self._errors:

@@ -33,8 +33,13 @@ _HEADLINES = {
 
 
 def runtime_label(cell: Cell) -> str:
-    words = (cell.backend, cell.runtime_edition, release(cell.runtime_version))
-    return " ".join(filter(None, words))
+    return " ".join(filter(None, [cell.backend, cell.runtime_edition, release_beside_name(cell)]))
+
+
+def release_beside_name(cell: Cell) -> str:
+    """The runtime's release, unless the backend's name says it, as "ort==1.17.3" does."""
+    version = release(cell.runtime_version)
+    return "" if cell.backend.endswith(f"=={version}") else version
 
 
 def release(version: str | None) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from .html import to_html
 from .json_report import to_json
 from .markdown import to_markdown, to_markdown_within
 
+REPORT_FOLDER = "_ONNXCOMPAT_REPORTS"  # the variable by which `bisect` asks a run for its cells
 _STEP_SUMMARY_BYTES = 1_000_000  # GitHub drops a step's whole summary beyond 1 MiB
 _RENDERERS: dict[str, Callable[[Sequence[Cell]], str]] = {
     ".json": to_json,
@@ -36,6 +38,12 @@ def clear_report_paths(paths: Sequence[Path]) -> None:
 
 def write_report(path: Path, cells: Sequence[Cell]) -> None:
     write_atomically(path, _RENDERERS[path.suffix.lower()](cells))
+
+
+def reports_for_bisect() -> list[Path]:
+    """Where this run is to leave its cells, if it is a step of `onnxcompat bisect`."""
+    folder = os.environ.get(REPORT_FOLDER)
+    return [Path(folder, f"{uuid.uuid4().hex}.json")] if folder else []
 
 
 def append_step_summary(cells: Sequence[Cell]) -> list[str]:

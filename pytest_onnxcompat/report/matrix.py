@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..core.result import Cell, Status, largest_error, worst
 from ..core.row import Row
 from ..core.text import natural_order
-from .account import release
+from .account import release_beside_name
 from .figures import deciding_metric, metric_text, side_metrics
 
 
@@ -175,7 +175,7 @@ def _columns(members: Sequence[Sequence[Cell]]) -> Iterator[Column]:
 
 def _titles(cells: Sequence[Cell], difference: str = "") -> tuple[str, str]:
     """The details and the heading of the column that holds these cells."""
-    first, version = cells[0], release(cells[0].runtime_version)
+    first, version = cells[0], release_beside_name(cells[0])
     lacks_gpu = first.runtime and all(cell.cannot_run for cell in cells if cell.runtime)
     runtime = " ".join(filter(None, [first.runtime_edition, version]))
     details = ", ".join(filter(None, [runtime, difference, "no GPU" if lacks_gpu else ""]))

@@ -89,7 +89,8 @@ class Entry:
 @dataclass(frozen=True)
 class Baseline:
     entries: Mapping[Key, Entry] = field(default_factory=dict)
-    # The package versions that each runtime's entries were last recorded with.
+    # The package versions that each runtime's entries were last recorded with. A pinned column has
+    # its own, under a key such as "onnxruntime (ort==1.20.*)".
     versions: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     @cached_property
@@ -105,10 +106,17 @@ class Baseline:
         return self.entries.get((cell.model, cell.backend, cell.runtime or ""))
 
     def changed_versions(self, cells: Iterable[Cell]) -> list[str]:
-        changes: set[str] = set()
-        for runtime, now in _versions(cells).items():
-            changes |= version_changes(self.versions.get(runtime, {}), now)
-        return sorted(changes)
+        changes = {change for cell in cells for change in self.changes_for(cell)}
+        return [f"{name} {before} -> {now}" for name, before, now in sorted(changes)]
+
+    def changes_for(self, cell: Cell) -> list[tuple[str, str, str]]:
+        """Each package that was recorded with another version, with that and the present one."""
+        return [
+            (name, before, now)
+            for key, packages in _versions([cell]).items()
+            for name, now in packages.items()
+            if (before := self.versions.get(key, {}).get(name, now)) != now
+        ]
 
     def updated(self, cells: Collection[Cell], gone: Collection[Key] = ()) -> Baseline:
         """A copy with these cells' results. Other entries stay, except those that are `gone`."""
@@ -119,7 +127,9 @@ class Baseline:
                 entries[entry.key] = entry
                 judged.append(cell)
         versions = {**self.versions, **_versions(judged)}
-        in_use = {entry.runtime for entry in entries.values()}
+        in_use = {
+            key for e in entries.values() for key in (e.runtime, f"{e.runtime} ({e.backend})")
+        }
         return Baseline(entries, {name: versions[name] for name in versions if name in in_use})
 
 
@@ -249,7 +259,9 @@ def version_changes(before: Mapping[str, str], now: Mapping[str, str]) -> set[st
 def _versions(cells: Iterable[Cell]) -> dict[str, dict[str, str]]:
     # Without the "+cpu" or "+cu128", or two machines would keep rewriting each other's version.
     return {
-        cell.runtime: {name: v.partition("+")[0] for name, v in package_versions(cell).items()}
+        f"{cell.runtime} ({cell.backend})" if cell.environment.is_pinned else cell.runtime: {
+            name: version.partition("+")[0] for name, version in package_versions(cell).items()
+        }
         for cell in cells
         if cell.runtime
     }

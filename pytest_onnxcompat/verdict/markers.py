@@ -24,10 +24,11 @@ def narrowed(
     markers: Sequence[Marker], backend: str
 ) -> tuple[list[Gap], list[Tolerance], str | None]:
     """The backend's gaps and tolerances, and why it is skipped if it is."""
+    names = backend, backend.partition("==")[0]  # a marker for "ort" holds for "ort==1.17.3" too
     own = [
         marker
         for marker in markers
-        if not marker.backends or any(name_matches(backend, name) for name in marker.backends)
+        if not marker.backends or any(name_matches(n, p) for n in names for p in marker.backends)
     ]
     return (
         [marker.gap for marker in own if marker.gap],

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ..core.files import BadFile, locked
 from ..core.result import Cell, Status
 from ..core.row import Row
-from ..core.text import plural
+from ..core.text import plural, printable
 from .baseline import Baseline, Key, has_run, read_baseline, write_baseline
 
 _LISTED = 10
@@ -60,6 +61,22 @@ def conclude(
         yield from update(rewrite, baseline, cells, gone, without_file)
     else:
         yield from _listing("in the baseline, but its test is gone", gone)
+
+
+def bisections(
+    baseline: Baseline, cells: Sequence[Cell], command: Sequence[str], but_for: Collection[str] = ()
+) -> Iterator[str]:
+    """For a red run of this command: how to bisect each package that has changed."""
+    suspects: set[tuple[str, str, str]] = set()
+    for cell in cells:
+        if cell.status.is_red and all(fault.is_about_model for fault in cell.faults):
+            # A pinned runtime stays as it is under a bisection, so that would find nothing.
+            fixed = {"pytest-onnxcompat", *but_for, cell.environment.is_pinned and cell.runtime}
+            suspects |= {change for change in baseline.changes_for(cell) if change[0] not in fixed}
+    if suspects:
+        yield "to find the release that changed the result:"
+    for suspect in sorted(suspects):
+        yield printable(f"  {shlex.join(['onnxcompat', 'bisect', *suspect, '--', *command])}")
 
 
 def update(

@@ -72,7 +72,9 @@ def test_types_that_numpy_lacks_go_in_and_come_out(run, name, dtype):
     ],
 )
 def test_tf32_is_off_unless_asked_for(monkeypatch, options, use_tf32, override):
-    session = mock.Mock(spec=["get_providers"], get_providers=lambda: [TENSORRT, CUDA])
+    session = mock.Mock(
+        ["get_providers", "disable_fallback"], get_providers=lambda: [TENSORRT, CUDA]
+    )
     monkeypatch.setattr(onnxruntime, "get_available_providers", session.get_providers)
     monkeypatch.setattr(onnxruntime, "InferenceSession", mock.Mock(return_value=session))
     monkeypatch.setattr(os, "environ", {})

@@ -108,5 +108,6 @@ def test_doctor(cli, monkeypatch):
     status, text = cli("doctor")
     assert status == 1
     assert "runs a tiny model correctly takes opsets up to" in text
+    assert "takes IR versions up to" in text
     assert text.count("PROBLEM") == 1
     assert "onnxruntime-gpu and onnxruntime are installed over each other" in text

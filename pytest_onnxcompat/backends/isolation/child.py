@@ -28,7 +28,10 @@ from ...core.result import BackendUnavailable, Cause, Fault, Latency, Runtime, S
 from ...core.stopwatch import latency_of, sample
 from ...core.text import describe_error, excerpt
 from ..base import Backend, BrokenInstallation, Feed, Refusal
+from ..builtin import BuiltinBackend, is_pinned
 from ..gpu import NoGpu, claim_gpu
+from ..trial import square, square_model
+from . import wire
 
 GREETING = b"onnxcompat worker ready\n"  # whatever came before it was printed by Python's start-up
 _PR_SET_PDEATHSIG = 1
@@ -58,6 +61,7 @@ class Trouble:
         fault = Fault(Stage.LOAD, Cause.ERROR, message, is_about_model=is_about_model)
         if isinstance(error, Refusal):
             fault = replace(fault, operator=error.operator, node=error.node, about=error.about)
+            fault = replace(fault, hint=error.hint)
             return Trouble(fault, spoils_process=error.spoils_process)
         return Trouble(fault, isinstance(error, BackendUnavailable))
 
@@ -66,6 +70,7 @@ class _Server:
     """Each public method is a request."""
 
     backend: Backend
+    runtime: Runtime
 
     def __init__(self) -> None:
         self.models: dict[int, Any] = {}
@@ -73,14 +78,19 @@ class _Server:
 
     def start(self, pickled: bytes, module_files: Mapping[str, str], path: list[str]) -> Runtime:
         with gc_paused():
-            self.backend = restore_backend(pickled, module_files, path)
+            self.backend = _as_installed(restore_backend(pickled, module_files, path))
             index, workers = own_share()
             if workers > 1 and self.backend._takes_any_gpu:
                 with contextlib.suppress(NoGpu):
                     claim_gpu(index)
-            runtime = self.backend.start()
+            self.runtime = self.backend.start()
+            if isinstance(self.backend, BuiltinBackend):  # a user's own may lack even this operator
+                self._prove()
         gc.freeze()  # what has been imported stays for good, and need never be walked
-        return runtime
+        return self.runtime
+
+    def trial(self, model: bytes) -> list[float] | None:
+        return square(self.backend, model, not self.runtime.cannot_run)
 
     def load(self, handle: int, path: Path, cache: EngineCache | None) -> Sequence[TensorInfo]:
         backend = self.backend
@@ -113,9 +123,30 @@ class _Server:
     def release(self, handle: int) -> None:
         self.models.pop(handle, None)
 
+    def _prove(self) -> None:
+        """A missing library or an unsupported GPU may only show once there is a graph."""
+        try:
+            self.trial(square_model())
+        except (BackendUnavailable, BrokenInstallation):
+            raise
+        except Exception as error:
+            is_refusal = isinstance(error, Refusal)
+            if getattr(error, "about", None) != "provider":  # which may well take other nodes
+                reason = str(error) if is_refusal else describe_error(error)
+                raise BrokenInstallation(f"even a graph of one node fails: {reason}") from error
+
+
+def _as_installed(backend: Backend) -> Backend:
+    """In a pinned worker, the release that was asked for is the installed one."""
+    if isinstance(backend, BuiltinBackend) and is_pinned(backend):
+        backend = backend._unpinned()
+        if not backend.is_installed():
+            raise BrokenInstallation(f"{sys.executable} has no {backend._modules[0]}")
+    return backend
+
 
 def restore_backend(pickled: bytes, module_files: Mapping[str, str], path: list[str]) -> Backend:
-    sys.path[:] = path
+    sys.path[:] = path or sys.path
     backend: Backend = _BackendUnpickler(pickled, module_files).load()
     return backend
 
@@ -171,7 +202,7 @@ def _die_with(parent: int) -> None:
 def _pickled(reply: Reply) -> list[bytes]:
     """The pickle in pieces, so that the memory of large arrays is sent without being copied."""
     pieces: list[bytes] = []
-    pickle.dump(reply, SimpleNamespace(write=pieces.append), pickle.HIGHEST_PROTOCOL)
+    wire.dump(reply, SimpleNamespace(write=pieces.append))
     return pieces
 
 

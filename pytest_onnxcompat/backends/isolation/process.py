@@ -10,19 +10,29 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from ...core.exhaustion import FILE_TOO_LARGE, NO_MEMORY, exhaustion
+from . import wire
 from .child import GREETING, Reply
 
-# The package is looked for last where the parent has it, in case it is not installed.
-_BOOT = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    "from pytest_onnxcompat.backends.isolation.child import main; main(int(sys.argv[2]))"
-)
+# The worker takes this package from where the parent has it, and none of the packages beside it:
+# a pinned worker must find only those of its own environment.
+_BOOT = """
+import sys
+if sys.version_info < (3, 11):
+    sys.exit("a worker needs Python 3.11 or newer, and this is " + sys.version.split()[0])
+sys.path[:] = filter(None, sys.path)
+from importlib.util import module_from_spec, spec_from_file_location
+spec = spec_from_file_location("pytest_onnxcompat", sys.argv[1])
+sys.modules[spec.name] = module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+from pytest_onnxcompat.backends.isolation.child import main
+main(int(sys.argv[2]))
+"""
 # Signals that come from the system, and never from a runtime's own bug.
 _SHORTAGES: dict[int, str] = {}
 if sys.platform != "win32":
@@ -37,7 +47,8 @@ class ProcessDied(Exception):
 
 
 class Process:
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, python: Sequence[str], environment: Mapping[str, str]) -> None:
+        self._python = python
         # Talking happens on a thread, so that the caller can give up on it. That thread also
         # spawns the child: Linux kills the child when the spawning thread ends, not the process.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="onnxcompat")
@@ -93,9 +104,9 @@ class Process:
                 stream.close()
 
     def _spawn(self, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
-        package_parent = str(Path(__file__).parents[3])
+        package = str(Path(__file__).parents[2] / "__init__.py")
         return subprocess.Popen(
-            [sys.executable, "-u", "-P", "-c", _BOOT, package_parent, str(os.getpid())],
+            [*self._python, "-u", "-c", _BOOT, package, str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -112,7 +123,7 @@ class Process:
         assert self._child.stdin is not None
         assert self._child.stdout is not None
         try:
-            pickle.dump((method, arguments), self._child.stdin, pickle.HIGHEST_PROTOCOL)
+            wire.dump((method, arguments), self._child.stdin)
             self._child.stdin.flush()
             return pickle.load(self._child.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):

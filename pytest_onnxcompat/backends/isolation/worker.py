@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
-import pickle
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ...cache.disk import EngineCache, show_warning
-from ...core.exhaustion import NO_MEMORY, exhausted, exhaustion_in, machine_fault
+from ...core.exhaustion import NO_GPU_MEMORY, NO_MEMORY, exhausted, exhaustion_in, machine_fault
 from ...core.machine import worker_environment
 from ...core.result import (
     BackendUnavailable,
@@ -30,7 +29,10 @@ from ...core.result import (
 )
 from ...core.stopwatch import longest_sampling
 from ...core.text import describe_error, excerpt, one_line
+from ...releases.folders import CannotInstall
 from ..base import Array, Backend, Feed
+from ..builtin import interpreter_for, is_pinned
+from . import wire
 from .child import Reply, Trouble
 from .process import Process, ProcessDied
 
@@ -54,20 +56,26 @@ class Worker:
         self._runtime: Runtime | None = None
         self._start_error: Exception | None = None
 
-    def launch(self) -> None:
-        """Start the process in the background, if it is not running yet."""
+    def launch(self, report: Callable[[str], None] = lambda _: None) -> None:
+        """Start the process in the background, if need be after installing its release."""
         if self._process is None and not self.backend.is_installed():
             self._start_error = BackendUnavailable(f"not installed; {self.backend.install_hint}")
         if self._process is None and self._start_error is None:
             pickled, module_files = pickle_backend(self.backend)
+            # The user's own packages must not reach a pinned worker, not even by PYTHONPATH.
+            options, path = (["-E"], []) if is_pinned(self.backend) else ([], list(sys.path))
             try:
-                self._process = Process(self._environment)
+                self._process = Process(
+                    [interpreter_for(self.backend, report), *options], self._environment
+                )
             except Exception as error:
-                if not (fault := machine_fault(error, Stage.LOAD)):
+                fault = machine_fault(error, Stage.LOAD)
+                if not fault and not isinstance(error, CannotInstall | OSError):
                     raise
-                self._start_error = StageError(fault)
+                unstarted = Fault(Stage.LOAD, Cause.ERROR, str(error), is_about_model=False)
+                self._start_error = StageError(fault or unstarted)
                 return
-            self._starting = self._process.request("start", pickled, module_files, list(sys.path))
+            self._starting = self._process.request("start", pickled, module_files, path)
 
     def runtime(self) -> Runtime:
         """Raises BackendUnavailable or StageError if the backend cannot start."""
@@ -83,12 +91,16 @@ class Worker:
         if self._starting:
             starting, self._starting = self._starting, None
             try:
-                self._runtime = self._await(Stage.LOAD, starting, _START_TIMEOUT, 0)
+                runtime = self._await(Stage.LOAD, starting, _START_TIMEOUT, 0)
+                self._runtime = (
+                    replace(runtime, is_pinned=True) if is_pinned(self.backend) else runtime
+                )
             except BackendUnavailable as reason:
                 self._start_error = reason
             except StageError as error:
-                message = f"the backend could not start: {error}"
                 cause, about = error.faults[0].cause, error.faults[0].about
+                preface = "" if about == Party.MACHINE else "the backend could not start: "
+                message = f"{preface}{error}"
                 self._start_error = StageError(
                     Fault(Stage.LOAD, cause, message, about=about, is_about_model=False)
                 )
@@ -150,6 +162,10 @@ class Worker:
             self.stop()
         if trouble.is_unavailable:
             raise BackendUnavailable(trouble.fault.message)
+        # TensorRT's bindings only print the error of a callback, such as one that allocates.
+        is_unexplained = stage is Stage.RUN and not trouble.fault.party
+        if is_unexplained and exhaustion_in(self.log) == NO_GPU_MEMORY:
+            raise StageError(exhausted(stage, NO_GPU_MEMORY, trouble.fault.message))
         raise StageError(replace(trouble.fault, stage=stage))
 
     def _lost(self, stage: Stage, cause: Cause, what: str, hint: str | None = None) -> StageError:
@@ -243,12 +259,12 @@ def pickle_backend(backend: Backend) -> tuple[bytes, dict[str, str]]:
     """The pickle, and the file of each module that it refers to."""
     module_files = {}
 
-    class Pickler(pickle.Pickler):
+    class Pickler(wire.Pickler):
         def reducer_override(self, value: Any) -> Any:
             with contextlib.suppress(AttributeError, KeyError):
                 module_files[value.__module__] = sys.modules[value.__module__].__file__
-            return NotImplemented
+            return super().reducer_override(value)
 
     pickled = io.BytesIO()
-    Pickler(pickled).dump(backend)
+    Pickler(pickled, wire.PROTOCOL).dump(backend)
     return pickled.getvalue(), {name: file for name, file in module_files.items() if file}

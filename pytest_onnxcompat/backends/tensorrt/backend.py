@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ...cache.disk import EngineCache, engine_key, graph_digest
 from ...core.files import sha256
 from ...core.result import Runtime, TensorInfo
-from ..base import Array, Backend, Feed, Refusal
+from ..base import Array, Feed, Refusal
+from ..builtin import BuiltinBackend
 from .execution import Execution
 from .library import CLASSIC, RTX, Library, load_library
 
@@ -30,7 +30,6 @@ class _Model:
     parser: Any  # owns the weights that the network points to
     input_names: list[str]
     output_names: list[str]
-    feeds: list[Feed] = field(default_factory=list)
     profile: _Profile | None = None
     engine: Any = None
     execution: Execution | None = None  # of that engine, from its first run on
@@ -52,7 +51,7 @@ class _Model:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrtBackend(Backend):
+class TrtBackend(BuiltinBackend):
     """TensorRT, strongly typed: the precision of every layer is that of the ONNX graph."""
 
     tf32: bool = False
@@ -62,13 +61,12 @@ class TrtBackend(Backend):
 
     distributions = ("tensorrt", "tensorrt-rtx")
     install_hint = "pip install tensorrt-rtx (or tensorrt) polygraphy nvidia-cuda-runtime-cu12"
+    _modules = (CLASSIC, RTX)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.optimization_level not in (None, *range(6)):
             raise ValueError(f"optimization_level must be 0 to 5, not {self.optimization_level!r}")
-
-    def is_installed(self) -> bool:
-        return any(map(find_spec, (CLASSIC, RTX)))
 
     def start(self) -> Runtime:
         import onnx  # noqa: F401 (now, while the first model is still being exported)
@@ -95,7 +93,6 @@ class TrtBackend(Backend):
 
     def compile(self, loaded: _Model, feeds: Sequence[Feed]) -> _Model:
         """Build one engine for these feeds and all earlier ones, unless it exists already."""
-        feeds = [*loaded.feeds, *feeds]
         profile = _profile_spanning(loaded, feeds)
         if profile == loaded.profile:
             return loaded
@@ -109,7 +106,7 @@ class TrtBackend(Backend):
                 raise library.failure("the engine was built, but could not be deserialized")
             if cache:  # without a GPU, all that is ever needed again is that it was built
                 cache.put(key, b"" if library.runtime.cannot_run else bytes(plan))
-        loaded.feeds, loaded.profile = feeds, profile
+        loaded.profile = profile
         return loaded
 
     def run(self, engine: _Model, feed: Feed) -> Sequence[Array]:
@@ -132,6 +129,15 @@ class TrtBackend(Backend):
                 failure.spoils_process = True
             raise failure from error
         return [outputs[name] for name in model.output_names]
+
+    def _requirements(self) -> list[str]:
+        numbers = (self.version or "").split(".")
+        # TensorRT-RTX counts from 1, and the first TensorRT on PyPI was 7.
+        distribution = "tensorrt-rtx" if numbers[0] in tuple("0123456") else "tensorrt"
+        # Its releases end in the number of a build, which nobody knows them by.
+        rest = ".*" if len(numbers) < 4 and numbers[-1].isdecimal() else ""
+        runtime = f"{distribution}=={self.version}{rest}"
+        return [runtime, "onnx", "polygraphy>=0.53", "nvidia-cuda-runtime-cu12"]
 
     def _load_with_cache(self, path: Path, cache: EngineCache) -> _Model:
         model = self.load(path)
@@ -207,6 +213,7 @@ def _deserialize(library: Library, model: _Model, plan: Any) -> bool:
 
 
 def _profile_spanning(model: _Model, feeds: Sequence[Feed]) -> _Profile:
+    """The model's profile, widened. It stands for the earlier feeds, so they are not read again."""
     profile = {}
     for tensor in model.inputs:
         arrays = [feed[model.graph_name(tensor)] for feed in feeds]
@@ -216,6 +223,9 @@ def _profile_spanning(model: _Model, feeds: Sequence[Feed]) -> _Profile:
             seen = [list(array.shape) for array in arrays]
         else:
             continue
+        if model.profile:
+            least, usual, greatest = model.profile[tensor.name]
+            seen = [usual, least, greatest, *seen]
         by_axis = list(zip(*seen, strict=False))
         profile[tensor.name] = (list(map(min, by_axis)), seen[0], list(map(max, by_axis)))
     return profile

@@ -15,6 +15,9 @@ class Starving(OrtBackend):
     how: str
 
     def run(self, engine, feed):
+        # Only a lack of memory strikes as early as the graph that a worker starts with.
+        if self.how != "memory" and next(iter(feed.values())).tolist() == [1, -2]:
+            return super().run(engine, feed)
         match self.how:
             case "disk":
                 raise RuntimeError("no engine") from OSError(errno.ENOSPC, "")
@@ -34,3 +37,4 @@ class Starving(OrtBackend):
                 resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
                 with tempfile.TemporaryFile(dir=os.environ["TMPDIR"], buffering=0) as file:
                     file.write(b"engine")
+        return []

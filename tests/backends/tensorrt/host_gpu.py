@@ -19,6 +19,8 @@ from pytest_onnxcompat.backends.tensorrt import library as trt_library
 
 POISON = 666.0  # an input with this value puts the "device" into an error state for good
 COMPLAINT = 777.0  # with this one, the run logs an error and returns all the same
+NO_ROOM = 888.0  # with this one, TensorRT logs that it cannot allocate
+MOST_BYTES = 1 << 20  # that the "device" gives at once
 
 
 class HostCudaRuntime:
@@ -26,6 +28,8 @@ class HostCudaRuntime:
         self.live, self.freed, self.error = {}, [], 0
 
     def cudaMalloc(self, pointer, size):
+        if size.value > MOST_BYTES:
+            return 2  # cudaErrorMemoryAllocation
         memory = ctypes.create_string_buffer(size.value + 1)
         pointer._obj.value = ctypes.addressof(memory)
         self.live[pointer._obj.value] = memory
@@ -134,13 +138,20 @@ class Context:
             if (array.astype(float) == POISON).any():
                 engine.cuda.error = 700
                 return False
+            if (array.astype(float) == NO_ROOM).any():
+                message = "[executionContext.cpp::ExecutionContext::436] Error Code 2: OutOfMemory"
+                engine.logger.log(engine.trt.ILogger.Severity.ERROR, message)
+                return False
             if (array.astype(float) == COMPLAINT).any():
                 engine.logger.log(engine.trt.ILogger.Severity.ERROR, "a kernel did not launch")
         for tensor in engine.model.outputs:
             [result] = engine.evaluator.run([tensor.name], feed)
             data = np.asarray(result, trt_backend._dtype(tensor)).tobytes()
             allocator = self.allocators[tensor.name]
-            address = allocator.reallocate_output(tensor.name, 0, max(len(data), 1), 256)
+            try:
+                address = allocator.reallocate_output(tensor.name, 0, max(len(data), 1), 256)
+            except Exception:  # no exception of a callback passes through TensorRT
+                return False
             ctypes.memmove(address, data, len(data))
             allocator.notify_shape(tensor.name, np.shape(result))
         return True
@@ -153,6 +164,7 @@ class Context:
 @dataclass(frozen=True, kw_only=True)
 class HostTrt(TrtBackend):
     capability: str = "8.9"
+    build_error: str | None = None  # what every build logs, before it fails
 
     def start(self):
         gpu = Gpu("Host memory", self.capability, 13000, None)
@@ -181,5 +193,8 @@ class HostTrt(TrtBackend):
     def _build(self, library, model, profile):
         from polygraphy import cuda
 
+        if self.build_error:
+            library.logger.log(library.trt.ILogger.Severity.ERROR, self.build_error)
+            raise library.failure("the build failed")
         assert super()._build(library, model, profile).nbytes
         return Engine(library, cuda.wrapper().handle, model.path, model, profile)

@@ -1,15 +1,17 @@
 """Our execution code, driving the real TrtRunner over a fake engine. See host_gpu.py."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from pytest_onnxcompat.backends.tensorrt.backend import _profile_spanning
 from pytest_onnxcompat.cli import main
 from pytest_onnxcompat.pipeline.item import Item
 from pytest_onnxcompat.pipeline.plan import Plan, Variant
 from pytest_onnxcompat.plugin.fixtures import Exporter
-from tests.backends.tensorrt.host_gpu import COMPLAINT, POISON, HostTrt
+from tests.backends.tensorrt.host_gpu import COMPLAINT, MOST_BYTES, NO_ROOM, POISON, HostTrt
 from tests.harness import open_resources
 from tests.helpers import TS, graph, module, needs_rtx, verdict
 
@@ -22,6 +24,7 @@ def resources():
         "trt": HostTrt(),
         "t4": HostTrt(capability="7.5"),
         "h100": HostTrt(capability="9.0"),
+        "unsupported": HostTrt(build_error="Target GPU SM 61 is not supported by this release"),
     }
     with open_resources(backends, diagnose_seconds=0) as resources:
         yield resources
@@ -104,6 +107,35 @@ def test_gpu_that_rtx_has_no_target_for_only_builds(check):
     cell = check(torch.neg, torch.ones(1), exporter=TS, backend="h100")
     assert verdict(cell) == "built"
     assert "has no target for Host memory (SM 9.0)" in cell.message
+
+
+def test_gpu_that_is_refused_only_in_a_build_is_not_the_models_fault(check):
+    [fault] = check(torch.neg, torch.ones(1), exporter=TS, backend="unsupported").faults
+    assert "could not start: even a graph of one node fails" in fault.message
+    assert "Target GPU SM 61" in fault.message
+    assert not fault.is_excusable
+
+
+@pytest.mark.parametrize(
+    ("model", "x"),
+    [
+        pytest.param(torch.neg, torch.tensor([NO_ROOM]), id="in TensorRT"),
+        pytest.param(torch.sum, torch.ones(MOST_BYTES), id="for an input"),
+        pytest.param(lambda x: x.expand(MOST_BYTES) + 1, torch.ones(1), id="for an output"),
+    ],
+)
+def test_lack_of_gpu_memory_is_the_machines(check, model, x):
+    [fault] = check(model, x, exporter=TS, backend="trt", auto_probes=False).faults
+    assert fault.party == "machine"
+    assert fault.message.startswith("there is not enough memory on the GPU")
+
+
+def test_profile_is_widened_without_reading_earlier_feeds_again():
+    tensor = SimpleNamespace(name="x", is_shape_tensor=False, shape=(-1, 3))
+    model = SimpleNamespace(inputs=[tensor], graph_name=lambda tensor: "x", profile=None)
+    for sizes, expected in [((4, 2, 9), [2, 4, 9]), ((5,), [2, 4, 9]), ((1,), [1, 4, 9])]:
+        model.profile = _profile_spanning(model, [{"x": torch.empty(n, 3)} for n in sizes])
+        assert model.profile == {"x": tuple([size, 3] for size in expected)}
 
 
 def test_doctor_names_the_limits_of_the_gpu(monkeypatch, capsys):

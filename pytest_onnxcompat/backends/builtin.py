@@ -1,0 +1,81 @@
+"""What the built-in backends share: each can be pinned to a release of its runtime."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sys
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import ClassVar, Self
+
+from ..releases.folders import CannotInstall
+from .base import Backend
+
+_VERSION = re.compile(
+    r"\d+(\.\d+)*(\.\*|((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[\w.]+)?)", re.ASCII
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuiltinBackend(Backend):
+    version: str | None = None  # a release to install, such as "1.17.3" or "1.20.*"
+    python: str | os.PathLike[str] | None = None  # or an interpreter that has the runtime
+    # Where the run keeps its environments. It travels with every copy that a diagnosis makes.
+    _environments: Path | None = field(default=None, compare=False, repr=False)
+
+    #: The modules that can provide the runtime.
+    _modules: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        if self.version is not None and self.python is not None:
+            raise ValueError("give version= or python=, since each says which release to use")
+        is_text = isinstance(self.version, str)
+        if self.version is not None and not (is_text and _VERSION.fullmatch(self.version)):
+            raise ValueError(
+                f"a version is a string like '1.17.3' or '1.20.*', not {self.version!r}"
+            )
+        if self.python is not None:  # found now, since a test may change the current folder
+            found = shutil.which(Path(self.python).expanduser())
+            object.__setattr__(
+                self, "python", str(Path(found).absolute() if found else self.python)
+            )
+
+    def is_installed(self) -> bool:
+        """A release that was asked for is never skipped: if it cannot be had, that is an error."""
+        return is_pinned(self) or any(map(find_spec, self._modules))
+
+    def _unpinned(self) -> Self:
+        return replace(self, version=None, python=None)
+
+    @abstractmethod
+    def _requirements(self) -> list[str]:
+        """What pip is to install for `version`, the runtime first."""
+
+
+def is_pinned(backend: Backend) -> bool:
+    return isinstance(backend, BuiltinBackend) and bool(backend.version or backend.python)
+
+
+def alike_but_for_release(one: Backend, other: Backend) -> bool:
+    if not isinstance(one, BuiltinBackend) or not isinstance(other, BuiltinBackend):
+        return False
+    return one._unpinned() == other._unpinned()
+
+
+def interpreter_for(backend: Backend, report: Callable[[str], None] = lambda _: None) -> str:
+    """The Python that has the backend's runtime, installed if need be. Raises CannotInstall."""
+    if not isinstance(backend, BuiltinBackend) or not is_pinned(backend):
+        return sys.executable
+    if backend.python:
+        if not shutil.which(backend.python):
+            raise CannotInstall(f"python={backend.python!r} is not a program on this machine")
+        return os.fspath(backend.python)
+    from ..releases.environments import interpreter_with  # most runs never install anything
+    from ..releases.pip import Pip
+
+    return str(interpreter_with(backend._requirements(), Pip(backend._environments, report)))

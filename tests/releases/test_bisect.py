@@ -1,0 +1,117 @@
+"""`onnxcompat bisect`."""
+
+import itertools
+import math
+import os
+import sys
+import sysconfig
+from functools import cache
+from pathlib import Path
+
+import onnx
+import pytest
+
+from pytest_onnxcompat.cli import BadInput, main
+from pytest_onnxcompat.cli.bisect import Run, search
+from tests.helpers import graph
+from tests.releases.wheels import metadata, wheel
+
+SCRIPTS = Path(sysconfig.get_path("scripts"))
+
+
+def searched(results):
+    """`results` has a letter for each release: it passes, fails or is skipped."""
+
+    @cache
+    def run(version):
+        result = results[int(version)]
+        return None if result == "s" else Run(version, result == "p")
+
+    try:
+        found = tuple(int(end.version) for end in search(list(map(str, range(len(results)))), run))
+    except BadInput:
+        found = None
+    return found, run.cache_info().misses
+
+
+@pytest.mark.parametrize(("before", "after"), ["pf", "fp"])
+def test_every_change_is_found_beside_any_one_skip(before, after):
+    for change, skipped in itertools.product(range(2, 39), range(40)):
+        results = [*before * change, *after * (40 - change)]
+        results[skipped] = "s"
+        found, runs = searched(results)
+        assert found == (change - 1 - (skipped == change - 1), change + (skipped == change))
+        assert runs <= 3 + math.ceil(math.log2(40))
+
+
+def test_ends_that_give_no_result():
+    assert searched("s" * 20 + "pf")[0] == (20, 21)
+    assert searched("s" * 20 + "p" + "f" * 40 + "s" * 9)[0] == (20, 21)
+    assert searched("s" * 1000) == (None, 11)
+    assert searched("p" * 1000) == ((0, 999), 2)
+
+
+@pytest.fixture
+def bisect(tmp_path, monkeypatch, capfd, environments):
+    monkeypatch.chdir(tmp_path)
+
+    def bisect(*arguments):
+        status = main(["bisect", f"--environments={environments}", *map(str, arguments)])
+        out, err = capfd.readouterr()
+        return status, out.splitlines(), err.splitlines()
+
+    return bisect
+
+
+def test_package_behind_the_pytest_script(bisect, tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    for version, source in {"1": "N = 1", "2": "1 / 0", "4": "N = 2"}.items():
+        wheel(tmp_path, "widget", version, {"widget.py": source})
+    wheel(tmp_path, "widget", "3", requires=["lost"])
+    (tmp_path / "test_widget.py").write_text("import widget\ndef test_it(): assert widget.N == 1")
+    status, lines, _ = bisect("widget", 1, 4, "--", SCRIPTS / "pytest", "-k", "it")
+    assert (status, lines[-1]) == (0, "widget 1 passes, and 4 fails")
+    assert lines[-2].endswith("with a skipped release: 2, 3")
+    assert "widget 2 is skipped: it cannot be imported: ZeroDivisionError" in "\n".join(lines)
+    assert "widget 3 is skipped: pip's index has no lost" in "\n".join(lines)
+    assert not list(Path(sysconfig.get_path("purelib")).glob("widget*"))
+
+
+def test_packages_that_a_release_would_break_change_with_it(bisect, tmp_path, monkeypatch):
+    for name, requires in {"base": [], "top": ["base>=2"]}.items():
+        (info := tmp_path / "own" / f"{name}-2.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(metadata(name, "2", requires))
+    monkeypatch.syspath_prepend(tmp_path / "own")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "own"), prepend=os.pathsep)
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    for name in ("base", "top"):
+        wheel(tmp_path, name, "1")
+    status, lines, errors = bisect("base", 1, 2, "--", sys.executable, "-c", "pass")
+    assert lines[1:] == ["base 1 passes (with top 1)", "base 2 passes"]
+    assert (status, errors[-1]) == (2, "onnxcompat: the command passes with both base 1 and 2")
+
+
+def test_our_own_command_shows_the_cells_that_changed(bisect):
+    onnx.save(graph("g (float[2] x) => (float[2] y) {y = Sin(x)}"), "m.onnx")
+    command = [SCRIPTS / "onnxcompat", "check", "m.onnx", "--reference=onnx", "--diagnose=off"]
+    status, lines, _ = bisect("onnxruntime", "1.20.1", "1.21", "--", *command)
+    assert (status, lines[-1]) == (0, "onnxruntime 1.20.1 fails, and 1.21.0 passes")
+    assert any(line.startswith("  m.onnx on ort: FAIL compare -> pass") for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("onnxruntime 1.19.0 1.20.0 -- true", "(nearest to it: 1.19.0, 1.20.1)"),
+        ("onnxruntime old 1.21.0 -- true", "two versions"),
+        ("onnxruntime 1.21 1.21.0 -- true", "the same release"),
+        ("onnxruntime 1.19.0 1.21.0 -- no-such-program", "there is no command"),
+        ("./folder 1 2 -- true", "not the name of a package"),
+        ("onnxruntime 1.19.0 1.21.0", "COMMAND"),
+    ],
+)
+def test_bad_input(bisect, arguments, words):
+    status, _, [line] = bisect(*arguments.split())
+    assert status == 2
+    assert words in line
