@@ -14,19 +14,26 @@ _WARMING_SECONDS = 0.1
 _ENOUGH = ((10, 0.5), (3, 5.0))
 
 
-def sample(call: Callable[[], object]) -> list[float]:
-    """The seconds that each call took, after calls that warm up and do not count."""
-    warm_at = perf_counter() + _WARMING_SECONDS
-    call()
-    while perf_counter() < warm_at:
-        call()
-    samples: list[float] = []
-    spent = 0.0
-    while not any(len(samples) >= calls and spent >= seconds for calls, seconds in _ENOUGH):
+def sample(call: Callable[[], object], before: Callable[[], object] = tuple) -> list[float]:
+    """The seconds that each call took, after calls that warm up and do not count.
+
+    `before` precedes each call, and is not timed.
+    """
+
+    def timed() -> float:
+        before()
         started = perf_counter()
         call()
-        samples.append(perf_counter() - started)
-        spent += samples[-1]
+        return perf_counter() - started
+
+    warm_at = perf_counter() + _WARMING_SECONDS
+    timed()
+    while perf_counter() < warm_at:
+        timed()
+    samples: list[float] = []
+    start = perf_counter()
+    while not any(len(samples) >= n and perf_counter() - start >= least for n, least in _ENOUGH):
+        samples.append(timed())
     return samples
 
 

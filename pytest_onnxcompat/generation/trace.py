@@ -22,6 +22,7 @@ from ..model.eager.runs import Eager
 from ..model.request import Request
 from .decoder import running
 
+_MOST_TOKENS = 4096  # each step's cache is kept on disk, so space grows with the square of this
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
 _DERIVED = {"cache_position", "decoder_position_ids", "logits_to_keep"}  # models can do without
 
@@ -45,8 +46,10 @@ def check_can_generate(model: Any, inputs: Any, tokens: Any) -> None:
             "inputs must be a dict of what generate() takes as keywords, such as a tokenizer "
             "gives with return_tensors='pt'"
         )
-    if type(tokens) is not int or tokens < 1:
-        raise mistake(f"max_new_tokens must be a whole number from 1 up, not {tokens!r}")
+    if type(tokens) is not int or not 1 <= tokens <= _MOST_TOKENS:
+        raise mistake(
+            f"max_new_tokens must be a whole number from 1 to {_MOST_TOKENS}, not {tokens!r}"
+        )
     if any(map(is_cache, inputs.values())):
         raise mistake("check_generation starts from an empty cache: leave yours out of the inputs")
 

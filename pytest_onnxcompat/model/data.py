@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import contextlib
+import itertools
+import pickle
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,8 +20,15 @@ from ..core.result import StageError, mistake
 from ..core.text import describe_error
 from ..graph.stored import spooled
 from ..graph.validate import misfit
+from .arguments.arrays import to_array, to_tensor
 from .arguments.call import Call, Tensors
 from .reference import Reference
+
+MOST_CALLS = 100_000  # of `data=`, and of `steps=`
+_CUT = "If it is endless, cut it with itertools.islice"
+_GIB = 1 << 30
+_MOST_UNCOUNTED = 4 * _GIB  # of inputs, from an iterable that does not tell its length
+_MOST_ON_DISK = 64 * _GIB
 
 
 def data_cases(
@@ -30,10 +41,11 @@ def data_cases(
         raise mistake(
             f"data must be an iterable of calls, such as a DataLoader, not a {type(data).__name__}"
         )
-    for number, batch in enumerate(iterate(data)):
+    count, calls = read_calls(reference.call, data, "data", "data[{}]".format)
+    written = 0
+    for number, tensors in enumerate(calls):
         name = f"data[{number}]"
         progress.show(f"eager torch is on {name}")
-        tensors = tensors_of(reference.call, batch, name)
         try:
             case = reference.case(name, tensors, reference.eager.run(tensors))
         except StageError:
@@ -45,20 +57,70 @@ def data_cases(
                 f"{name} does not fit the graph: {problem}. Declare the axes that vary in "
                 "dynamic_shapes=, or leave such batches out, as drop_last=True does"
             )
+        written += bytes_of(case)
+        check_room("data", written / (number + 1) * count)
         cases.append(spooled(replace(case, role=Role.DATA), folder / str(number)))
     if not cases:
         raise mistake("data= is empty. If it is an iterator, something has used it up")
     return tuple(cases)
 
 
-def tensors_of(call: Call, batch: Any, name: str) -> Tensors:
+def read_calls(
+    call: Call, calls: Any, keyword: str, name_of: Callable[[int], str]
+) -> tuple[int, Iterator[Tensors]]:
+    """How many calls the user's iterable has, and the tensors of each.
+
+    One without a length may be endless. It is read to its end before the model runs on any of it.
+    """
+    too_many = f"{keyword}= has more than {MOST_CALLS:,} calls, which is the limit"
+
+    def each() -> Iterator[Tensors]:
+        iterator, end = call_users(iter, calls), object()  # what these raise is the user's
+        for number in itertools.count():
+            if (batch := call_users(next, iterator, end)) is end:
+                return
+            if number == MOST_CALLS:
+                raise mistake(f"{too_many}. {_CUT}")
+            yield _tensors_of(call, batch, name_of(number))
+
+    with contextlib.suppress(TypeError, NotImplementedError):
+        if len(calls) > MOST_CALLS:
+            raise mistake(too_many)
+        return len(calls), each()
+    queue, count = tempfile.TemporaryFile(), 0  # noqa: SIM115 (`read_back` closes it)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(queue)
+        for count, tensors in enumerate(each(), 1):
+            pickle.dump({name: to_array(t, copy=False) for name, t in tensors.items()}, queue)
+            if queue.tell() > _MOST_UNCOUNTED:
+                raise mistake(
+                    f"{keyword}= has given over {_MOST_UNCOUNTED // _GIB} GiB in {count:,} calls, "
+                    f"which is the limit for an iterable without a length. {_CUT}"
+                )
+        on_failure.pop_all()
+
+    def read_back() -> Iterator[Tensors]:
+        with queue:
+            queue.seek(0)
+            for _ in range(count):
+                yield {n: to_tensor(x, call.tensors[n]) for n, x in pickle.load(queue).items()}
+
+    return count, read_back()
+
+
+def bytes_of(case: Case) -> int:
+    return sum(array.nbytes for array in (*case.inputs.values(), *case.outputs.values()))
+
+
+def check_room(keyword: str, expected_bytes: float) -> None:
+    if expected_bytes > _MOST_ON_DISK:
+        raise mistake(
+            f"the calls of {keyword}= would take {expected_bytes / _GIB:.0f} GiB on disk with "
+            f"their outputs, and the limit is {_MOST_ON_DISK // _GIB} GiB. Give fewer"
+        )
+
+
+def _tensors_of(call: Call, batch: Any, name: str) -> Tensors:
     """A batch's tensors. A list counts as a tuple, since a DataLoader turns tuples into lists."""
     is_one_list = isinstance(next(iter(call.arguments.values()), None), list)
     return call.tensors_of(tuple(batch) if type(batch) is list and not is_one_list else batch, name)
-
-
-def iterate(calls: Any) -> Iterator[Any]:
-    """Go through the user's iterable, so that whatever it raises is put down to them."""
-    iterator, end = call_users(iter, calls), object()
-    while (call := call_users(next, iterator, end)) is not end:
-        yield call

@@ -18,14 +18,13 @@ from ..graph.stored import spooled
 from ..model.arguments.arrays import output_leaves
 from ..model.arguments.axes import Axis
 from ..model.arguments.call import Tensors
-from ..model.data import iterate, tensors_of
+from ..model.data import MOST_CALLS, bytes_of, check_room, read_calls
 from ..model.eager.limits import TooCostly
 from ..model.reference import Reference
 from .drawing import StepDrawer
 from .sensitivity import PerturbedSteps
 
 _DEFAULT_STEPS = 16
-_MOST_STEPS = 100_000
 _DRAWN = ". Give the steps as a list, since these were drawn"
 
 
@@ -57,19 +56,23 @@ class _Borrowed(Mapping[str, Array]):
 def take_steps(reference: Reference, folder: Path, progress: Progress) -> Steps:
     __tracebackhide__ = True
     request, call = reference.request, reference.call
-    count = _DEFAULT_STEPS if request.steps is None else request.steps
-    drawer = StepDrawer(reference) if _is_count(count) else None
+    steps = _DEFAULT_STEPS if request.steps is None else request.steps
+    drawer = StepDrawer(reference) if _is_count(steps) else None
+    first, written = (request.part.first_step if request.part else 0) + 1, 0
+
+    def name_of(number: int) -> str:
+        return f"step={first + number}"
+
+    count, given = (steps, iter(())) if drawer else read_calls(call, steps, "steps", name_of)
     # A decoder's cache is only appended to, so its rounding errors do not compound.
     perturbed = None if request.part else PerturbedSteps(reference)
     cases, tensors, outputs = [reference.example], call.tensors, reference.structure
     shapes = [{name: tensor.shape for name, tensor in tensors.items()}]
-    for number, step in enumerate(range(count) if drawer else iterate(count), 1):
-        name = f"step={number + (request.part.first_step if request.part else 0)}"
-        if number > _MOST_STEPS:
-            raise mistake(f"steps= has more than {_MOST_STEPS} calls")
+    for number, step in enumerate([call.tensors] * count if drawer else given, 1):
+        name = name_of(number - 1)
         progress.show(f"eager torch has taken {plural(number, 'step')}")
         state = state_of(reference, outputs, cases[-1].name)
-        others = drawer.next(name, tensors, state) if drawer else _read(reference, step, name)
+        others = drawer.next(name, tensors, state) if drawer else _checked(reference, step, name)
         tensors = {**others, **state}
         try:
             outputs = (reference.eager.run_bounded if drawer else reference.eager.run)(tensors)
@@ -79,6 +82,10 @@ def take_steps(reference: Reference, folder: Path, progress: Progress) -> Steps:
             problem = f"eager torch fails on {name}: {describe_error(error)}"
             raise mistake(problem + (_DRAWN if drawer else "")) from error
         case = replace(reference.case(name, tensors, outputs), role=Role.STEP)
+        # State is kept once, as an output. It may grow, but it does not shrink.
+        size = bytes_of(case) - sum(tensor.nbytes for tensor in state.values())
+        check_room("max_new_tokens" if request.part else "steps", written + size * (count - number))
+        written += size
         if perturbed and perturbed.diverges_at(case, tensors, lambda o: state_of(reference, o, "")):
             case = replace(case, is_sensitive=True)
         cases.append(_stored(reference, case, tensors, cases[-1], folder / str(number)))
@@ -115,18 +122,18 @@ def _described(tensor: torch.Tensor) -> str:
 
 
 def _is_count(steps: Any) -> bool:
-    if type(steps) is int and 0 < steps <= _MOST_STEPS:
+    if type(steps) is int and 0 < steps <= MOST_CALLS:
         return True
     if isinstance(steps, torch.Tensor | Mapping | str) or not isinstance(steps, Iterable):
         shown = steps if isinstance(steps, int | float) else f"a {type(steps).__name__}"
         raise mistake(
-            f"steps must be a list of calls, or a number from 1 to {_MOST_STEPS}, not {shown}"
+            f"steps must be a list of calls, or a number from 1 to {MOST_CALLS}, not {shown}"
         )
     return False
 
 
-def _read(reference: Reference, step: Any, name: str) -> Tensors:
-    tensors, example = tensors_of(reference.call, step, name), reference.call.tensors
+def _checked(reference: Reference, tensors: Tensors, name: str) -> Tensors:
+    example = reference.call.tensors
     for state in reference.carry:
         if not torch.equal(tensors[state], example[state]):
             raise mistake(f"{name} gives '{state}', which is carried: leave it out of the steps")

@@ -45,7 +45,7 @@ def lost_state(reference: Reference) -> list[Fault]:
     is_written |= not all(is_same(copies[name], other[name]) for name in other)
     faults = list(written_inputs(reference, other)) if is_written else []
     if is_out_of_reach and not eager.is_on_gpu(example):
-        names = [name for name, variable in changed if variable.owner is None]
+        names = [name for name, variable in changed if variable.holder is None]
         return [*faults, _fault(names or ["something outside its modules"])]
     if names := _state_that_matters(reference, start, other, [name for name, _ in changed]):
         return [*faults, _fault(names)]

@@ -213,15 +213,29 @@ class Eager:
 
     def timings(self, tensors: Tensors) -> list[float]:
         """Seconds for the bare call, without the copying and restoring that `run` adds."""
-        inputs, is_on_gpu = self.call.with_copies(tensors), self.is_on_gpu(tensors)
+        is_on_gpu, inputs = self.is_on_gpu(tensors), [self.call.with_copies(tensors)]
 
         def call() -> None:
-            self.model(*inputs.args, **inputs.kwargs)
+            self.model(*inputs[0].args, **inputs[0].kwargs)
+            if is_on_gpu:
+                torch.cuda.synchronize()
+
+        def start_afresh() -> None:
+            """A call may have written to its inputs, or made a cache or a history longer."""
+            inputs[0] = self.call.with_copies(tensors)
+            if is_changing:
+                warm.restore()
             if is_on_gpu:
                 torch.cuda.synchronize()
 
         with self.prepared(), self.inference(tensors):
-            return sample(call)
+            call()  # what a model works out once and then keeps is not charged to each call
+            warm, is_changing = ModelState(self.model), False
+            variables = dict(warm.variables())
+            start_afresh()
+            call()
+            is_changing = any(warm.changes(variables))
+            return sample(call, start_afresh)
 
     def _forward(self, tensors: Tensors, through: Callable[..., Any] = operator.call) -> Any:
         """One call within `prepared`, which is made by `through(call)`."""

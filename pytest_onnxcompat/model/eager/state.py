@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import copy
-import functools
 import inspect
-import logging
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from ...core.result import mistake
-from .tensors import LARGE, is_same
+from .holdings import CONTAINERS, MOST_ITEMS, attributes_of, inside, modules_behind, outer_variables
+from .tensors import LARGE, is_dense, is_same
 
-_DEPTH = 3  # how far to look into containers and plain objects within one another
-_MOST_ITEMS = 256  # a longer container is a vocabulary or the like, and is not looked into
 _MISSING = object()
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
@@ -29,76 +26,57 @@ class Variable:
     """Something that the model holds, such as `encoder.calls` or `history[0]`."""
 
     value: Any
-    owner: nn.Module | None = None  # set for a module's own attribute, which we can assign to
-    attribute: str = ""
+    holder: Any = None  # the container or table of attributes that has it; None if out of reach
+    key: Any = None
     before: Any = _MISSING  # set by `ModelState.changes`, as is the next
     is_written_in_place: bool = False
 
     def undo(self) -> None:
         if self.is_written_in_place:
-            self.value.data.copy_(self.before)
-        elif self.owner is not None and self.before is _MISSING:
-            delattr(self.owner, self.attribute)
-        elif self.owner is not None:
-            setattr(self.owner, self.attribute, self.before)
+            _put_back(self.value, self.before)
+        elif isinstance(self.holder, dict) and self.before is _MISSING:
+            self.holder.pop(self.key, None)
+        elif self.before is not _MISSING:
+            self._assign(self.before)
 
     def advance_if_counter(self, calls: int) -> None:
-        value = self.value
-        if type(value) is int and type(self.before) is int and self.owner is not None:
-            setattr(self.owner, self.attribute, value + calls)
-        elif self.is_written_in_place and value.numel() == 1 and not (value.double() % 1).any():
+        value, is_tensor = self.value, self.is_written_in_place and torch.is_tensor(self.value)
+        if type(value) is int and type(self.before) is int:
+            self._assign(value + calls)
+        elif is_tensor and value.numel() == 1 and not (value.double() % 1).any():
             value.data.add_(calls)
 
-
-def modules_behind(model: Callable[..., Any], depth: int = _DEPTH) -> list[nn.Module]:
-    """The module itself, or those that a method, closure or partial function refers to."""
-    if isinstance(model, nn.Module):
-        return [model]
-    referred: list[Any] = []
-    if inspect.ismethod(model):
-        referred = [model.__self__]
-    elif isinstance(model, functools.partial):
-        referred = [model.func, *model.args, *model.keywords.values()]
-    elif inspect.isfunction(model):
-        referred = [model.__globals__.get(name) for name in model.__code__.co_names]
-        referred += model.__defaults__ or ()
-        for cell in model.__closure__ or ():
-            with contextlib.suppress(ValueError):  # a variable that is not assigned yet
-                referred.append(cell.cell_contents)
-    elif not inspect.ismodule(model) and not isinstance(model, type):
-        referred = list(getattr(model, "__dict__", {}).values())
-    if isinstance(model, list | tuple | dict):
-        referred = list(model.values() if isinstance(model, dict) else model)
-    found = [
-        module
-        for value in referred
-        if isinstance(value, nn.Module) or depth
-        for module in modules_behind(value, depth - 1)
-    ]
-    return list({id(module): module for module in found}.values())
+    def _assign(self, value: Any) -> None:
+        with contextlib.suppress(TypeError, IndexError):  # a tuple, or a list that is shorter now
+            self.holder[self.key] = value
 
 
 class ModelState:
-    """Training flags, attributes, buffers and parameters, to be restored any number of times."""
+    """Training flags, and all that the model holds, to be restored any number of times."""
 
     def __init__(self, model: Callable[..., Any]) -> None:
         self._model, self.roots = model, modules_behind(model)
         modules = {id(module): module for root in self.roots for module in root.modules()}.values()
-        self._modules = [(m, getattr(m, "training", None), dict(vars(m))) for m in modules]
-        # These include the tables of parameters and buffers, whose entries `forward` may rebind.
-        self._containers = [
-            (value, copy.copy(value))
-            for module in modules
-            for value in vars(module).values()
-            if isinstance(value, dict | list)
-        ]
+        self._modes = [(module, getattr(module, "training", None)) for module in modules]
         tensors = {id(tensor): tensor for module in modules for tensor in _own_tensors(module)}
         if any(map(nn.parameter.is_lazy, tensors.values())):
             raise mistake("the model has lazy modules without weights yet: call it once first")
         if any(tensor.is_meta for tensor in tensors.values()):
             raise mistake("the model has weights on the meta device: load real ones first")
+        # These include the tables of parameters and buffers, whose entries `forward` may rebind.
+        held: list[Any] = [
+            *modules,
+            *(value for module in modules for value in vars(module).values()),
+        ]
+        held += [variable.value for _, variable in self.variables() if variable.holder is not None]
+        held += [getattr(model, "__self__", model)]
+        tensors |= {id(t): t for t in held if is_dense(t) and not nn.parameter.is_lazy(t)}
         self.tensors = list(tensors.values())
         self._saved = [(t, t.data, t.detach().clone()) for t in self.tensors]
+        mutable = (
+            v if isinstance(v, (*CONTAINERS, np.ndarray)) else attributes_of(v) for v in held
+        )
+        self._contents = {id(v): (v, _content(v)) for v in mutable if v is not None}
         self._versions: dict[int, int] = {}  # by id; see `in_a_series`
 
     @contextlib.contextmanager
@@ -117,17 +95,13 @@ class ModelState:
             self.restore()
 
     def restore(self) -> None:
-        for module, training, attributes in self._modules:
-            vars(module).clear()
-            vars(module).update(attributes)
-            if training is not None:  # TorchScript keeps it elsewhere, and drops it when frozen
+        for value, content in self._contents.values():
+            if _differs(value, content):
+                _put_back(value, content)
+        for module, training in self._modes:
+            # TorchScript keeps it outside its attributes, and drops it when frozen.
+            if training is not None and module.training != training:
                 module.training = training
-        for container, content in self._containers:
-            if isinstance(container, list):
-                container[:] = content
-            elif _differs(container, content):
-                container.clear()
-                container.update(content)
         for tensor, data, values in self._saved:
             tensor.data = data
             if id(tensor) in self._versions and self._versions[id(tensor)] == tensor._version:
@@ -138,49 +112,42 @@ class ModelState:
 
     def variables(self) -> Iterator[tuple[str, Variable]]:
         """All that the model holds now, including what `restore` cannot reach, like a global."""
-        for root in self.roots:
-            for prefix, module in root.named_modules():
-                own = {k: v for k, v in vars(module).items() if k not in _TORCH_ATTRIBUTES}
-                own.update(module.named_buffers(recurse=False))
-                own.update(module.named_parameters(recurse=False))
-                for attribute, value in own.items():
-                    name = f"{prefix}.{attribute}" if prefix else attribute
-                    yield name, Variable(value, module, attribute)
-                    yield from _inside(name, value)
+        seen = {id(module) for module, _ in self._modes}
+
+        def with_insides(name: str, variable: Variable) -> Iterator[tuple[str, Variable]]:
+            yield name, variable
+            for inner, value, holder, key in inside(name, variable.value, seen):
+                yield inner, Variable(value, None if variable.holder is None else holder, key)
+
+        for prefix, module in (pair for root in self.roots for pair in root.named_modules()):
+            for table in (vars(module), module._buffers, module._parameters):
+                for key, value in list(table.items()):
+                    if key not in _TORCH_ATTRIBUTES:
+                        name = f"{prefix}.{key}" if prefix else key
+                        yield from with_insides(name, Variable(value, table, key))
+        # A method's object is the model. A function's surroundings belong to the test.
+        for name, value, holder, key in inside(
+            "self", getattr(self._model, "__self__", self._model), seen
+        ):
+            yield name, Variable(value, holder, key)
         if inspect.isfunction(self._model):
-            with contextlib.suppress(ValueError):  # a variable that is not assigned yet
-                outer = inspect.getclosurevars(self._model)
-                for name, value in {**outer.globals, **outer.nonlocals}.items():
-                    yield name, Variable(value)
-                    yield from _inside(name, value)
-        elif not isinstance(self._model, nn.Module):
-            yield from _inside("self", getattr(self._model, "__self__", self._model))
+            for name, value in outer_variables(self._model).items():
+                yield from with_insides(name, Variable(value))
 
     def changes(self, since: Mapping[str, Variable]) -> Iterator[tuple[str, Variable]]:
         """The variables that were assigned or written to, given an earlier `variables()`."""
         written = {id(t): values for t, _, values in self._saved if _was_written(t.data, values)}
+        for value, content in self._contents.values():
+            # What was added or assigned in any other container shows as a variable of its own.
+            is_opaque = isinstance(value, set | np.ndarray) or len(value) > MOST_ITEMS
+            if (is_opaque or len(value) < len(content)) and _differs(value, content):
+                written[id(value)] = content
         for name, now in list(self.variables()):
             before = since[name].value if name in since else _MISSING
             if before is now.value and id(before) in written:
                 yield name, replace(now, before=written[id(before)], is_written_in_place=True)
             elif before is not now.value and not _are_equal_scalars(before, now.value):
                 yield name, replace(now, before=before)
-
-
-def _inside(name: str, value: Any, depth: int = _DEPTH) -> Iterator[tuple[str, Variable]]:
-    is_opaque = isinstance(value, torch.Tensor | nn.Module | type | logging.Logger)
-    if not depth or is_opaque or inspect.ismodule(value) or inspect.isroutine(value):
-        return
-    if not isinstance(value, dict | list | tuple | collections.deque):
-        items = {f"{name}.{key}": item for key, item in getattr(value, "__dict__", {}).items()}
-    elif len(value) <= _MOST_ITEMS:
-        pairs = value.items() if isinstance(value, dict) else enumerate(value)
-        items = {f"{name}[{key!r}]": item for key, item in pairs}
-    else:
-        return
-    for inner, item in items.items():
-        yield inner, Variable(item)
-        yield from _inside(inner, item, depth - 1)
 
 
 def _are_equal_scalars(one: Any, other: Any) -> bool:
@@ -191,8 +158,34 @@ def _was_written(now: torch.Tensor, before: torch.Tensor) -> bool:
     return now.layout == torch.strided and not is_same(now, before)
 
 
-def _differs(now: Any, before: Any) -> bool:
-    return list(now) != list(before) or any(now[key] is not before[key] for key in before)
+def _content(value: Any) -> Any:
+    """A shallow copy of a container, or the values of an array."""
+    if isinstance(value, np.ndarray):
+        # An array on disk, or one that nobody can write to, is not worth a copy.
+        return value.copy() if type(value) is np.ndarray and value.flags.writeable else value
+    return dict(value) if isinstance(value, dict) else list(value)
+
+
+def _differs(value: Any, content: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value is not content and value.tobytes() != content.tobytes()
+    if len(value) != len(content) or not all(map(operator.is_, value, content)):
+        return True
+    return isinstance(value, dict) and not all(map(operator.is_, value.values(), content.values()))
+
+
+def _put_back(value: Any, content: Any) -> None:
+    if isinstance(value, torch.Tensor):
+        value.data.copy_(content)
+    elif isinstance(value, np.ndarray):
+        value[...] = content
+    elif isinstance(value, dict):
+        value.clear()
+        for key, item in content.items():  # some subclasses refuse `update`
+            value[key] = item
+    else:
+        value.clear()
+        (value.update if isinstance(value, set) else value.extend)(content)
 
 
 def _own_tensors(module: nn.Module) -> list[torch.Tensor]:
