@@ -137,6 +137,7 @@ def test_decoder_without_a_cache_or_positions(generate):
         ({"inputs": IDS}, "inputs must be a dict"),
         ({"inputs": {**PLAIN, "colour": 1}}, "generate() fails in eager torch"),
         ({"max_new_tokens": 0}, "max_new_tokens must be"),
+        ({"max_new_tokens": 10**6}, "from 1 to 4096"),
         ({"onnx_model": {"decoder": "m.onnx"}}, "did you mean 'decode'"),
     ],
 )

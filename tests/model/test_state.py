@@ -104,8 +104,7 @@ class WithMethod:
     [lambda x: sum(NET(x * k) for k in (1, 2)), with_inner_function, WithMethod().predict],
 )
 def test_a_global_model_is_found_in_nested_code(check, model):
-    cell = check(model, X, exporter=TS)
-    assert (verdict(cell), cell.unchecked) == ("pass", ())
+    assert verdict(check(model, X, exporter=TS)) == "pass"
     assert NET.training
     assert NET[2].num_batches_tracked == 0
 

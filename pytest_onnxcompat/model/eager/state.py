@@ -18,6 +18,7 @@ from .holdings import CONTAINERS, MOST_ITEMS, attributes_of, inside, modules_beh
 from .tensors import LARGE, is_dense, is_same
 
 _MISSING = object()
+_MUTABLE = (*CONTAINERS, np.ndarray)
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
@@ -64,18 +65,13 @@ class ModelState:
         if any(tensor.is_meta for tensor in tensors.values()):
             raise mistake("the model has weights on the meta device: load real ones first")
         # These include the tables of parameters and buffers, whose entries `forward` may rebind.
-        held: list[Any] = [
-            *modules,
-            *(value for module in modules for value in vars(module).values()),
-        ]
+        held: list[Any] = [value for module in modules for value in vars(module).values()]
         held += [variable.value for _, variable in self.variables() if variable.holder is not None]
-        held += [getattr(model, "__self__", model)]
+        held += [*modules, getattr(model, "__self__", model)]
         tensors |= {id(t): t for t in held if is_dense(t) and not nn.parameter.is_lazy(t)}
         self.tensors = list(tensors.values())
         self._saved = [(t, t.data, t.detach().clone()) for t in self.tensors]
-        mutable = (
-            v if isinstance(v, (*CONTAINERS, np.ndarray)) else attributes_of(v) for v in held
-        )
+        mutable = (v if isinstance(v, _MUTABLE) else attributes_of(v) for v in held)
         self._contents = {id(v): (v, _content(v)) for v in mutable if v is not None}
         self._versions: dict[int, int] = {}  # by id; see `in_a_series`
 
