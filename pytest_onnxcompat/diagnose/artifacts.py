@@ -74,8 +74,8 @@ class Folder:
         shutil.copyfile(path, self.claim("model.onnx"))
         self._deduplicate("model.onnx")
         for location in external_files(read_model(path)):
+            # These are not linked even to an equal copy, since onnx would then refuse to load them.
             shutil.copyfile(path.parent / location, self.claim(location))
-            self._deduplicate(location)
 
     def _deduplicate(self, name: str) -> None:
         """Make a large file a hard link to an equal one that another cell left, if there is one."""

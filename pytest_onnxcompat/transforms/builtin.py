@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
@@ -12,13 +13,17 @@ import onnx
 
 from ..core.recording import Arrays
 from ..core.text import name_matches, some_of
-from ..graph.model import node_inputs
+from ..graph.model import nested, node_inputs
 from ..graph.nodes import node_table
 from ..graph.writing import save_model, sort_nodes
 from .ir_version import ir9
 
 # What TensorRT has int8 kernels for. Quantising the rest adds error and no speed.
 _QUANTISED = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
+# The float inputs that decide the size of a result, by position. Rounded, 1.6 * 10 is less than 16.
+_SCALES = {"Resize": (1, 2), "Upsample": (1,)}
+_SIZING = {**_SCALES, "Range": (0, 1, 2), "NonMaxSuppression": (3, 4)}
+_INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 _ROUND_TRIP = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT)
 
 
@@ -32,12 +37,14 @@ def fp16(source: Path, target: Path, feeds: Iterable[Arrays], keep: Collection[s
 
     model = _with_types(source)
     kept, own = _kept_nodes(model, keep), {node.name for node in model.graph.node}
-    _give_own_constants(model.graph, kept)
+    kept += _size_arithmetic(model.graph)
+    _give_own_constants(model.graph, set(kept))
     model = convert_float_to_float16(
         model, keep_io_types=True, disable_shape_infer=True, node_block_list=kept
     )
-    sort_nodes(model.graph)
     _drop_round_trips(model.graph, own)
+    _move_casts_inward(model.graph, own)
+    sort_nodes(model.graph)
     save_model(model, target)
 
 
@@ -64,6 +71,9 @@ def int8(source: Path, target: Path, feeds: Iterable[Arrays], keep: Collection[s
             "QuantizeBias": False,
             "OpTypesToExcludeOutputQuantization": _QUANTISED,
             "DedicatedQDQPair": True,  # or a node that is kept would share its neighbour's
+            "TensorQuantOverrides": {
+                n: [{"symmetric": True}] for n in _without_channels(model.graph)
+            },
         },
     )
     for file in target.parent.glob("float32*"):
@@ -95,7 +105,7 @@ def _kept_nodes(model: onnx.ModelProto, keep: Collection[str]) -> list[str]:
     """`keep` has names of nodes, operators or modules, or patterns of those."""
     if isinstance(keep, str):
         raise TypeError(f"keep must be a list of names, not {keep!r}")
-    for number, node in enumerate(model.graph.node):
+    for number, node in enumerate([*model.graph.node, *nested(model.graph, onnx.NodeProto)]):
         node.name = node.name or f"{node.op_type}_{number}"
     kept: dict[str, None] = {}
     table = node_table(model, {}, {}) if keep else ()
@@ -114,21 +124,71 @@ def _kept_nodes(model: onnx.ModelProto, keep: Collection[str]) -> list[str]:
     return list(kept)
 
 
+def _without_channels(graph: onnx.GraphProto) -> list[str]:
+    """The weights that get one scale, since the quantiser's axis is not their output channels'.
+
+    For a MatMul it takes axis 1, which is right only for a matrix on the right-hand side. For a
+    weight that is read in two ways, such as a tied one, it takes the first reader's.
+    """
+    ranks = {weight.name: len(weight.dims) for weight in graph.initializer}
+    axes: dict[str, set[int | None]] = defaultdict(set)
+    for node in (node for node in graph.node if node.op_type in _QUANTISED):
+        left, right = node.input[:2]
+        is_transposed = any(a.name == "transB" and a.i for a in node.attribute)
+        axis = 0 if node.op_type == "Conv" or is_transposed else 1
+        axes[left].add(None)
+        axes[right].add(None if node.op_type == "MatMul" and ranks.get(right) != 2 else axis)
+    return [name for name, own in axes.items() if name in ranks and own not in ({0}, {1})]
+
+
+def _size_arithmetic(graph: onnx.GraphProto) -> list[str]:
+    """The nodes that compute scales, or that get to sizes and indices by way of floats."""
+    nodes, graphs = [*nested(graph, onnx.NodeProto)], [graph, *nested(graph, onnx.GraphProto)]
+    types = {v.name: v.type.tensor_type.elem_type for v in nested(graph, onnx.ValueInfoProto)}
+    floats = {name for name, kind in types.items() if kind == onnx.TensorProto.FLOAT}
+    data = {v.name for g in graphs for v in g.input} - {w.name for w in graph.initializer}
+    for node in nodes:
+        if node.op_type not in ("Shape", "Size") and data.intersection(node_inputs(node)):
+            data.update(node.output)
+    kept, exact = [], set[str]()
+    for node in reversed(nodes):
+        is_to_index = node.op_type == "Cast" and types.get(node.output[0]) in _INDEX_TYPES
+        is_truncation = is_to_index and node.input[0] in floats and node.input[0] not in data
+        if is_truncation or any(name in exact and name in floats for name in node.output):
+            kept += [] if node.op_type == "Constant" else [node.name]
+            exact.update(node.input)
+        # Following data any further would keep whole networks in float32.
+        sizing = [name for i, name in enumerate(node.input) if i in _SIZING.get(node.op_type, ())]
+        exact.update(name for name in sizing if node.op_type in _SCALES or name not in data)
+    return kept
+
+
 def _give_own_constants(graph: onnx.GraphProto, kept: Collection[str]) -> None:
-    """The converter rounds a constant for all its readers, unless every one of them is kept."""
+    """The converter rounds a constant, unless it is a weight and all its readers take float32."""
+    readers = Counter(name for node in nested(graph, onnx.NodeProto) for name in node.input)
+    weights, outer = {weight.name for weight in graph.initializer}, _float_constants(graph)
+    for number, inner in enumerate([graph, *nested(graph, onnx.GraphProto)]):
+        constants, copies = {**outer, **_float_constants(inner)}, dict[str, onnx.TensorProto]()
+        places = [
+            (node, place, name)
+            for node in inner.node
+            for place, name in enumerate(node.input)
+            if name in constants and (node.name in kept or place in _SIZING.get(node.op_type, ()))
+        ]
+        exact_readers = Counter(name for _, _, name in places)
+        for node, place, name in places:
+            if name not in weights or exact_readers[name] < readers[name]:
+                node.input[place] = f"{name}_float32{number or ''}"
+                copies.setdefault(name, copy.copy(constants[name])).name = node.input[place]
+        graph.initializer.extend(copies.values())
+
+
+def _float_constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
     constants = {weight.name: weight for weight in graph.initializer}
     for node in graph.node:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             constants[node.output[0]] = node.attribute[0].t
-    shared = {name for node in graph.node if node.name not in kept for name in node_inputs(node)}
-    shared |= constants.keys() - {weight.name for weight in graph.initializer}
-    copies: dict[str, onnx.TensorProto] = {}
-    for node in (node for node in graph.node if node.name in kept):
-        for place, name in enumerate(node.input):
-            if name in shared and name in constants:
-                node.input[place] = f"{name}_float32"
-                copies.setdefault(name, copy.copy(constants[name])).name = node.input[place]
-    graph.initializer.extend(copies.values())
+    return {name: x for name, x in constants.items() if x.data_type == onnx.TensorProto.FLOAT}
 
 
 def _drop_round_trips(graph: onnx.GraphProto, own: Collection[str]) -> None:
@@ -144,3 +204,14 @@ def _drop_round_trips(graph: onnx.GraphProto, own: Collection[str]) -> None:
         node = graph.node[index]
         if node.op_type in ("Cast", "Constant") and node.output[0] not in read:
             del graph.node[index]
+
+
+def _move_casts_inward(graph: onnx.GraphProto, own: Collection[str]) -> None:
+    """The converter adds its casts to the outermost graph, even those of a branch's values."""
+    for inner in list(nested(graph, onnx.GraphProto)):
+        values = {value.name for value in inner.input} | {w.name for w in inner.initializer}
+        values.update(name for node in inner.node for name in node.output)
+        added = (node for node in graph.node if node.name not in own)
+        for cast in [node for node in added if node.input[0] in values]:
+            inner.node.append(cast)
+            graph.node.remove(cast)

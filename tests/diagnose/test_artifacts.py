@@ -123,3 +123,13 @@ def test_equal_large_files_are_stored_once(tmp_path):
     assert (second.samefile(first), other.samefile(first)) == (True, False)
     saved("a", 3)  # a later run must not write through the link
     assert [np.load(path)["x"][0] for path in (first, second, other)] == [3, 1, 2]
+
+
+def test_equal_external_weights_still_load(tmp_path):
+    model = graph("g (uint8[N] x) => (uint8[N] y) { y = Add(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(1 << 20, "uint8"), "w"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True)
+    for backend in "ab":
+        folder = Folder(tmp_path / "artifacts", make_cell(backend=backend))
+        folder.copy_graph(tmp_path / "m.onnx")
+    assert len(onnx.load(folder.path / "model.onnx").graph.initializer[0].raw_data) == 1 << 20

@@ -1,6 +1,7 @@
 """Whatever a user's code does to what it is handed, no other row and no given file changes."""
 
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
@@ -8,6 +9,8 @@ import pytest
 import torch
 from torch import nn
 
+from pytest_onnxcompat import OrtBackend
+from tests.harness import open_resources
 from tests.helpers import TS, graph, verdict
 
 X = torch.tensor([1.0, -2.0])
@@ -84,6 +87,29 @@ def test_exported_path_is_the_tests_own(project, given):
             assert onnx_backend.load(exported)(x).tolist() == [-1, -1]
     """)
     assert list(project.run().statuses.values()) == ["ran"]
+
+
+def spoil(path):
+    """Write into every file in place, which read-only modes would not stop, and add one."""
+    for file in [*contents(path.parent), path.with_name("scratch")]:
+        file.write_text("spoilt")
+
+
+@dataclass(frozen=True)
+class Spoiling(OrtBackend):
+    def load(self, path):
+        return path, super().load(path)
+
+    def run(self, engine, feed):
+        outputs = super().run(engine[1], feed)
+        spoil(engine[0])
+        return outputs
+
+
+def test_backend_cannot_change_a_given_file(check, given):
+    with open_resources({"own": Spoiling()}) as resources:
+        options = {"backend": "own", "resources": resources, "auto_probes": False}
+        assert verdict(check(lambda x: x + 1, X, onnx_model=given, **options)) == "pass"
 
 
 def test_metric_cannot_change_what_the_next_backend_is_held_to(project):

@@ -196,10 +196,18 @@ class Session:
         self._handle = next(self._handles)
         self._process: Process | None = None
         self._feeds: Sequence[Feed] = ()
+        self._copies = contextlib.ExitStack()
 
     def load(self) -> Sequence[TensorInfo]:
         self._process = self.worker.ready_process()
-        parsed: Sequence[TensorInfo] = self._call(Stage.LOAD, self._path, self._cache)
+        path = self._path
+        # Our own backends only read the file, which other rows share, or which is the user's.
+        if not type(self.worker.backend).__module__.startswith("pytest_onnxcompat."):
+            from ...graph.writing import private_copy  # which imports onnx
+
+            self._copies.close()
+            path = self._copies.enter_context(private_copy(path))
+        parsed: Sequence[TensorInfo] = self._call(Stage.LOAD, path, self._cache)
         return parsed
 
     def compile(self, feeds: Sequence[Feed]) -> None:
@@ -233,6 +241,7 @@ class Session:
     def close(self) -> None:
         self.worker.release(self._process, self._handle)
         self._process = None
+        self._copies.close()
         for text in map(one_line, dict.fromkeys(self.worker.warnings)):
             show_warning(text)
         self.worker.warnings.clear()
