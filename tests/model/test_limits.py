@@ -11,6 +11,7 @@ from torch import nn
 from pytest_onnxcompat.model.arguments.call import Call
 from pytest_onnxcompat.model.eager.limits import TooCostly
 from pytest_onnxcompat.model.eager.runs import Eager
+from pytest_onnxcompat.probes.observe.observer import observe
 from tests.helpers import TS, module, verdict
 
 ROW = torch.ones(1, 1, 4)
@@ -185,3 +186,9 @@ def test_redrawn_weights_that_run_away(check):
     cell = check(model, (torch.rand(1, 4),), exporter=TS, redraw_weights=True)
     assert "with redrawn weights, eager torch was stopped on the example" in cell.message
     assert not model.length.weight.any()
+
+
+def test_a_limit_inside_torch_is_not_put_down_to_the_line_that_asked_for_the_check():
+    eager = eager_of(nn.ReLU6(), torch.rand(3))
+    seen = observe(eager, eager.call.tensors)
+    assert {point.source for point in seen.decisions} == {None}

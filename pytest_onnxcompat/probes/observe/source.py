@@ -36,7 +36,7 @@ def column_of(frame: FrameType) -> int | None:
 def calling_line() -> str | None:
     """The model's line that is being run, however deep inside torch we are."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is Eager.run.__code__:
+        if frame.f_code is Eager.bounded.__code__:
             break
         if source := line_of(frame):
             return source
