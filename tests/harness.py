@@ -14,9 +14,9 @@ from pytest_onnxcompat.pipeline.resources import Resources
 
 
 @contextlib.contextmanager
-def open_resources(backends=None, **settings):
+def open_resources(backends=None, selected=("ort",), **settings):
     with tempfile.TemporaryDirectory() as artifacts:
-        settings = Settings(artifacts=Path(artifacts), **settings)
+        settings = Settings(backends=selected, artifacts=Path(artifacts), **settings)
         with contextlib.closing(Resources(settings, backends or builtin_backends())) as resources:
             yield resources
 

@@ -248,6 +248,20 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
+class Remedy:
+    """A change with which the whole check was run again."""
+
+    change: str  # what to paste
+    works: bool
+    price: str | None = None
+    what: str = ""  # the change in words
+    has_code: bool = False  # whether it refers to functions of remedy.py
+    is_best: bool = False  # of those that work. The artifacts hold its graph and its code
+    is_only_built: bool = False  # the backend cannot run here
+    error: float | None = None  # the largest scaled one; onnxruntime's, if it was only built
+
+
+@dataclass(frozen=True)
 class Environment:
     python: str
     packages: Mapping[str, str]
@@ -286,6 +300,7 @@ class Cell:
     metrics: tuple[Metric, ...] = ()
     latency: Latency | None = None
     export_reused: bool = False  # whether the graph came from the cache
+    remedies: tuple[Remedy, ...] = ()  # in the order tried
 
     @property
     def is_starred(self) -> bool:

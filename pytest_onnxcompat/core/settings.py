@@ -20,7 +20,7 @@ class Settings(NamedTuple):
     reports: tuple[Path, ...] = ()
     baseline: Path | None = None
     updates_baseline: bool = False
-    diagnose_seconds: float = 60  # for each failed cell
+    diagnose_seconds: float | None = None  # for each failed cell; None is `auto`
     artifacts: Path = Path("onnx-artifacts")
     wants_artifacts: bool = False  # even where there is no diagnosis
     is_strict: bool = False
@@ -28,9 +28,9 @@ class Settings(NamedTuple):
     record: Path | None = None
 
 
-def diagnose_seconds(flag: str, text: str) -> float:
+def diagnose_seconds(flag: str, text: str) -> float | None:
     if text in ("auto", "off"):
-        return Settings().diagnose_seconds if text == "auto" else 0
+        return None if text == "auto" else 0
     if not text.replace(".", "", 1).isdecimal():
         raise ValueError(f"{flag} takes auto, off or a number of seconds, not {text!r}")
     return float(text)

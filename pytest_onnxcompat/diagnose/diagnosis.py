@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from ..compare.outputs import default_factor, is_float, least_atol
 from ..core.recording import Arrays
@@ -17,44 +18,80 @@ from ..core.result import Cause, Cell, Stage, Symptom
 from ..core.row import Row
 from ..core.settings import Settings
 from ..core.text import describe_error
+from ..graph.writing import save_model
 from ..report.account import account
 from . import reproducer
 from .artifacts import Folder
 from .blame import patience_for
 from .failed_check import FailedCheck
 from .investigate import Investigation
+from .remedies.change import Kind
+from .remedies.search import Search
+from .remedies.trials import Trial, Trials
 from .runner import OutOfTime, Runner
 
 _REPRODUCER_SECONDS = 20  # granted even where the search used up the budget
+_AUTO_SECONDS, _AUTO_EXPORTS = 60, 12  # the automatic budget is the longer of these
+_SHARE_FOR_LOCATING = 2 / 3  # at most; the rest is for remedies
 
 
 def diagnose(failed: FailedCheck, settings: Settings, show: Callable[[str], None]) -> Cell:
-    """The cell with a diagnosis. Whatever happens on the way, its verdict stays."""
-    cell, started = failed.cell, time.perf_counter()
-    if not settings.diagnose_seconds and not settings.wants_artifacts:
+    """The cell with a diagnosis and remedies. Whatever happens on the way, its verdict stays."""
+    cell, started, budget = failed.cell, time.perf_counter(), settings.diagnose_seconds
+    if budget is None:
+        retry = failed.prepared.retry
+        budget = max(_AUTO_SECONDS, _AUTO_EXPORTS * retry.seconds if retry else 0)
+    if not budget and not settings.wants_artifacts:
         return cell
 
     def report(doing: str) -> None:
         show(f"diagnosing {Row.of(cell).label} on {cell.backend}: {doing}")
+
+    def spent() -> float:
+        return time.perf_counter() - started
 
     with (
         tempfile.TemporaryDirectory(prefix="onnxcompat-", ignore_cleanup_errors=True) as scratch,
         warnings.catch_warnings(action="ignore"),
         np.errstate(all="ignore"),
     ):
-        runner = Runner(Path(scratch), settings.diagnose_seconds, report)
-        investigation = Investigation(failed, runner)
-        if settings.diagnose_seconds:
+        runner = Runner(Path(scratch), budget * _SHARE_FOR_LOCATING, report)
+        investigation = Investigation(failed.at_fault(), runner)
+        if budget:
             _guarded(investigation, "the diagnosis", investigation.run)
         else:
             investigation.update(evidence="--onnx-diagnose is off")
+        runner.extend(budget * (1 - _SHARE_FOR_LOCATING))
+        search = Search(Trials(failed, runner, settings.is_strict))
+        if budget:
+            _guarded(
+                investigation, "trying remedies", lambda: _remedy(investigation, search, spent)
+            )
+        cell = replace(cell, remedies=tuple(search.remedies))
         _guarded(
             investigation,
             "writing artifacts",
-            lambda: _leave(investigation, runner, settings.artifacts),
+            lambda: _leave(investigation, runner, settings.artifacts, cell, search.best),
         )
-    seconds = {**cell.seconds, "diagnose": round(time.perf_counter() - started, 4)}
+    seconds = {**cell.seconds, "diagnose": round(spent(), 4)}
     return replace(cell, diagnosis=investigation.diagnosis, seconds=seconds)
+
+
+def _remedy(investigation: Investigation, search: Search, spent: Callable[[], float]) -> None:
+    """Look for remedies, and add what they show to the diagnosis."""
+    search.run(investigation.diagnosis, investigation.suspects())
+    for note in search.notes:
+        investigation.note(note)
+    if search.untried and not search.best:
+        untried = ", or to ".join(dict.fromkeys(change.what for change in search.untried))
+        enough = f"--onnx-diagnose={search.enough_seconds(spent())} should be enough"
+        investigation.note(f"there was no time to {untried}: {enough}")
+    if search.best and (change := search.best.change).keep:
+        investigation.update(keep=change.keep)
+    if search.best and change.kinds == [Kind.OPTIMISER]:
+        options = change.keywords["export_options"].replace('"', "'")
+        evidence = f"its optimiser: right with export_options={options}"
+        investigation.update(blame="exporter", evidence=evidence)
 
 
 def _guarded(investigation: Investigation, what: str, work: Callable[[], None]) -> None:
@@ -66,13 +103,20 @@ def _guarded(investigation: Investigation, what: str, work: Callable[[], None]) 
         investigation.note(f"{what} broke off: {describe_error(error, lines=2)}")
 
 
-def _leave(investigation: Investigation, runner: Runner, root: Path) -> None:
-    failed, cell = investigation.failed, investigation.failed.cell
-    folder = Folder(root, cell)
+def _leave(
+    investigation: Investigation, runner: Runner, root: Path, cell: Cell, remedy: Trial | None
+) -> None:
+    failed, folder = investigation.failed, Folder(root, cell)
     investigation.update(artifacts=_shown(folder.path))
     folder.write_text(
         "failure.txt", account(replace(cell, diagnosis=investigation.diagnosis)) + "\n"
     )
+    if remedy and remedy.change.script:
+        folder.write_text("remedy.py", remedy.change.script)
+    for part in remedy.parts if remedy else ():  # the last takes the steps of a generation
+        name = "mended.onnx" if remedy and part is remedy.parts[-1] else f"mended_{part.part}.onnx"
+        folder.claim(f"{name}.data")
+        save_model(onnx.load(part.graph.path), folder.claim(name))
     if (graph := failed.prepared.graph) is None:
         return
     folder.copy_graph(graph.path)

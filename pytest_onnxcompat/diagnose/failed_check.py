@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from ..backends.isolation.worker import Worker
@@ -23,6 +23,15 @@ class FailedCheck:
     prepared: Prepared
     executed: Executed
     pool: WorkerPool
+
+    def at_fault(self) -> FailedCheck:
+        """Of a model that is several graphs, only the one that has the fault."""
+        for part in self.comparer.parts[:-1] if self.comparer else ():
+            recording, fault = part.recording, self.fault
+            if fault.part == recording.part or any(c.name == fault.probe for c in recording.cases):
+                prepared = replace(self.prepared, comparer=part, graph=recording.graph)
+                return replace(self, prepared=prepared)
+        return self
 
     @property
     def worker(self) -> Worker:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,22 +11,20 @@ from typing import Any
 import onnx
 
 from ..backends.isolation.worker import Worker
-from ..backends.tvm import TvmBackend
 from ..compare.cases import Comparer
 from ..compare.outputs import default_factor, least_atol
 from ..core.outcome import Outcome
-from ..core.recording import Arrays, Case, Step
-from ..core.result import Cause, Diagnosis, Fault, Stage, StageError, Symptom
-from ..core.time_limit import TimeIsUp, time_limit
+from ..core.recording import Arrays, Step
+from ..core.result import Cause, Diagnosis, Fault, Stage, Symptom
 from ..core.tolerance import Tolerance
 from ..execute.backend import Executed, Prepared
 from ..graph.cutting import Cutter
-from ..graph.nodes import Node, find_node
+from ..graph.nodes import Node, find_node, torch_operators
 from ..graph.validate import misfit
 from .align import Alignment, first_non_finite
 from .blame import Blame, assign_blame, blame_as_a_whole, patience_for
 from .failed_check import FailedCheck
-from .float32 import Float32Search
+from .layers import layer_errors
 from .reduce import Reducer
 from .runner import Runner, largest_deviation
 
@@ -42,6 +39,8 @@ class Investigation:
         self.failed, self._runner = failed, runner
         self.diagnosis = Diagnosis(evidence="there was no time to ask other runtimes")
         self.reducer: Reducer | None = None
+        self._function: str | None = None  # eager torch's, at the place of the fault
+        self._is_about_sizes = False
 
     def run(self) -> None:
         failed, fault = self.failed, self.failed.fault
@@ -74,14 +73,20 @@ class Investigation:
             self._reduce(self._reducer(blame, refusing[0].voter, refusing[0].attempt.fault), blame)
         elif blame.party == "exporter":
             key = f"parting on {failed.case.name} in {failed.wrong_outputs}"
-            found = failed.remember(key, lambda: self._find_parting(blame))
-            self.diagnosis = replace(found, evidence=self._with_optimizer(blame))
+            found, self._function = failed.remember(key, lambda: self._find_parting(blame))
+            self.diagnosis = replace(found, evidence=blame.evidence)
         elif blame.party == "backend" and fault.about == "dtype":
             self._name_first_of_dtype(failed.expected[failed.wrong_outputs[0]].dtype.name)
         if self.diagnosis.node is None:
             self._name_only_node()
-        if blame.party != "exporter":
-            self._try_static_shapes()
+
+    def suspects(self) -> list[str]:
+        """The names of the torch operators behind the fault, for a remedy to decompose."""
+        found, fault = self.diagnosis, self.failed.fault
+        named = fault.operator.split(", ") if fault.operator and not found.node else []
+        types = [*named, *found.unsupported]
+        operators = torch_operators(self.failed.prepared.graph, found.node, types)
+        return [] if self._is_about_sizes else [*operators, *filter(None, [self._function])]
 
     @cached_property
     def threshold(self) -> float:
@@ -106,7 +111,7 @@ class Investigation:
         self.update(blame="transform", evidence="float16 cannot hold the model's values")
         if node := find_node(failed.recording.graph, fault.node or ""):
             self._name(node)
-        self._find_nodes_to_keep()
+        self._rank_layers()
 
     def _explain_drift(self) -> None:
         """What one step adds is within the tolerance, so it is looked for under a tighter one."""
@@ -152,7 +157,7 @@ class Investigation:
         blame = blame_as_a_whole(failed, runner, party)
         self.update(blame=blame.party, evidence=blame.evidence)
         if failed.fault.cause is Cause.MISMATCH:
-            self._find_nodes_to_keep()
+            self._rank_layers()
         # A backend's own error, or its mismatch in float32, can be cut down as any other.
         is_plain = failed.fault.stage is Stage.RUN or not recording.graph.precision
         is_one_call = failed.fault.probe and not failed.fault.is_drift
@@ -168,18 +173,21 @@ class Investigation:
         finally:
             self.diagnosis = replace(inner.diagnosis, reduced_nodes=None, total_nodes=None)
 
-    def _find_nodes_to_keep(self) -> None:
-        recording = self.failed.recording
-        witnesses, _ = self.failed.pool.others(self.failed.worker)
-        if recording.untransformed and recording.graph.precision and witnesses:
-            search = Float32Search(self.failed, self._runner, witnesses[0], self.update)
-            try:
-                search.search(self.diagnosis.notes)
-            finally:
-                if self.diagnosis.layers and not self.diagnosis.node:
-                    worst = max(self.diagnosis.layers, key=lambda layer: layer.error)
-                    if node := find_node(recording.untransformed.graph, worst.node):
-                        self._name(node)
+    def _rank_layers(self) -> None:
+        failed, source = self.failed, self.failed.recording.untransformed
+        witnesses, _ = failed.pool.others(failed.worker)
+        if not (source and failed.recording.graph.precision and witnesses):
+            return
+        # The witness stands in for a backend that cannot run here.
+        workers = [failed.worker, witnesses[0]]
+        layers = layer_errors(failed.recording, failed.case, self._runner, workers)
+        self.update(layers=tuple(layers))
+        worst = sorted((layer for layer in layers if layer.error), key=lambda layer: -layer.error)
+        if worst and failed.fault.symptom is not Symptom.OVERFLOW:
+            listed = (f"{w.module or w.node} ({w.op_type}, {w.error:.1g})" for w in worst[:3])
+            self.note(f"the layers that add the most error: {', '.join(listed)}")
+        if worst and not self.diagnosis.node and (node := find_node(source.graph, worst[0].node)):
+            self._name(node)
 
     def _explain_export(self) -> None:
         failed = self.failed
@@ -254,33 +262,12 @@ class Investigation:
             if alignment and (step := alignment.step_behind(index)):
                 self._place(step)
         if reducer.needs_symbolic_sizes():
+            self._is_about_sizes = True
             self.note("with fixed shapes this piece works: the symbolic sizes are the trigger")
         if reducer.fault.stage is Stage.LOAD and len(refused := reducer.also_refused()) > 1:
             self.update(unsupported=tuple(refused))
 
-    def _try_static_shapes(self) -> None:
-        failed, runner = self.failed, self._runner
-        backend, recording = failed.worker.backend, failed.recording
-        sizes = (size for info in recording.graph.inputs for size in info.shape or ())
-        is_fixed = all(isinstance(size, int) for size in sizes)
-        if type(backend) is not TvmBackend or backend.static_shapes or is_fixed:
-            return
-        worker = Worker(replace(backend, static_shapes=True), failed.worker.timeout)
-
-        def passes(case: Case) -> bool:
-            runner.step("trying static_shapes=True")
-            outputs = runner.attempt(worker, recording.graph.path, [recording.feed(case)]).outputs
-            return (
-                bool(case.outputs) and outputs is not None and not failed.faults_of(outputs, case)
-            )
-
-        try:
-            if all(map(passes, recording.cases)):
-                self.note("with TvmBackend(static_shapes=True), the graph passes on every probe")
-        finally:
-            worker.stop()
-
-    def _find_parting(self, blame: Blame) -> Diagnosis:
+    def _find_parting(self, blame: Blame) -> tuple[Diagnosis, str | None]:
         failed, cutter = self.failed, self._cutter
         values = self._values(blame, range(len(cutter.table)))
         # Stricter than for a verdict, so as to see an error before later nodes magnify it.
@@ -302,28 +289,7 @@ class Investigation:
             self.note(f"NaN or infinity begins at {node.op_type} '{node.name}'")
             if self.diagnosis.node is None and self.diagnosis.module in (None, node.module):
                 self._name(node, values=values)
-        return self.diagnosis
-
-    def _with_optimizer(self, blame: Blame) -> str:
-        """The evidence, extended if the graph is right without the exporter's optimisations."""
-        failed, runner = self.failed, self._runner
-        live = failed.live
-
-        def is_mended() -> bool:
-            runner.step("exporting again, without optimisation")
-            path = None
-            with contextlib.suppress(StageError, TimeIsUp), time_limit(runner.seconds_left):
-                path = live.write_unoptimized_graph(runner.folder) if live else None
-            witness = next(vote.voter for vote in blame.votes if vote.attempt.outputs)
-            outputs = runner.attempt(witness, path, [failed.feed]).outputs if path else None
-            return outputs is not None and not failed.faults_of(outputs)
-
-        # An export cannot be interrupted everywhere, so it is begun only if it is likely to fit.
-        fits = runner.seconds_left > failed.cell.seconds.get("export", 0)
-        if not fits or not failed.remember(f"unoptimised on {failed.case.name}", is_mended):
-            return blame.evidence
-        option = "optimize" if failed.cell.exporter == "dynamo" else "do_constant_folding"
-        return f"its optimiser: right with export_options={{'{option}': False}}"
+        return self.diagnosis, self._function
 
     def _align(self, values: Arrays, threshold: float) -> Alignment | None:
         if self.failed.live is None:
@@ -343,10 +309,13 @@ class Investigation:
             op_type=node.op_type, node=node.name, node_details=f"{settings}   {node.signature}"
         )
         if node.module is not None:
-            self.update(module=node.module, module_class=node.module_class)
+            # A function is checked as a list of the modules that it uses.
+            kind = None if node.module_class == "ModuleList" else node.module_class
+            self.update(module=node.module, module_class=kind)
         self.update(source=node.source or self.diagnosis.source)
 
     def _place(self, step: Step) -> None:
+        self._function = step.function
         self.update(module=step.module, module_class=step.module_class, source=step.source)
 
     def note(self, note: str | None) -> None:

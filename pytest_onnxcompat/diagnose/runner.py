@@ -40,6 +40,9 @@ class Runner:
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
+    def extend(self, seconds: float) -> None:
+        self._deadline += seconds
+
     def step(self, doing: str) -> None:
         if self.seconds_left <= 0:
             raise OutOfTime
@@ -60,7 +63,9 @@ class Runner:
 
         A fault that says nothing about the graph, such as the end of the budget, is left out.
         """
-        found = attempt(worker, path, feeds, until=until, timeout=self._timeout(worker, patience))
+        found = attempt(
+            worker, path, feeds, until=until, timeout=self.timeout_for(worker, patience)
+        )
         fault = found.fault
         was_cut_short = fault and fault.cause is Cause.TIMEOUT and self.seconds_left <= 0
         return Attempt() if fault and (was_cut_short or not fault.is_about_model) else found
@@ -72,14 +77,14 @@ class Runner:
             return None
         alone = replace(comparer.recording, before=None, faults=())
         prepared = Prepared(Outcome(), replace(comparer, recording=alone))
-        executed = execute(prepared, worker, timeout=self._timeout(worker))
+        executed = execute(prepared, worker, timeout=self.timeout_for(worker))
         self.step("checking again")  # a run that the budget cut short says nothing
         if error := executed.outcome.error:
             raise error
         has_run = not executed.outcome.skipped and executed.outcome.reached.order >= Stage.RUN.order
         return executed if has_run else None
 
-    def _timeout(self, worker: Worker, patience: float = math.inf) -> Callable[[], float]:
+    def timeout_for(self, worker: Worker, patience: float = math.inf) -> Callable[[], float]:
         def timeout() -> float:
             return max(min(patience, worker.timeout, self.seconds_left), 0)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..backends.isolation.worker import Session, Worker
 from ..cache.shared import Shared
@@ -30,6 +31,7 @@ class Prepared:
     output_names: tuple[str, ...] = ()  # of the model, as they are compared
     chain: Sequence[Transform] = ()
     shared: Shared | None = None
+    retry: Any = None  # where there is a model, the `Retry` with which remedies prepare it again
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
             with noting_imports() if cache else contextlib.nullcontext():
                 program = torch.onnx.export(model, args, path, **options)
         except Exception as error:
-            raise StageError(export_fault(error, settings.exporter)) from None
+            raise StageError(export_fault(error)) from None
         if program is None:
             return Translated()
         if renamed := _rename_clashes(program.model.graph):

@@ -10,11 +10,12 @@ import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from ..core.exhaustion import machine_fault
-from ..core.result import EXPORTERS, Cause, Fault, Stage
+from ..core.result import Cause, Fault, Stage
 from ..core.text import excerpt
 from ..graph.nodes import frames_in, users_line
 
@@ -56,7 +57,7 @@ def baked_constants(caught: Sequence[warnings.WarningMessage]) -> tuple[str, ...
     return tuple(dict.fromkeys(filter(None, places)))
 
 
-def export_fault(error: BaseException, exporter: str) -> Fault:
+def export_fault(error: BaseException) -> Fault:
     """The root cause and the user's own line, out of several screens of advice and graph."""
     if lack := machine_fault(error, Stage.EXPORT):
         return lack
@@ -76,14 +77,10 @@ def export_fault(error: BaseException, exporter: str) -> Fault:
     source = users_line(frames) or users_line(frames_in(recorded))
     message = _cause(chain[-1]) + (f"\nat {source}" if source else "")
     operator = _TORCH_OPERATOR.search(text)
-    if "data-dependent" in text:
-        hint = "the model branches on a tensor's values: use torch.where or torch.cond there"
-    elif "Cannot view a tensor with shape" in text and torch.is_grad_enabled():
-        # With gradients on, attention with a learned bias has strides that a view cannot handle.
-        hint = "call check() under torch.no_grad(), and your own export too"
-    else:
-        other = next(name for name in EXPORTERS if name != exporter)
-        hint = f"rewrite that line, or try another opset= or exporter={other!r}"
+    # A line in a library, such as transformers, is not the user's to edit.
+    is_editable = bool(source) and Path(str(source).rpartition(":")[0]).is_file()
+    is_branch = is_editable and "Could not guard on data-dependent" in text
+    hint = "write that line's branch with torch.where or torch.cond" if is_branch else None
     fault = Fault(Stage.EXPORT, Cause.ERROR, message, about=type(chain[-1]).__name__, hint=hint)
     return replace(fault, operator=operator[1] if operator else None, source=source)
 

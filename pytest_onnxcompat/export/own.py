@@ -6,7 +6,6 @@ import copy
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +66,7 @@ def call_exporter(
         except (Exception, SystemExit) as error:
             # The `main` of a converter's command exits even when it has succeeded.
             if not isinstance(error, SystemExit) or error.code:
-                raise StageError(replace(export_fault(error, exporter.name), hint=None)) from None
+                raise StageError(export_fault(error)) from None
     # A function that writes the target may happen to return something else, such as True.
     is_graph = _is_graph(made) or hasattr(made, "components")
     are_graphs = isinstance(made, Mapping) and made and all(map(_is_graph, made.values()))

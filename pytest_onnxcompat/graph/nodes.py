@@ -96,6 +96,19 @@ def find_node(graph: Graph, name: str) -> Node | None:
     return next((node for node in nodes if node.name == name), None)
 
 
+def torch_operators(graph: Graph | None, name: str | None, types: Collection[str]) -> list[str]:
+    """What became the node of this name, and those of these types, such as "aten.lstm.input".
+
+    Only dynamo records that. Otherwise it is the type, since many are named as in torch.
+    """
+    found = []
+    for node in read_model(graph.path).graph.node if graph else ():
+        if node.name == name or node.op_type in types:
+            metadata = {entry.key: entry.value for entry in node.metadata_props}
+            found += _listed(metadata.get("pkg.torch.onnx.class_hierarchy"))[-1:] or [node.op_type]
+    return found or list(types)
+
+
 def value_types(model: onnx.ModelProto) -> dict[str, TensorInfo]:
     """The types that the file states, and those that inference finds beside them."""
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):

@@ -103,6 +103,7 @@ class Request:
     steps: Any = None
     max_new_tokens: int | None = None  # set by `check_generation`
     part: GenerationPart | None = None
+    trial_seconds: float | None = None  # for a remedy's export, which runs in a process of its own
     is_transform_optional: bool = False  # the transform is from --onnx-transforms, not the check
 
     @property

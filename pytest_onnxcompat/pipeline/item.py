@@ -29,6 +29,7 @@ from .plan import Plan
 from .prepare import Context, prepare
 from .recorder import Recorder
 from .resources import Resources
+from .retry import with_retry
 
 
 class Item:
@@ -65,7 +66,7 @@ class Item:
             self._request(**arguments),
             Shared(self._resources.exports, self.plan.test, None),
         )
-        prepared = prepare(request, Context(self._resources, self._seed, shared))
+        prepared = with_retry(prepare, request, Context(self._resources, self._seed, shared))
         return self._own.exported(replace(prepared, outcome=_asked(request) + prepared.outcome))
 
     def load(self, exported: ExportedModel) -> Callable[..., Any]:
@@ -133,7 +134,7 @@ class Item:
             self.plan.tolerances_for(reading.outcome.transform),
             Progress(resources.report, row.label),
         )
-        prepared = (prepare_generation if is_generation else prepare)(request, context)
+        prepared = with_retry(prepare_generation if is_generation else prepare, request, context)
         return replace(prepared, outcome=reading.outcome + prepared.outcome)
 
     def _request(

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 from ..compare.cases import blamed_on_randomness
 from ..core.recording import Arrays, Case, LiveModel, Trace
 from ..core.result import Fault
 from ..core.stopwatch import latency_of
-from ..export.exporters import export
 from ..model.arguments.arrays import restructure
 from ..model.eager.ties import differ_by_ties
 from ..model.eager.trace import record_trace
@@ -68,12 +66,3 @@ class TorchModel:
 
     def trace(self, case: Case) -> Trace:
         return record_trace(self.reference.eager, self.reference.tensors(case))
-
-    def write_unoptimized_graph(self, folder: Path) -> Path | None:
-        """None where the graph was not optimised by an export of ours."""
-        settings = self.reference.request.settings
-        option = "optimize" if settings and settings.exporter == "dynamo" else "do_constant_folding"
-        if settings is None or not settings.options.get(option, True):
-            return None
-        settings = replace(settings, options={**settings.options, option: False})
-        return export(self.reference, settings, folder / "unoptimized.onnx").path

@@ -11,8 +11,6 @@ A check has four stages, and each is a function that returns a frozen record:
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ..core.progress import Progress
 from ..core.result import Cause, Cell, Stage, Status
 from ..execute.backend import Executed, Prepared, execute
@@ -39,10 +37,5 @@ def diagnosed(cell: Cell, prepared: Prepared, executed: Executed, resources: Res
     from ..diagnose.diagnosis import diagnose  # a green run never needs it
     from ..diagnose.failed_check import FailedCheck
 
-    for part in prepared.comparer.parts[:-1] if prepared.comparer else ():
-        recording = part.recording  # of a model that is several graphs, the one at fault
-        if fault.part == recording.part or any(c.name == fault.probe for c in recording.cases):
-            prepared = replace(prepared, comparer=part, graph=recording.graph)
-            break
     failed = FailedCheck(cell, prepared, executed, resources.pool)
     return diagnose(failed, resources.settings, resources.report)

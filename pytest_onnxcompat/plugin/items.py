@@ -224,7 +224,7 @@ def _concluding(item: pytest.Item, *, is_last_phase: bool) -> Iterator[None]:
             ours.conclude()
     if isinstance(caught, StageError) and not ours.plan.has_cells:
         fault = caught.faults[0]
-        advice = f"\ntry: {fault.hint}" if fault.hint else ""
+        advice = f"\nguess: {fault.hint}" if fault.hint else ""
         text = printable(f"at stage {fault.stage}: {caught}{advice}")
         _raise(item, pytest.fail.Exception(text, pytrace=False), caught)
     _raise_outcome(item, caught)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ..compare.cases import blamed_on_randomness
 from ..core.files import BadFile
@@ -57,9 +56,6 @@ class RecordedModel:
         return None
 
     def trace(self, case: Case) -> None:
-        return None
-
-    def write_unoptimized_graph(self, folder: Path) -> None:
         return None
 
 

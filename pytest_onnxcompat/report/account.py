@@ -22,7 +22,7 @@ from ..core.result import (
 )
 from ..core.row import Row
 from ..core.text import one_line, plural, printable, some_of
-from .wording import ONLY_BY_DRIFT
+from .wording import ONLY_BY_DRIFT, remedy_in_short, remedy_lines
 
 _FULL_FAULTS = 8
 _HEADLINES = {
@@ -68,13 +68,15 @@ def _advice(cell: Cell) -> Iterator[tuple[str, str]]:
         yield from _findings(cell.diagnosis)
     for note in cell.notes:
         yield "note", note
+    yield from _remedies(cell)
     # Advice on exporters and markers is of no use for a bare file.
     if not cell.faults[0].is_excusable or not Row.of(cell).is_from_test:
         return
-    hints = dict.fromkeys(fault.hint for fault in cell.faults if fault.hint)
-    for hint in hints or filter(None, [_general_hint(cell)]):
-        yield "try", hint
-    if rule_out := next((fault.rule_out for fault in cell.faults if fault.rule_out), None):
+    if not any(remedy.works for remedy in cell.remedies):
+        for hint in dict.fromkeys(filter(None, (fault.hint for fault in cell.faults))):
+            yield "guess", hint
+    rule_out = next((fault.rule_out for fault in cell.faults if fault.rule_out), None)
+    if rule_out and not any(r.works and "dynamic_shapes=" in r.change for r in cell.remedies):
         yield "or", rule_out
     if any(fault.probe not in (None, EXAMPLE) for fault in cell.faults):
         yield "replay", f"the probes are the same on every run with --onnx-seed={cell.seed}"
@@ -107,35 +109,14 @@ def _findings(found: Diagnosis) -> Iterator[tuple[str, str]]:
         yield "files", f"{found.artifacts}{size}"
 
 
-def _general_hint(cell: Cell) -> str | None:
-    faults, blame = cell.faults, cell.diagnosis.blame if cell.diagnosis else "unknown"
-    stage = faults[0].stage
-    # A graph that came through onnx_model= has no exporter, and takes neither keyword.
-    otherwise = ", or try another opset= or exporter=" if cell.exporter else ""
-    if faults[0].about == "version":
-        return "upgrade the runtime, or save the graph with a version that it takes"
-    if blame == "transform":
-        return "keep the worst layers out of it" if stage is Stage.COMPARE else None
-    if blame == "backend" and stage.order >= Stage.RUN.order:
-        return "write that step in other terms, or report it to the runtime's makers"
-    if blame == "exporter" and faults[0].probe == EXAMPLE:
-        return f"write that step in other terms{otherwise}"
-    if faults[0].cause is Cause.CRASH and blame != "exporter":
-        return "a crash is a bug of the runtime's: report it there, or try another version"
-    if all(fault.probe not in (None, EXAMPLE) for fault in faults):
-        return (
-            "the example is fine, so look for a size, a value or a branch that the export baked in"
-        )
-    if stage is Stage.VALIDATE:
-        return "try the other exporter, or another opset=" if cell.exporter else None
-    if stage in (Stage.LOAD, Stage.COMPILE):
-        return f"write the operator in other terms{otherwise}"
-    if stage is Stage.COMPARE:
-        return (
-            "if other backends fail alike, suspect the export. Use onnx_tolerance only "
-            "for a difference whose cause you know"
-        )
-    return None
+def _remedies(cell: Cell) -> Iterator[tuple[str, str]]:
+    folder = cell.diagnosis and cell.diagnosis.artifacts
+    if best := next((remedy for remedy in cell.remedies if remedy.is_best), None):
+        yield "remedy", "\n".join(remedy_lines(best, cell, folder or None))
+    # The first half of the remedy, which failed by itself, was not in vain.
+    failed = [remedy for remedy in cell.remedies if not remedy.works]
+    if in_vain := [r for r in failed if not (best and best.what.startswith(f"{r.what} and "))]:
+        yield "in vain", "; ".join(dict.fromkeys(map(remedy_in_short, in_vain)))
 
 
 def _problems(faults: Sequence[Fault]) -> Iterator[str]:

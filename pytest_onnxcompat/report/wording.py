@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
-from ..core.result import Fault, OnlyRounding, OutputResult
+from ..core.result import Cell, Fault, OnlyRounding, OutputResult, Remedy
+from ..core.row import Row
 from ..core.text import plural
 
 ONLY_BY_DRIFT = "only by drift"  # markers in users' suites match these words
@@ -17,6 +19,31 @@ def rounding_note(found: Sequence[OnlyRounding]) -> str:
         f"against float64, the backend is off by {first.backend_error:.1g} "
         f"and eager torch by {first.eager_error:.1g}{more}"
     )
+
+
+def remedy_lines(remedy: Remedy, cell: Cell, folder: str | None) -> Iterator[str]:
+    error = "" if remedy.error is None else f" ({remedy.error:.0e})" if remedy.error else " (exact)"
+    result = f"passes on {cell.backend}{error}"
+    if remedy.is_only_built:
+        result = f"only built on {cell.backend}, which cannot run here"
+        result += f"; passes on onnxruntime{error}" if error else ""
+    yield f"{remedy.what}: {result}"
+    if remedy.price:
+        yield f"price: {remedy.price}"
+    for line in remedy.change.splitlines():
+        if re.match(r"\w+Backend\(", line):
+            yield f"{line}   # under a new name in pytest_onnx_backends"
+        elif not re.match(r"\w+=", line):
+            yield line
+        elif not Row.of(cell).is_from_test:  # a bare file has no keywords
+            yield f"use {folder}/mended.onnx" if folder else line
+        else:
+            yield f"{line}   # from {folder}/remedy.py" if folder and remedy.has_code else line
+
+
+def remedy_in_short(remedy: Remedy) -> str:
+    is_brief = not remedy.has_code and len(remedy.change) <= 48 and "#" not in remedy.change
+    return remedy.change.replace("\n", " with ") if is_brief else remedy.what
 
 
 def with_repeats(fault: Fault) -> Fault:

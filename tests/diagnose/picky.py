@@ -6,6 +6,7 @@ import onnx
 import onnxruntime
 
 from pytest_onnxcompat import Backend, BackendUnavailable
+from pytest_onnxcompat.backends.base import Refusal
 from tests.fakes import Fake
 
 
@@ -52,3 +53,22 @@ class NeedsItsNeighbours(Backend):
 
     def run(self, engine, feed):
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Refuses(Backend):
+    """onnxruntime, but for one operator or IR version."""
+
+    operator: str = ""
+    ir_version: int = 0
+
+    def load(self, path):
+        model = onnx.load(path)
+        if model.ir_version == self.ir_version:
+            raise Refusal("the file is too new", about="version")
+        if any(node.op_type == self.operator for node in model.graph.node):
+            raise Refusal(f"there is no {self.operator}", [self.operator])
+        return onnxruntime.InferenceSession(path)
+
+    def run(self, engine, feed):
+        return engine.run(None, feed)

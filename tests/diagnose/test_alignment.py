@@ -17,7 +17,7 @@ from pytest_onnxcompat.graph.model import read_graph
 from tests.harness import open_resources
 from tests.helpers import TS, both_exporters, graph, module
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("no_remedies")]
 X = torch.linspace(-2, 2, 32).reshape(1, 2, 4, 4)
 
 
@@ -74,9 +74,6 @@ def exported(model, exporter, folder):
 def diagnose(check, monkeypatch):
     # These say nothing about the place, and take most of the time.
     monkeypatch.setattr("pytest_onnxcompat.diagnose.diagnosis._leave", lambda *_: None)
-    monkeypatch.setattr(
-        "pytest_onnxcompat.pipeline.live.TorchModel.write_unoptimized_graph", lambda *_: None
-    )
 
     def diagnose(model, **options):
         found = check(model, X, auto_probes=False, **options).diagnosis

@@ -10,7 +10,7 @@ from tests.harness import open_resources
 from tests.helpers import graph, make_cell
 
 
-def test_failed_cell_leaves_a_reproducer_that_stands_alone(project, tmp_path):
+def test_failed_cell_leaves_a_reproducer_that_stands_alone(project, tmp_path, no_remedies):
     project.tests("""
         class Tail(nn.Module):
             def forward(self, file):
@@ -55,7 +55,7 @@ def test_failed_cell_leaves_a_reproducer_that_stands_alone(project, tmp_path):
     assert reproduce() == (0, "the fault is gone: Sigmoid '/Sigmoid'")
 
 
-def test_reproducer_prints_no_name_or_log_raw(check):
+def test_reproducer_prints_no_name_or_log_raw(check, no_remedies):
     proto = graph("g (float[2] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
     proto.graph.node[0].name = "a\x1b[2J\n::error::b\r::error::c ##[error]d"
     with open_resources() as resources:
@@ -73,18 +73,21 @@ def test_reproducer_prints_no_name_or_log_raw(check):
 def test_backends_that_share_a_fault_share_its_diagnosis(project):
     project.backends(same="OrtBackend(optimization='basic')")
     project.tests("""
-        exports = []
-
         def test_a(onnx_compat, monkeypatch):
             export = torch.onnx.export
-            spy = lambda *args, **options: exports.append(export(*args, **options))
+
+            def spy(*args, **options):
+                with open("exports.txt", "a") as log:  # a trial export has a process of its own
+                    print(options["dynamo"], file=log)
+                return export(*args, **options)
+
             monkeypatch.setattr(torch.onnx, "export", spy)
             quick(onnx_compat, lambda a, b: a // b, (torch.tensor([-7]), torch.tensor([2])))
-
-        def test_count(): assert len(exports) == 2  # the second is without optimisation
     """)
     result = project.run("--onnx-diagnose=auto", "--onnx-backends=ort,same")
-    result.assert_outcomes(failed=2, passed=1)
+    result.assert_outcomes(failed=2)
+    # The check's own, and the trials without optimisation and with the other exporter.
+    assert (project.path / "exports.txt").read_text().split() == ["False", "False", "True"]
     assert [cell["diagnosis"]["op_type"] for cell in result.cells.values()] == ["Div", "Div"]
 
 

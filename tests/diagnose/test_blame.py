@@ -28,7 +28,7 @@ def off_by(kind, offset):
         (Fake("load"), [off_by(Second, 1)], "backend", "a can load the graph"),
     ],
 )
-def test_votes(check, monkeypatch, failing, voters, party, evidence):
+def test_votes(check, monkeypatch, no_remedies, failing, voters, party, evidence):
     monkeypatch.setattr("pytest_onnxcompat.diagnose.diagnosis._leave", lambda *_: None)
     with open_resources({"failing": failing}) as resources:
         witnesses = {n: Worker(voter, 60, name=n) for n, voter in zip("ab", voters, strict=False)}

@@ -14,6 +14,8 @@ from tests.harness import open_resources
 from tests.helpers import TS, graph, module, needs_rtx, needs_tvm, verdict
 from tests.known_faults import CULPRIT, Host, known_faults
 
+pytestmark = pytest.mark.usefixtures("no_remedies")
+
 
 @pytest.fixture(scope="module")
 def resources():
@@ -25,7 +27,7 @@ def resources():
 @pytest.mark.parametrize(
     ("name", "backend", "operator", "remark"),
     [
-        ("deleted epsilon", "ort", "Log", "its optimiser: right with export_options={'optimize'"),
+        ("deleted epsilon", "ort", "Log", "the same wrong result on the ONNX reference"),
         ("write through a view", "ort", None, "at its call of __getitem__"),
         ("narrow cumsum", "ort", "CumSum", "the same wrong result on the ONNX reference"),
         ("baked length", "ort", "Reshape", "right on the example, but not on this probe"),
@@ -130,7 +132,7 @@ def test_no_operator_is_blamed_for_an_opset_that_is_too_new(check):
         pytest.skip("this onnxruntime takes the newest opset")
     assert (verdict(cell), cell.diagnosis.op_type) == ("fail load error", None)
     assert f"the model has opset {newest}; this onnxruntime takes up to" in account(cell)
-    assert "upgrade the runtime" in account(cell)
+    assert "or a newer runtime" in account(cell)
 
 
 def test_reproducer_that_does_not_show_the_fault_is_not_offered(check, monkeypatch):

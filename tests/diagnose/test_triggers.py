@@ -1,4 +1,4 @@
-"""A trigger or a remedy is given only where it was seen to work."""
+"""A trigger is given only where it was seen to work."""
 
 import pytest
 import torch
@@ -6,8 +6,9 @@ import torch
 from pytest_onnxcompat.backends.pool import builtin_backends
 from tests.diagnose.picky import NeedsItsNeighbours, RefusesSymbolicTanh
 from tests.harness import open_resources
-from tests.helpers import TS, graph, needs_rtx, needs_tvm
+from tests.helpers import TS, graph, needs_rtx
 
+pytestmark = pytest.mark.usefixtures("no_remedies")
 WAYS = ("works", "fails otherwise", "cannot be tried", "is wrong")
 DYNAMIC = {"exporter": TS, "dynamic_shapes": ({0: "n"},)}
 
@@ -46,16 +47,6 @@ def test_zero_point_is_not_put_down_to_symbolic_sizes(check):
     )
     assert cell.diagnosis.op_type == "QuantizeLinear"
     assert not mentions(cell, "symbolic sizes")
-
-
-@needs_tvm
-@pytest.mark.parametrize("is_mended", [True, False])
-def test_static_shapes_are_advised_where_they_mend_every_probe(check, is_mended):
-    probe = torch.tensor([1.0, 2 if is_mended else torch.nan, 3])  # TVM's ReLU loses a NaN
-    options = {"probes": [(probe,)], "auto_probes": False, "backend": "tvm", **DYNAMIC}
-    cell = check(lambda x: (x[1:] + x[:-1]).relu(), torch.rand(4), **options)
-    assert cell.stage == "compile"
-    assert mentions(cell, "static_shapes=True") == is_mended
 
 
 def test_search_does_not_follow_another_failure(check):

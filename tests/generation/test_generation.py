@@ -82,12 +82,9 @@ def test_mask_fill_that_float16_cuts_touches_only_the_padding(generate):
     assert verdict(cell) == "pass", cell.message
 
 
-def test_attention_that_would_mend_the_export_is_named(generate):
-    model = t5()
-    cell = generate(model, PLAIN, 2)
+def test_export_that_fails_names_its_graph(generate):
+    cell = generate(t5(), PLAIN, 2)
     assert (verdict(cell), "in the encoder graph" in cell.message) == ("fail export error", True)
-    assert 'attn_implementation="eager"' in cell.faults[0].hint
-    assert model.encoder.config._attn_implementation == "sdpa"
 
 
 def test_position_off_by_one_is_caught_at_its_step(generate):

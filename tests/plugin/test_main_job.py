@@ -64,7 +64,6 @@ def test_failure_is_a_short_account_whose_marker_works(project):
             "  wrong values in 'output': 6 of 6 differ",
             "    worst at [[]0, 0, 0[]]: got 0.5, expected 0.0; difference 0.5, limit 0.000303",
             "    on example (input float32[[]1,2,3[]])",
-            "  try: *",
         ]
     )
     assert "pytest_onnxcompat/" not in result.text

@@ -1,16 +1,26 @@
+"""Advice was either tried, or is called a guess."""
+
 import dataclasses
 
 import pytest
 
-from pytest_onnxcompat.core.result import Diagnosis
+from pytest_onnxcompat.core.result import Diagnosis, Remedy
 from pytest_onnxcompat.report.account import account
 from tests.helpers import failed_cell
 
 
-@pytest.mark.parametrize("exporter", ["dynamo", None])
-@pytest.mark.parametrize("stage", ["validate", "load", "compile", "run", "compare"])
-def test_another_export_is_advised_only_where_the_export_is_ours(stage, exporter):
-    cell = failed_cell(stage=stage, probe="example" if stage in ("run", "compare") else None)
-    text = account(dataclasses.replace(cell, exporter=exporter, diagnosis=Diagnosis("exporter")))
-    assert ("opset=" in text) == ("exporter=" in text) == bool(exporter)
-    assert "fixed shapes" not in text
+def labels(cell):
+    return [line[2:13].strip() for line in account(cell).splitlines() if ":" in line[2:13]]
+
+
+@pytest.mark.parametrize("stage", ["export", "validate", "load", "compile", "run", "compare"])
+def test_nothing_is_advised_for_the_stage_alone(stage):
+    cell = dataclasses.replace(failed_cell(stage=stage), diagnosis=Diagnosis("exporter"))
+    assert labels(dataclasses.replace(cell, exporter="dynamo")) == ["fault:", "if known:"]
+
+
+@pytest.mark.parametrize(("works", "shown"), [(False, ["in vain:", "guess:"]), (True, ["remedy:"])])
+def test_guess_gives_way_to_a_remedy(works, shown):
+    remedy = Remedy("opset=18", works, what="use another opset", is_best=works)
+    cell = dataclasses.replace(failed_cell(hint="look closer"), remedies=(remedy,))
+    assert labels(cell) == [*shown, "if known:"]

@@ -44,6 +44,7 @@ def test_released_formats_open_whole(number):
         "environment": result.Environment,
         "fault": result.Fault,
         "output": result.OutputResult,
+        "remedy": result.Remedy,
     }.items(),
 )
 def test_schema_describes_every_field(name, record):

@@ -1,0 +1,1 @@
+"""Remedies: changes to a failed check, each tried by running the whole check again with it."""

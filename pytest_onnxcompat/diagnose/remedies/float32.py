@@ -1,0 +1,61 @@
+"""The search for the fewest nodes that, kept in float32, let a check in reduced precision pass."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+from ...core.result import LayerError, Symptom
+from ...core.text import plural
+from ..runner import OutOfTime
+from .change import Change, Kind, one
+from .trials import Trial, Trials
+
+
+def keeping(nodes: Sequence[str]) -> Change:
+    what = f"keep {plural(len(nodes), 'node') if nodes else 'nodes'} in float32"
+    return one(Kind.KEEP, what, keep=tuple(nodes))
+
+
+def find_nodes_to_keep(trials: Trials, layers: Sequence[LayerError]) -> Trial | None:
+    """Keep ever more of the worst nodes until that mends it, then let go of what it can."""
+    best: Trial | None = None
+
+    def mends(nodes: Sequence[str]) -> bool:
+        nonlocal best
+        trial = trials.run(keeping(nodes))
+        # A graph that is float32 throughout would pass, and is not what the test ships.
+        is_mended = trial.works and any(part.graph.precision for part in trial.parts)
+        best = trial if is_mended else best
+        trials.clear_out(but=best)
+        return is_mended
+
+    needed = _overflowing(trials) if trials.failed.fault.symptom is Symptom.OVERFLOW else []
+    if needed and mends(needed):
+        return best
+    ranked = sorted((layer for layer in layers if layer.error), key=lambda layer: -layer.error)
+    optional, count = [layer.node for layer in ranked if layer.node not in needed], 0
+    while count < len(optional) and not best:
+        count = min(max(2 * count, 1), len(optional))
+        mends([*needed, *optional[:count]])
+    optional, size = optional[:count], count // 2
+    with contextlib.suppress(OutOfTime):  # the best set so far does mend it
+        while best and size:
+            for part in [optional[i : i + size] for i in range(0, len(optional), size)][::-1]:
+                fewer = [node for node in optional if node not in part]
+                if fewer and mends([*needed, *fewer]):
+                    optional = fewer
+            size //= 2
+    return best
+
+
+def _overflowing(trials: Trials) -> list[str]:
+    """A node that is kept may pass on a value that the next one cannot hold either."""
+    kept: list[str] = []
+    while True:
+        trials.runner.step("following the overflow")
+        more = [node for node in trials.prepared(keeping(kept))[1] if node not in kept]
+        trials.clear_out(but=None)
+        if not more:
+            return kept
+        kept += dict.fromkeys(more)

@@ -1,0 +1,98 @@
+"""Which changes are likely to mend a failure, and those of them that need no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+
+from ...backends.ort import OrtBackend
+from ...backends.tensorrt.backend import TrtBackend
+from ...backends.tvm import TvmBackend
+from ...core.recording import Precision
+from ...core.result import Cause, Diagnosis, Fault, Stage, Symptom
+from ...core.tolerance import tolerance_for
+from .change import Change, Cost, Kind, one
+from .float32 import keeping
+from .trials import LOWERING, Trial, Trials
+
+# For each kind of failure, the changes in the order in which they are tried.
+_NOT_EXPORTED = "EXPERTS OPSET DECOMPOSITION GRADIENTS ATTENTION FLOAT32 EXPORTER FIXED"
+_INVALID = "EXPORTER OPTIMISER AXES"
+_TOO_NEW = "IR_VERSION OPSET"
+_REFUSED = "FLOAT32 BACKEND OPSET DECOMPOSITION FOLD SLIM EXPORTER FIXED"
+_WRONG_GRAPH = "AXES OPTIMISER DECOMPOSITION EXPORTER"
+_WRONG_ON_BACKEND = "KEEP DECOMPOSITION BACKEND AXES OPSET EXPORTER"
+_WRONG = "KEEP AXES OPTIMISER DECOMPOSITION BACKEND EXPORTER"
+
+
+def likely_changes(
+    trials: Trials, trial: Trial, found: Diagnosis, suspects: Sequence[str]
+) -> list[Change]:
+    """For the way in which this trial failed. `suspects` name the torch operators behind it."""
+    live = trials.failed.live
+    if live and live.is_random and trial.cell.cause is Cause.MISMATCH:  # no graph can agree
+        return []
+    offered = [*_of_graph(trials, trial, found), *_of_backend(trials, trial)]
+    offered += trials.retry.changes(trial, suspects) if trials.retry else ()
+    order = _order(trial.cell.faults[0], found.blame).split()
+    if trial.cell.exporter == "torchscript" and "EXPORTER" in order and "DECOMPOSITION" in order:
+        # A decomposition is exported by dynamo, and must not get the credit for that.
+        order.insert(order.index("DECOMPOSITION"), order.pop(order.index("EXPORTER")))
+    return [change for name in order for change in offered if change.kinds[0].name == name]
+
+
+def _order(fault: Fault, blame: str) -> str:
+    if fault.stage is Stage.EXPORT:
+        return _NOT_EXPORTED if fault.cause is Cause.ERROR else "EXPORTER"
+    if fault.symptom is Symptom.OVERFLOW or blame == "transform":
+        return "KEEP"
+    if fault.stage.order < Stage.LOAD.order:
+        return _INVALID if fault.stage is Stage.VALIDATE and fault.about != "lost state" else ""
+    if fault.stage.order < Stage.RUN.order:
+        return _TOO_NEW if fault.about == "version" else _REFUSED
+    return {"exporter": _WRONG_GRAPH, "backend": _WRONG_ON_BACKEND}.get(blame, _WRONG)
+
+
+def _of_graph(trials: Trials, trial: Trial, found: Diagnosis) -> Iterator[Change]:
+    retry, fault = trials.retry, trial.cell.faults[0]
+    if not trial.parts or (retry and retry.has_own_assertions):  # `onnx_export` has no transform=
+        return
+    graph = trial.parts[-1].graph
+    # Without a tolerance, a quantised graph passes only once nothing in it is quantised.
+    has_goal = graph.precision is not Precision.QUANTISED or tolerance_for(
+        fault.output or "", trials.failed.tolerances
+    )
+    is_lowered = any(transform.name in LOWERING for transform in trials.chain)
+    if is_lowered and has_goal and (found.layers or fault.symptom is Symptom.OVERFLOW):
+        yield keeping(())
+    if trials.failed.cell.transform and not retry:  # a recording lacks the transform's options
+        return
+    if graph.ir_version > 9:
+        yield one(Kind.IR_VERSION, "save it with IR version 9", transforms=("ir9",))
+    if find_spec("onnxslim"):
+        yield one(Kind.SLIM, "simplify the graph with onnxslim", transforms=("slim",))
+    # dynamo has folded its own graphs already.
+    if not _is_dynamic(trial) and not trial.change.export and trial.cell.exporter != "dynamo":
+        yield one(Kind.FOLD, "fold constants", transforms=("fold",))
+
+
+def _of_backend(trials: Trials, trial: Trial) -> Iterator[Change]:
+    backend, slower = trials.failed.worker.backend, "the runtime optimises less, and may be slower"
+    what = "use a variant of the backend"
+    if type(backend) is OrtBackend and backend.optimization != "none":
+        # An operator that it lacks is lacking at every level.
+        is_plain = trial.cell.stage is Stage.LOAD and trial.cell.cause is Cause.ERROR
+        for level in ["none"] if is_plain or backend.optimization == "basic" else ["basic", "none"]:
+            yield one(Kind.BACKEND, what, slower, backend=replace(backend, optimization=level))
+    elif type(backend) is TrtBackend and trial.cell.stage is not Stage.LOAD:
+        if backend.optimization_level != 0:
+            yield one(Kind.BACKEND, what, slower, backend=replace(backend, optimization_level=0))
+    elif type(backend) is TvmBackend and not backend.static_shapes and _is_dynamic(trial):
+        price, static = "it compiles anew for each shape", replace(backend, static_shapes=True)
+        yield one(Kind.BACKEND, what, price, Cost.NARROWER, backend=static)
+
+
+def _is_dynamic(trial: Trial) -> bool:
+    inputs = (info for part in trial.parts for info in part.graph.inputs)
+    return not all(isinstance(size, int) for info in inputs for size in info.shape or ())

@@ -1,0 +1,217 @@
+"""The changes that need torch: to the model, its export and its declaration."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import copy
+import inspect
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import cloudpickle
+import onnx
+import torch
+
+from ...core.result import Stage, Symptom
+from ...model.arguments.axes import read_axes
+from ...model.arguments.call import Inputs
+from ...model.arguments.containers import map_leaves
+from ...model.carry import call_with_caches
+from ...model.eager.holdings import modules_behind
+from ...model.request import OwnExporter, Request
+from .axes import declaration, narrower, redeclared
+from .change import WITHOUT_GRADIENTS, Change, Kind, one, source_of
+from .trials import Trial
+
+_DEFAULT_OPSET, _OLD_OPSET = 20, 18  # dynamo cannot write every graph in an older one
+_NOT_FLOAT32 = (torch.bfloat16, torch.float16, torch.float64)
+
+
+class ModelChanges:
+    def __init__(self, request: Request, output_names: Sequence[str]) -> None:
+        self._request, self._output_names = request, output_names
+        self._roots = modules_behind(request.model)
+        is_carried = request.carry is not None
+        if request.max_new_tokens is None:
+            call = call_with_caches(request.model, request.args, request.kwargs, is_carried, 0)
+        else:  # these inputs are for `generate`, whose parameters differ from the model's
+            call = call_with_caches(lambda **_: None, (), request.kwargs, False, 0)
+        self._call, self._axes = call, read_axes(request.dynamic_shapes, call)
+
+    def changes(self, trial: Trial, suspects: Sequence[str]) -> Iterator[Change]:
+        axes = self._axes if trial.change.axes is None else trial.change.axes
+        for fewer in narrower(axes, trial) if axes else ():
+            yield redeclared(Kind.AXES, self._axes, fewer, self._call)
+        if self._request.exporter:  # or else the graph is a file, whatever the model is
+            yield from self._of_model()
+        if self._request.settings:
+            yield from self._of_export(trial, suspects)
+            yield from [redeclared(Kind.FIXED, self._axes, [], self._call)] if axes else ()
+
+    def completed(self, change: Change) -> Change:
+        """With the keywords and the code that follow from all of its steps together."""
+        keywords, settings, export = dict(change.keywords), self._request.settings, None
+        axes = self._axes if change.axes is None else change.axes
+        if change.decomposed and settings:
+            is_dynamo = settings.exporter == "dynamo"
+            options: dict[str, Any] = {"input_names": list(self._call.tensors)}
+            options |= {"output_names": list(self._output_names)} if self._output_names else {}
+            options |= ast.literal_eval(keywords.pop("export_options", "{}")) or (
+                settings.options if is_dynamo else {}
+            )
+            opset = int(keywords.pop("opset", settings.opset or 0))
+            by_input = [[a.index for a in axes if a.input == name] for name in self._call.tensors]
+            export = {
+                "decomposed": change.decomposed,
+                "axes": by_input if axes else None,
+                "is_function": not isinstance(self._request.model, torch.nn.Module),
+                "options": {"verbose": False}
+                | options
+                | ({"opset_version": opset} if opset else {}),
+            }
+            # These two are in the function now, and do not go with it.
+            moved = ["opset"] * bool(settings.opset) + ["export_options"] * bool(settings.options)
+            keywords = {"exporter": "export", **dict.fromkeys(moved, "None"), **keywords}
+        if change.axes is not None:
+            keywords["dynamic_shapes"] = declaration(axes, self._call)
+        return replace(change, arguments=keywords, export=export)
+
+    @contextlib.contextmanager
+    def pasted(self, change: Change) -> Iterator[Request]:
+        """The request that pasting the change would make. Statements are run on a copy."""
+        request, settings = self._request, self._request.settings
+        pasted = ", ".join(f"{name}={value}" for name, value in change.arguments.items())
+        given = eval(f"dict({pasted})", {"torch": torch, **change.functions()})
+        if statements := [line for line in change.statements if line != WITHOUT_GRADIENTS]:
+            request = replace(request, model=self._copy(Kind.FLOAT32 not in change.kinds))
+            exec("\n".join(statements), {"model": next(iter(modules_behind(request.model)), None)})
+        if Kind.FLOAT32 in change.kinds:
+            inputs = ("args", "kwargs", "probes")
+            request = replace(request, **{n: _in_float32(getattr(request, n)) for n in inputs})
+        if "dynamic_shapes" in given:
+            request = replace(request, dynamic_shapes=given.pop("dynamic_shapes"))
+        if settings and change.export:
+            own = OwnExporter("export", given["exporter"], settings.timeout)
+            request = replace(request, source=own)
+        elif settings:
+            options = given.pop("export_options", settings.options)
+            request = replace(request, source=replace(settings, options=options, **given))
+        with (
+            torch.no_grad() if WITHOUT_GRADIENTS in change.statements else contextlib.nullcontext()
+        ):
+            yield request
+
+    def _of_model(self) -> Iterator[Change]:
+        request, root = self._request, self._roots[0] if len(self._roots) == 1 else None
+        weights = [weight for module in self._roots for weight in module.parameters()]
+        if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
+            what = "check and export without gradients"
+            yield one(Kind.GRADIENTS, what, statements=(WITHOUT_GRADIENTS,))
+        inputs = [n for n, tensor in self._call.tensors.items() if tensor.dtype in _NOT_FLOAT32]
+        types = {t.dtype for t in [*weights, *self._call.tensors.values()]} & {*_NOT_FLOAT32}
+        has_more_inputs = request.data is not None or request.steps is not None
+        if types and not self._roots[1:] and not (inputs and has_more_inputs):
+            lines = ["model.float()"] * bool(root)
+            lines += [f"# and .float() on the input {name!r}, in every call" for name in inputs]
+            price = "less precision" if torch.float64 in types else "weights of twice the size"
+            yield one(Kind.FLOAT32, "use float32", price, statements=tuple(lines))
+        if not (found := root and next(_transformers_in(root), None)):
+            return
+        place, model = found
+        # transformers has public ways to set these two, and none to read them.
+        has_experts = any(hasattr(module, "num_experts") for module in model.modules())
+        if has_experts and getattr(model.config, "_experts_implementation", None) != "batched_mm":
+            line = f'{place}.set_experts_implementation("batched_mm")'
+            price = "each token gathers its experts' weights, which takes memory"
+            yield one(Kind.EXPERTS, "batch the experts", price, statements=(line,))
+        if getattr(model.config, "_attn_implementation", None) not in (None, "eager"):
+            line = f'{place}.set_attn_implementation("eager")'
+            yield one(Kind.ATTENTION, "use transformers' plain attention", statements=(line,))
+
+    def _of_export(self, trial: Trial, suspects: Sequence[str]) -> Iterator[Change]:
+        settings, fault, graph = self._request.settings, trial.cell.faults[0], trial.prepared.graph
+        assert settings is not None
+        was_dynamo = settings.exporter == "dynamo"
+        other = {"exporter": source_of("torchscript" if was_dynamo else "dynamo")}
+        price = "torch has deprecated that exporter" if was_dynamo else None
+        yield one(Kind.EXPORTER, "use the other exporter", price, keywords=other)
+        had = graph.opset if graph else settings.opset
+        is_too_new = fault.about == "version" or _is_newer(fault.operator, had or 0)
+        opset = _OLD_OPSET if is_too_new else _DEFAULT_OPSET if settings.opset else None
+        if opset and opset != had:
+            yield one(Kind.OPSET, "use another opset", keywords={"opset": str(opset)})
+        if not _is_literal(dict(settings.options)):  # so they cannot be written out
+            return
+        is_dynamo = bool(trial.change.export) or was_dynamo != (Kind.EXPORTER in trial.change.kinds)
+        option = "optimize" if is_dynamo else "do_constant_folding"
+        may_help = fault.stage is not Stage.VALIDATE or fault.symptom is Symptom.INVALID
+        if may_help and settings.options.get(option, True):
+            options = {"export_options": source_of({**settings.options, option: False})}
+            yield one(Kind.OPTIMISER, "turn off the exporter's optimiser", keywords=options)
+        known = (_decomposable().get(_plain(name)) for name in suspects)
+        names = tuple(dict.fromkeys(n for n in known if n and n not in trial.change.decomposed))
+        if names and self._request.max_new_tokens is None:
+            what = f"decompose {', '.join(f'aten.{name}' for name in names)}"
+            what += "" if was_dynamo else " under dynamo"
+            yield one(Kind.DECOMPOSITION, what, decomposed=names)
+
+    def _copy(self, shares_weights: bool) -> Any:
+        model = self._request.model
+        shared = {id(w): w for root in self._roots for w in root.parameters() if shares_weights}
+        # deepcopy takes a function for immutable, with the modules that it refers to.
+        is_function = inspect.isfunction(model)
+        twin = (
+            cloudpickle.loads(cloudpickle.dumps(model))
+            if is_function
+            else copy.deepcopy(model, shared)
+        )
+        if {*map(id, modules_behind(twin))} & {*map(id, self._roots)}:
+            raise ValueError("the model cannot be copied")
+        return twin
+
+
+def _transformers_in(root: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """Each transformers model, from the outermost, and the expression that gives it."""
+    for name, module in root.named_modules():
+        if hasattr(module, "set_attn_implementation"):
+            yield f"model.get_submodule({source_of(name)})" if name else "model", module
+
+
+def _in_float32(value: Any) -> Any:
+    def converted(_: object, leaf: Any) -> Any:
+        if isinstance(leaf, Inputs):
+            return Inputs(_in_float32(leaf.args), _in_float32(leaf.kwargs))
+        return leaf.float() if getattr(leaf, "dtype", None) in _NOT_FLOAT32 else leaf
+
+    return map_leaves(converted, value)
+
+
+def _is_newer(operators: str | None, opset: int) -> bool:
+    """Whether an older opset has another form of one of these operators, or none."""
+    known = [name for name in (operators or "").split(", ") if onnx.defs.has(name, opset)]
+    return any(onnx.defs.get_schema(name, opset).since_version > _OLD_OPSET for name in known)
+
+
+def _is_literal(value: Any) -> bool:
+    with contextlib.suppress(ValueError, SyntaxError):
+        return bool(ast.literal_eval(repr(value)) == value)
+    return False
+
+
+@cache
+def _decomposable() -> dict[str, str]:
+    """The aten operators that torch can write in other terms, by their plain names."""
+    known = [*torch.export.default_decompositions(), *torch._decomp.decomposition_table]
+    names = {str(op).split(".")[1] for op in known if str(op).startswith("aten.")}
+    # An operator such as `add` is one of torch's primitives, and `add_` is the same in place.
+    others = (n for n in names if not hasattr(torch.ops.prims, n) and not re.search("[^_]_$", n))
+    return {_plain(name): name for name in sorted(others, key=len, reverse=True)}
+
+
+def _plain(name: str) -> str:
+    """The same for "aten.log_sigmoid.default", "aten::log_sigmoid" and "LogSigmoid"."""
+    return re.sub(r"^aten(\.|::)|\..*|_", "", name).lower()

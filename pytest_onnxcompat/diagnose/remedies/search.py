@@ -1,0 +1,120 @@
+"""Trying likely changes, until one passes and none is left that would give up much less."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...core.result import Diagnosis, Fault, Remedy, Stage, Status, largest_error
+from ...graph.nodes import torch_operators
+from ..runner import OutOfTime
+from .change import Change, Cost, Kind
+from .float32 import find_nodes_to_keep
+from .likely import likely_changes
+from .prices import price_of
+from .trials import Trial, Trials
+
+_MOST_TRIALS, _MOST_STEPS = 10, 3
+_MOST_ADDED = 2  # further changes that are tried with one that has moved the failure on
+_REPEATABLE = {Kind.AXES, Kind.DECOMPOSITION}
+_NEW_GRAPH = {Kind.EXPORTER, Kind.DECOMPOSITION}  # each of these would undo the other
+
+
+class Search:
+    """`remedies` and `best` hold the answer so far, whenever the work is broken off."""
+
+    def __init__(self, trials: Trials) -> None:
+        self.remedies: list[Remedy] = []
+        self.best: Trial | None = None
+        self.notes: list[str] = []
+        self.untried: list[Change] = []  # for want of time
+        self._trials, self._least_cost = trials, math.inf
+        self._waiting: list[tuple[Change, Fault]] = []  # each with the fault that it is for
+        self._longest = trials.retry.seconds if trials.retry else 1.0  # of a trial, in seconds
+
+    def run(self, found: Diagnosis, suspects: Sequence[str]) -> None:
+        trials = self._trials
+        likely = likely_changes(trials, trials.original, found, suspects)
+        self._waiting = [(change, trials.failed.fault) for change in likely]
+        while self._waiting and self._least_cost > Cost.SOME and len(self.remedies) < _MOST_TRIALS:
+            (change, fault), started = self._waiting.pop(0), time.monotonic()
+            try:
+                if change.cost < self._least_cost:
+                    self._try(
+                        trials.retry.completed(change) if trials.retry else change, fault, found
+                    )
+            except OutOfTime:
+                self.untried.append(change)
+            self._longest = max(self._longest, time.monotonic() - started)
+            trials.clear_out(but=self.best)
+
+    def enough_seconds(self, spent: float) -> int:
+        """A budget with room for the untried changes, and for one more that follows from them."""
+        needed = 2 * (spent + (len(self.untried) + 1) * self._longest)
+        return max(60, 10 * math.ceil(needed / 10))
+
+    def _try(self, change: Change, fault: Fault, found: Diagnosis) -> None:
+        trials, is_search = self._trials, change.kinds == [Kind.KEEP]
+        trial = find_nodes_to_keep(trials, found.layers) if is_search else trials.run(change)
+        if trial is None:
+            self.remedies.append(Remedy(change.what, works=False, what=change.what))
+        elif trial.works:
+            self._accept(trial)
+        elif trial.obstacle:
+            self.notes.append(f"could not try to {change.what}: {trial.obstacle}")
+        else:
+            self.remedies.append(self._remedy(trial))
+            self._follow_up(trial, fault)
+
+    def _remedy(self, trial: Trial) -> Remedy:
+        change, text = trial.change, self._trials.text(trial.change)
+        return Remedy(text, trial.works, what=change.what, has_code=bool(change.script))
+
+    def _accept(self, trial: Trial) -> None:
+        price, cost = price_of(trial, self._trials)
+        if is_best := cost < self._least_cost:
+            self.best, self._least_cost = trial, cost
+            self.remedies = [replace(remedy, is_best=False) for remedy in self.remedies]
+        remedy = replace(self._remedy(trial), price=price, is_best=is_best)
+        is_only_built, error = trial.cell.status is Status.BUILT, largest_error(trial.compared)
+        self.remedies.append(replace(remedy, is_only_built=is_only_built, error=error))
+
+    def _follow_up(self, trial: Trial, before: Fault) -> None:
+        """Add a second change to one that has only moved the failure on."""
+        base, kinds = trial.change, set(trial.change.kinds)
+        if len(base.steps) == _MOST_STEPS or not trial.cell.faults:
+            return
+        fault = trial.cell.faults[0]
+        types = fault.operator.split(", ") if fault.operator and not fault.node else []
+        suspects = torch_operators(trial.prepared.graph, fault.node, types)
+        ruled_out = {
+            Kind.KEEP,
+            *(kinds - _REPEATABLE),
+            *(_NEW_GRAPH - kinds if kinds & _NEW_GRAPH else ()),
+        }
+        likely = likely_changes(self._trials, trial, Diagnosis(), suspects)
+        added = [(base + new, fault) for new in likely if new.kinds[0] not in ruled_out]
+        axes = [pair for pair in added if pair[0].kinds[-1] is Kind.AXES]
+        progress = _phase(fault) - _phase(before)
+        # A new graph may hold only for some sizes, and an axis may have to be narrower still.
+        if axes and (progress > 0 or base.kinds[-1] in _REPEATABLE):
+            self._waiting[:0] = axes
+        elif fault.stage.order >= Stage.RUN.order:
+            return  # what is wrong with those values would take a diagnosis of its own
+        elif progress > 0:
+            self._waiting[:0] = added[:_MOST_ADDED]
+        # The other exporter refuses in its own words, which is no progress.
+        elif not progress and _gist(fault) != _gist(before) and Kind.EXPORTER not in kinds:
+            self._waiting += [] if base.steps[1:] else added[:_MOST_ADDED]
+
+
+def _phase(fault: Fault) -> int:
+    """Backends differ in what they do as they load and as they compile."""
+    return {Stage.COMPILE: Stage.LOAD, Stage.COMPARE: Stage.RUN}.get(fault.stage, fault.stage).order
+
+
+def _gist(fault: Fault) -> tuple[str | None, str]:
+    return fault.operator, re.sub(r"\d+|'.*?'", "", fault.message.partition("\n")[0])

@@ -1,0 +1,67 @@
+"""The stage `prepare` once more, for a request with a remedy's change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from ..core.outcome import Outcome
+from ..core.text import describe_error
+from ..execute.backend import Prepared
+from ..model.request import Request
+from ..transforms.chain import Transform
+from .prepare import Context
+
+if TYPE_CHECKING:  # a green run never needs these
+    from ..diagnose.remedies.change import Change
+    from ..diagnose.remedies.of_model import ModelChanges
+    from ..diagnose.remedies.trials import Trial
+
+Prepare = Callable[[Request, Context], Prepared]
+
+
+def with_retry(prepare: Prepare, request: Request, context: Context) -> Prepared:
+    __tracebackhide__ = True
+    prepared = prepare(request, context)
+    return replace(prepared, retry=TorchRetry(prepare, request, context, prepared))
+
+
+class TorchRetry:
+    def __init__(self, prepare: Prepare, request: Request, context: Context, first: Prepared):
+        self._prepare, self._request, self._context = prepare, request, context
+        self._output_names = [info.name for info in first.graph.outputs] if first.graph else []
+        self.has_own_assertions = request.auto_probes is None and not request.max_new_tokens
+        # The later backends of a test take no time over the export, since they share it.
+        spent = sum(first.outcome.seconds.values())
+        self.seconds = first.shared.remember("seconds", lambda: spent) if first.shared else spent
+
+    @cached_property
+    def _model(self) -> ModelChanges:
+        from ..diagnose.remedies.of_model import ModelChanges
+
+        return ModelChanges(self._request, self._output_names)
+
+    def changes(self, trial: Trial, suspects: Sequence[str]) -> Iterator[Change]:
+        return self._model.changes(trial, suspects)
+
+    def completed(self, change: Change) -> Change:
+        return self._model.completed(change)
+
+    def prepare(self, change: Change, export_seconds: float) -> Prepared:
+        # A second reading would give nothing, and the check would pass for being shorter.
+        if any(isinstance(calls, Iterator) for calls in (self._request.data, self._request.steps)):
+            return Prepared(Outcome(skipped="data= or steps= can be read only once: give a list"))
+        shared = self._context.shared  # so the backends of a test share their trial exports too
+        row = shared.row and f"{shared.row} {change.statements} {change.arguments} {change.script}"
+        context = replace(self._context, shared=replace(shared, row=row))
+        try:
+            with self._model.pasted(change) as request:
+                prepared = self._prepare(replace(request, trial_seconds=export_seconds), context)
+        except Exception as error:  # such as a model that cannot be copied
+            return Prepared(Outcome(skipped=describe_error(error, lines=1)))
+        return replace(prepared, outcome=Outcome(request.exporter) + prepared.outcome)
+
+    def names_transform(self, transform: Transform) -> bool:
+        return self._context.resources.transforms.get(transform.name) is transform.function
