@@ -12,12 +12,25 @@ def test_float16_resnet(onnx_compat):
     onnx_compat.check(lifelike(ResNet()).half(), (torch.randn(1, 3, 32, 32).half(),))
 
 
+@pytest.mark.onnx_gap(
+    "ort",
+    stage="compare",
+    affects="onnxruntime<1.18",
+    reason="a session gives -inf from its second run on",
+)
 def test_float16_attention(onnx_compat):
     onnx_compat.check(Block(16).half(), (torch.randn(2, 5, 16).half(),))
 
 
 @pytest.mark.parametrize("transform", ["fp16", "int8"])
 @pytest.mark.onnx_tolerance(transform="int8", min_cosine=0.995, axis=-1)
+@pytest.mark.onnx_gap(
+    "ort",
+    stage="load",
+    match="IR version 10",
+    affects="onnxruntime<1.18",
+    reason="a check with its own transform does not get the run's ir9",
+)
 def test_shipped_resnet(onnx_compat, transform):
     images = (torch.randn(2, 3, 32, 32) for _ in range(5))
     onnx_compat.check(lifelike(ResNet()), next(images), data=images, transform=transform)

@@ -46,6 +46,7 @@ _CPP_ORIGIN = re.compile(
 )
 # How an error of loading begins. It is dropped, because it holds a temporary path.
 _PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : Load model from .*? failed:")
+_TO_IR9 = 'transform="ir9", or after another transform, as in ["fp16", "ir9"]'
 _TOO_NEW = {
     "opset": re.compile(r"Opset (\d+) is under development.* ai\.onnx is till opset (\d+)"),
     "IR version": re.compile(r"model IR version: (\d+), max supported IR version: (\d+)"),
@@ -201,9 +202,7 @@ def _refusal(error: Exception) -> Refusal:
         if versions := pattern.search(str(error)):
             needed, limit = versions.groups()
             message = f"the model has {what} {needed}; this onnxruntime takes up to {limit}"
-            way = {("IR version", "9"): 'transform="ir9"', ("opset", limit): f"opset={limit}"}
-            keyword = way.get((what, limit))
-            hint = keyword and f"{keyword} for this check, or a newer runtime"
+            hint = f"opset={limit}" if what == "opset" else _TO_IR9 if limit == "9" else None
             return Refusal(message, about="version", hint=hint)
     found = _OPERATOR_IN_MESSAGE.search(str(error))
     operators = [name for name in found.groups() if name] if found else []

@@ -55,7 +55,8 @@ def made_once(
                 report(f"installing {contents[0]} into {folder}")
                 _remake(folder, make)
     except OSError as error:
-        raise CannotInstall(f"cannot write to {root}: {error.strerror or error}") from error
+        place = error.filename or root
+        raise CannotInstall(f"cannot write to {place}: {error.strerror or error}") from error
     return folder
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -30,16 +31,16 @@ class Pip:
 
     def install(self, requirements: Sequence[str], target: Path, *options: str) -> None:
         """Into a folder that does not exist yet, and never anywhere else."""
-        # By way of a new folder, since the pip of a run that was killed may still be writing.
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        # By way of another folder, since the pip of a run that is killed goes on writing.
+        with tempfile.TemporaryDirectory(prefix="onnxcompat-") as scratch:
             staged = Path(scratch, "packages")
             # The options overrule any place that the user's configuration names.
             place = [f"--target={staged}", "--no-user", "--prefix="]
             quick = ["--no-compile", "--no-warn-conflicts"]
-            self.run("install", *place, *quick, *options, *requirements, TMPDIR=scratch)
-            staged.rename(target)
+            self.run("install", *place, *quick, *options, *requirements)
+            shutil.move(staged, target)
 
-    def run(self, *arguments: str, **variables: str) -> str:
+    def run(self, *arguments: str) -> str:
         """Returns what pip printed. Raises CannotInstall with the reason in one line."""
         progress, lines = Progress(self.report, "pip"), []
         # The user's `quiet` would hide the lines that are read here.
@@ -53,7 +54,7 @@ class Pip:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, **settings, **variables},
+                env={**os.environ, **settings, "TMPDIR": scratch},
                 errors="replace",
             ) as process,
         ):

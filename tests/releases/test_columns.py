@@ -180,8 +180,10 @@ def test_ready_interpreter_needs_only_its_runtime_and_gets_nothing_of_ours(
         cells = {
             name: check(torch.sin, torch.rand(3), backend=name, **options) for name in backends
         }
+        cells["half"] = check(torch.t, torch.eye(2).bfloat16(), backend="ready", **options)
     assert verdict(cells["ready"]) == "pass"
-    for name, words in (("empty", "has no onnxruntime"), ("missing", "is not a program")):
+    lacks = {"empty": "has no onnxruntime", "missing": "is not a program", "half": "no ml_dtypes"}
+    for name, words in lacks.items():
         assert words in cells[name].message
         assert not cells[name].faults[0].is_excusable
     assert not (tmp_path / "cache/pytest-onnxcompat").exists()

@@ -219,6 +219,7 @@ def main(parent: int) -> None:
     while requests.peek(1):
         method, arguments = pickle.load(requests)
         try:
+            wire.require_all_read()
             reply = _pickled(Reply(getattr(server, method)(*arguments), server.warnings))
         except BaseException as error:
             with contextlib.suppress(OSError):  # the log's disk may be what is full

@@ -8,6 +8,14 @@ from pathlib import Path
 from typing import Any
 
 PROTOCOL = 5  # the first in which the memory of an array need not be copied
+_unread: list[str] = []  # the types of the arrays that this process could not make
+
+
+def require_all_read() -> None:
+    """Call this after each pickle that was loaded."""
+    if _unread:
+        dtype, _unread[:] = _unread[0], []
+        raise ModuleNotFoundError(f"{sys.executable} has no ml_dtypes, which it needs for {dtype}")
 
 
 def dump(value: object, file: Any) -> None:
@@ -45,5 +53,9 @@ def _array(memory: bytes, dtype: str, is_numpys_own: bool, shape: tuple[int, ...
     import numpy as np
 
     if not is_numpys_own:
-        import ml_dtypes  # noqa: F401 (which teaches NumPy the name)
+        try:
+            import ml_dtypes  # noqa: F401 (which teaches NumPy the name)
+        except ImportError:  # to raise now would leave the rest of the pickle in the pipe
+            _unread.append(dtype)
+            return None
     return np.ndarray(shape, dtype, memory)
