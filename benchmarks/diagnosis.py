@@ -21,7 +21,11 @@ from pytest_onnxcompat.export.messages import quietly
 from tests.harness import open_resources, run_check
 from tests.known_faults import CULPRIT, known_faults
 
+# Remedies have a benchmark of their own.
+without_remedies = mock.patch("pytest_onnxcompat.diagnose.diagnosis._remedy", mock.Mock())
 
+
+@without_remedies
 def accuracy():
     tally = Counter()
     with open_resources() as resources:  # only the failing backend counts as selected
@@ -52,7 +56,7 @@ class TanhGeluWhenExported(nn.Module):
 
 
 class TimedInvestigation(Investigation):
-    """Tells when the fault is located. Trying without optimisation and the reproducer follow."""
+    """Tells when the fault is located. Running the reproducer follows."""
 
     seconds_to_locate = None
 
@@ -66,6 +70,7 @@ class TimedInvestigation(Investigation):
             TimedInvestigation.seconds_to_locate = time.perf_counter() - self.started
 
 
+@without_remedies
 @mock.patch("pytest_onnxcompat.diagnose.diagnosis.Investigation", TimedInvestigation)
 def speed():
     healthy, args = minilm()

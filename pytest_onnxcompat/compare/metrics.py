@@ -19,6 +19,7 @@ from .fills import FILL_BY_SIZE
 from .outputs import cosine_distance, is_float
 
 _ROWS_AT_ONCE = 1 << 20  # elements
+_LEAST_ERASED = 8  # elements; fewer may all round to zero by chance
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Tally:
     least_slice: float = 1.0
     farthest_slice: float = 0.0
     where: str = ""  # describes the farthest slice
+    erased: str | None = None  # a part of the example's output that is zero, and should not be
     pairs: list[tuple[Array, Array]] = field(default_factory=list)  # kept only for `metric=`
 
     def add(self, probe: str, actual: Array, expected: Array) -> None:
@@ -52,6 +54,8 @@ class Tally:
             self.agreeing += int((actual == expected).sum())
             self.predictions += expected.size
             return
+        if self.calls == 1 and not self.tolerance:
+            self.erased = _erased_part(actual, expected)
         self.has_classes &= expected.ndim > 0 and expected.shape[-1] > 1
         if self.has_classes:
             # Where eager's best scores tie, any of them agrees.
@@ -162,6 +166,18 @@ class Tally:
 def cosine(actual: Array, expected: Array) -> float:
     sums = _products(np.atleast_1d(actual), np.atleast_1d(expected))
     return float(_cosines_and_gains(sums.sum(1, keepdims=True))[0][0])
+
+
+def _erased_part(actual: Array, expected: Array) -> str | None:
+    """Small values that share a scale with large ones all round to zero, which no cosine shows."""
+    for axis in reversed(range(expected.ndim)):
+        others = tuple(other for other in range(expected.ndim) if other != axis)
+        is_erased = ~actual.any(others) & (np.mean(expected != 0, others) > 0.5)
+        if is_erased.any() and expected.size >= _LEAST_ERASED * expected.shape[axis]:
+            index = [":"] * len(others)
+            index.insert(axis, str(is_erased.argmax()))
+            return f"[{', '.join(index)}]"
+    return None
 
 
 def _products(actual: Array, expected: Array) -> Floats:

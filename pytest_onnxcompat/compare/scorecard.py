@@ -78,6 +78,11 @@ class Scorecard:
         return self.recording.precision_of(output) is Precision.QUANTISED
 
     def _advice(self, tally: Tally) -> str:
+        if tally.erased:
+            return (
+                f"'{tally.output}'{tally.erased} is all zero, which a tolerance would only hide. "
+                "If it shares a scale with larger values, give it an output of its own"
+            )
         is_alone = len(self.recording.cases[0].compared) == 1 or self.recording.logits
         narrowing = {"transform": self.recording.transform, "output": not is_alone and tally.output}
         keywords = [f"{key}={json.dumps(value)}" for key, value in narrowing.items() if value]

@@ -24,6 +24,9 @@ from .matching import Tensor, neighbour_search, values_match
 T = TypeVar("T")
 _Place = tuple[str | None, str | None]  # a module, and a line in it
 _SAME_OPERATION = 0.6  # how alike their names must be for a node to be one step and no more
+# Exporters put these around the operator that does the work.
+_PLUMBING = {"Cast", "CastLike", "ConstantOfShape", "Identity", "Shape", "Size", "Unsqueeze"}
+_CONVERSIONS = {"to", "type", "type_as", "bool", "int", "long", "half", "float", "double"}
 
 
 class Alignment:
@@ -65,8 +68,25 @@ class Alignment:
                 continue
             if not self._has_right_inputs(step, examined):
                 return None
-            return step, None if node is None else self._cutter.table[node]
+            is_named = node is not None and self._is_no_bystander(step, node)
+            return step, self._cutter.table[node] if node is not None and is_named else None
         return None
+
+    def _is_no_bystander(self, step: Step, node: int) -> bool:
+        """Whether more ties the node to the step than a wrong value of the same shape."""
+        cutter, found = self._cutter, self._cutter.table[node]
+        is_conversion = found.op_type == "Cast" and step.function in _CONVERSIONS
+        if is_conversion or self._is_same_operation(step, node, by_name=False):
+            return True
+        if found.op_type in _PLUMBING:
+            return False
+        # Only dynamo records a node's line. Otherwise it must read what the step does, and a step
+        # without parents reads the model's inputs or weights.
+        names = list(filter(cutter.is_data, cutter.reads([node])))
+        if not step.parents:
+            return found.source is not None or any(name not in cutter.producers for name in names)
+        reads_parent = (self._equals(name, parent) for name in names for parent in step.parents)
+        return found.source is not None or any(reads_parent)
 
     def step_behind(self, node: int) -> Step | None:
         """The step that a node belongs to: the one that gives its result, or a later node's."""

@@ -23,6 +23,7 @@ from ..transforms.builtin import BUILT_IN
 from ..transforms.chain import chain_name, read_chain
 from . import stages
 from .cells import Cells
+from .early_warning import type_warning
 from .generation import prepare_generation
 from .own_assertions import ExportedModel, OwnAssertions
 from .plan import Plan
@@ -134,6 +135,8 @@ class Item:
             self.plan.tolerances_for(reading.outcome.transform),
             Progress(resources.report, row.label),
         )
+        if warning := type_warning(request, resources.pool.workers[self.plan.variant.backend]):
+            resources.report(f"{row.label}: {warning}")
         prepared = with_retry(prepare_generation if is_generation else prepare, request, context)
         return replace(prepared, outcome=reading.outcome + prepared.outcome)
 

@@ -239,3 +239,24 @@ def test_alignment_looks_at_the_clock_when_it_has_nothing_new_to_compare(tmp_pat
     clock.side_effect = OutOfTime
     with pytest.raises(OutOfTime):
         alignment.step_behind(0)
+
+
+def unrolled(x):
+    total = x.new_zeros(x.shape[0], 4)
+    for step in range(int(x.shape[1]) // 2):
+        total = total + x[:, step].sin()
+    return total / x.shape[1]
+
+
+def test_bystander_of_an_unrolled_loop_is_not_named(check, diagnose):
+    options = {"dynamic_shapes": ({1: "n"},), "probes": [(torch.randn(2, 7, 4),)], "exporter": TS}
+    found = check(unrolled, torch.randn(2, 3, 4), auto_probes=False, **options).diagnosis
+    assert (found.blame, found.op_type) == ("exporter", None)
+    assert found.source.endswith(f":{unrolled.__code__.co_firstlineno + 3}")
+
+
+def test_cast_beside_a_wrong_shift_is_not_named(check, diagnose):
+    args = torch.tensor([-7, 9, -100]).int(), torch.tensor([1, 2, 33]).int()
+    found = check(lambda x, n: (x >> n) + 1, args, auto_probes=False, exporter=TS).diagnosis
+    assert (found.blame, found.op_type) == ("exporter", None)
+    assert "at its call of __rshift__" in found.notes[0]

@@ -283,3 +283,26 @@ def test_remedy_that_breaks_another_backend_says_so(mend, monkeypatch):
         _, best = mend("no-gelu", both, model=nn.GELU(), args=X, exporter=TS)
     assert best.change == "opset=18"
     assert "it breaks no-erf, at stage load" in best.price
+
+
+@pytest.mark.parametrize("largest", [640, 1], ids=["pixels", "fractions"])
+def test_no_tolerance_is_offered_for_scores_that_int8_has_erased(check, no_remedies, largest):
+    quantised = graph(f"""g (float[1,20,5] x) => (float[1,20,5] y)
+        <float s = {{{largest / 127}}}, int8 z = {{0}}> {{
+        q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)
+    }}""")
+    detections = torch.rand(1, 20, 5) * torch.tensor([largest] * 4 + [1])
+    text = account(check(lambda x: x * 1, detections, onnx_model=quantised, auto_probes=False))
+    assert ("'output'[:, :, 4] is all zero" in text) == (largest == 640)
+    assert ("min_cosine=" in text) == (largest == 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_type_that_the_backend_lacks_is_said_before_the_export(
+    check, resources, monkeypatch, no_remedies, dtype
+):
+    events, export = [], torch.onnx.export
+    monkeypatch.setattr(resources, "report", events.append)
+    monkeypatch.setattr(torch.onnx, "export", lambda *a, **k: events.append("") or export(*a, **k))
+    check(nn.Linear(3, 2).to(dtype), X.to(dtype), exporter=TS)
+    assert ("ort refuses even one MatMul in that type" in events[0]) == (dtype is torch.bfloat16)

@@ -86,9 +86,9 @@ class ModelChanges:
         request, settings = self._request, self._request.settings
         pasted = ", ".join(f"{name}={value}" for name, value in change.arguments.items())
         given = eval(f"dict({pasted})", {"torch": torch, **change.functions()})
-        if statements := [line for line in change.statements if line != WITHOUT_GRADIENTS]:
+        if statements := [line for line in change.statements if line.startswith("model.")]:
             request = replace(request, model=self._copy(Kind.FLOAT32 not in change.kinds))
-            exec("\n".join(statements), {"model": next(iter(modules_behind(request.model)), None)})
+            exec("\n".join(statements), {"model": modules_behind(request.model)[0]})
         if Kind.FLOAT32 in change.kinds:
             inputs = ("args", "kwargs", "probes")
             request = replace(request, **{n: _in_float32(getattr(request, n)) for n in inputs})
