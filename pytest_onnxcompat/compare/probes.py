@@ -31,7 +31,7 @@ def without_absolute_noise(actual: Arrays, case: Case, example: Case) -> Arrays:
     is allowed as far as it would be on the example's larger output.
     """
     cleared = without_undecided(actual, case)
-    if case.origin and not case.origin.leaves_range:
+    if case.origin and not (case.origin.leaves_range or case.origin.goal):
         return cleared
     for name, expected in case.compared.items():
         got = cleared.get(name)

@@ -13,6 +13,8 @@ from .attribution import fault_of
 from .result import (
     BackendUnavailable,
     Fault,
+    Goal,
+    GoalState,
     Latency,
     Metric,
     OutputResult,
@@ -37,6 +39,7 @@ class Outcome:
     faults: tuple[Fault, ...] = ()
     notes: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
+    goals: tuple[Goal, ...] = ()  # a backend's word on a goal follows the search's
     origins: Mapping[str | None, Origin] = field(default_factory=dict)  # of the automatic probes
     outputs: tuple[OutputResult, ...] = ()
     metrics: tuple[Metric, ...] = ()
@@ -45,6 +48,18 @@ class Outcome:
     # An exception that no stage expected. It is among the faults too, but pytest can only show
     # its traceback if it is raised again.
     error: Exception | None = None
+
+    @property
+    def settled_goals(self) -> tuple[Goal, ...]:
+        """The last word on each. None is met by a backend that compared nothing."""
+        last = {goal.goal: goal for goal in self.goals}.values()
+        return tuple(goal for goal in last if self.outputs or goal.state is not GoalState.MET)
+
+    @property
+    def stars(self) -> tuple[str, ...]:
+        """All that was left unchecked, the unmet goals included."""
+        unmet = (g.reason or g.goal for g in self.settled_goals if g.state is GoalState.UNMET)
+        return tuple(dict.fromkeys((*self.unchecked, *unmet)))
 
     def __add__(self, later: Outcome) -> Outcome:
         """Lists are joined and times added. Of any other fact, the later one counts."""

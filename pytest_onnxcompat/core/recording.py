@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .result import Fault, Metric, TensorInfo
+from .result import Fault, Goal, Metric, TensorInfo
 
 Array = NDArray[Any]
 Arrays = Mapping[str, Array]
@@ -64,6 +64,10 @@ class Origin:
     resizes: bool = False
     changed: tuple[str, ...] = ()  # the inputs
     has_new_integers: bool = False
+    # These three are for the probes of the second round.
+    goal: str | None = None
+    is_routine: bool = False  # one size of many, with nothing special about it
+    doubt: str | None = None  # where the input may be illegal, how the user can say whether it is
 
     def may_repeat(self, known: Origin | None) -> bool:
         """Whether a fault on another case, if it shows here alike, is taken to be the same one."""
@@ -129,6 +133,10 @@ class Recording:
     handed: Mapping[str, str] = field(default_factory=dict)
     part: str | None = None  # such as "encoder"
     logits: str | None = None  # the output from which greedy tokens are chosen
+    goals: tuple[Goal, ...] = ()
+    # Probes that a backend gets only if it passes the cases, so that a known fault does not show
+    # again under dozens of names. They calibrate no transform and count towards no metric.
+    second_round: tuple[Case, ...] = ()
 
     @property
     def parts(self) -> tuple[Recording, ...]:
@@ -138,6 +146,10 @@ class Recording:
     def is_beside_logits(self, output: str) -> bool:
         """Whether it is a cache or an encoder's result, in a generation."""
         return bool(self.logits or self.part) and output != self.logits
+
+    @property
+    def legal_second_round(self) -> list[Case]:
+        return [case for case in self.second_round if not (case.origin and case.origin.doubt)]
 
     @cached_property
     def has_data(self) -> bool:
@@ -161,12 +173,13 @@ class Recording:
         return feed
 
     def feeds(self) -> Iterator[Arrays]:
-        """For building an engine. Of data and steps, only those that stretch a range of sizes."""
+        """For building an engine: the probes, and the other cases that stretch a range of sizes."""
         ranges: dict[tuple[str, int], tuple[int, int]] = {}
         last: dict[tuple[str, int, int], Case] = {}
-        for case in self.cases:
+        given = {id(case) for case in self.cases if case.role is Role.PROBE}
+        for case in (*self.cases, *self.legal_second_round):
             feed = self.feed(case)
-            if case.role is Role.PROBE:
+            if id(case) in given:
                 yield feed
             for name, array in feed.items():
                 # A small integer may be a size itself, whose range an engine needs as well.
@@ -178,7 +191,7 @@ class Recording:
                     ranges[name, axis] = min(low, size), max(high, size)
                     if not low <= size <= high:
                         last[name, axis, size > high] = case
-        stretching = {id(case): case for case in last.values() if case.role is not Role.PROBE}
+        stretching = {id(case): case for case in last.values() if id(case) not in given}
         yield from map(self.feed, stretching.values())
 
     def expected(self, case: Case) -> Arrays:

@@ -74,6 +74,21 @@ class Status(StrEnum):
         return self in (Status.FAIL, Status.FIXED)
 
 
+class GoalState(StrEnum):
+    MET = "met"
+    RULED_OUT = "ruled out"  # by the model or by the user
+    UNMET = "unmet"
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Something that the probes were to reach, such as one end of an axis."""
+
+    goal: str
+    state: GoalState = GoalState.MET
+    reason: str | None = None  # of an unmet goal, the sentence of its star
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     """A tensor's type. A size is a number, the name of a symbolic size, or None if unknown."""
@@ -301,6 +316,7 @@ class Cell:
     latency: Latency | None = None
     export_reused: bool = False  # whether the graph came from the cache
     remedies: tuple[Remedy, ...] = ()  # in the order tried
+    goals: tuple[Goal, ...] = ()  # of the search for probes
 
     @property
     def is_starred(self) -> bool:

@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     is_strict: bool = False
     measures_latency: bool = False
     record: Path | None = None
+    effort: float = 1  # multiplies the work that the search for probes may spend
 
 
 def diagnose_seconds(flag: str, text: str) -> float | None:

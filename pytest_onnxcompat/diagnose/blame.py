@@ -112,7 +112,7 @@ def blame_as_a_whole(failed: FailedCheck, runner: Runner, party: str) -> Blame:
     recording, fault = failed.recording, failed.fault
     if fault.probe and failed.case.role is not Role.STEP:
         cases = {case.name: case for case in (recording.cases[0], failed.case)}
-        recording = replace(recording, cases=tuple(cases.values()))
+        recording = replace(recording, cases=tuple(cases.values()), second_round=())
     tolerances = [t for t in failed.tolerances if not (fault.probe and t.is_pooled)]
     comparer = Comparer(recording, failed.live, tolerances)
     releases = failed.pool.other_releases(failed.worker)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..backends.isolation.worker import Session, Worker
@@ -12,7 +12,7 @@ from ..compare.cases import Comparer
 from ..core.outcome import Outcome, Tracker
 from ..core.progress import Progress
 from ..core.recording import Array, Graph, Recording
-from ..core.result import Stage, StageError, TensorInfo
+from ..core.result import Goal, GoalState, Stage, StageError, TensorInfo
 from ..graph.validate import misfit
 from ..transforms.chain import Transform
 from ..verdict.judge import Judge
@@ -64,6 +64,8 @@ def execute(
         tracker.add(runtime=(runtime := worker.runtime()))  # it has been starting meanwhile
         if comparer is None or tracker.outcome.faults:
             return Executed(tracker.outcome)
+        if getattr(worker.backend, "static_shapes", False):
+            comparer = _without_routine_sizes(comparer, tracker)
         for part in comparer.parts:  # one, unless the model is several graphs
             with Session(worker, part.recording.graph.path, timeout, cached=not timeout) as session:
                 parsed = build(session, part.recording, tracker)
@@ -80,16 +82,28 @@ def execute(
     return Executed(tracker.outcome, session.log if session else "", wrong_outputs, is_undecided)
 
 
+def _without_routine_sizes(comparer: Comparer, tracker: Tracker) -> Comparer:
+    kept, why = [], "with static_shapes, the backend would compile the graph for each size"
+    for case in comparer.recording.second_round:
+        if case.origin and case.origin.goal and case.origin.is_routine:
+            tracker.add(goals=(Goal(case.origin.goal, GoalState.RULED_OUT, why),))
+        else:
+            kept.append(case)
+    return replace(comparer, recording=replace(comparer.recording, second_round=tuple(kept)))
+
+
 def recorded_facts(comparer: Comparer | None) -> Outcome:
     """What was found before any backend, and holds for them all."""
     found = Outcome()
     for part in comparer.recording.parts if comparer else ():
+        cases = (*part.cases, *part.second_round)
         found += Outcome(
             notes=part.notes,
             unchecked=part.unchecked,
+            goals=part.goals,
             faults=tuple(fault.in_part(part.part) for fault in part.faults),
             metrics=part.metrics,
-            origins={case.name: case.origin for case in part.cases if case.origin},
+            origins={case.name: case.origin for case in cases if case.origin},
         )
     return found
 

@@ -14,13 +14,22 @@ from ..compare.weakness import has_only_nan, weak_outputs
 from ..core.outcome import Outcome, Tracker
 from ..core.progress import Progress
 from ..core.recording import Array, Arrays, Case, Graph, Role
-from ..core.result import Cause, Fault, OnlyRounding, OutputResult, Stage, StageError
+from ..core.result import (
+    Cause,
+    Fault,
+    Goal,
+    GoalState,
+    OnlyRounding,
+    OutputResult,
+    Stage,
+    StageError,
+)
 from ..core.text import plural
 from ..graph.validate import misfit
 from ..report.wording import rounding_note, with_repeats, wrong_by_drift, wrong_by_itself
 from ..verdict.judge import Judge
 from .carried import Carried, is_in_sequence
-from .placing import placed
+from .placing import doubted, placed
 
 _ONLY_NAN = Fault(
     Stage.COMPARE,
@@ -78,6 +87,7 @@ class Calls:
                 fatal = [fault for fault in self._make(case) if fault.cause.is_fatal]
                 if not all(map(self._is_expected, fatal)):
                     break
+            self._second_round(progress)
             with tracker.stage(
                 Stage.RUN if tracker.outcome.reached is Stage.RUN else Stage.COMPARE
             ):
@@ -92,15 +102,38 @@ class Calls:
     def _is_expected(self, fault: Fault) -> bool:
         return self._judge is not None and self._judge.expects(fault, self._so_far)
 
+    def _second_round(self, progress: Progress) -> None:
+        """It ends at its first fault. One on a doubtful input only leaves that goal unmet."""
+        cases = self._recording.second_round
+        has_failed = bool(cases and (self._so_far.faults or self._scorecard.verdict()[1]))
+        for number, case in enumerate(cases):
+            assert case.origin is not None
+            goal, doubts = case.origin.goal or case.name, list[str]()
+            if has_failed or self._faults:
+                doubts = [f"not tried after the fault: {goal}"]
+            else:
+                progress.show(f"{number} of {plural(len(cases), 'further probe')} compared")
+                scorecard = Scorecard(self._recording, self._comparer.tolerances)
+                outputs, comparison = self._call(case, case, scorecard)
+                doubts = [f"{goal}: {doubt}" for doubt in scorecard.verdict()[2]]
+                if case.origin.doubt and comparison.faults:
+                    doubts = [doubted(comparison.faults[0], case.origin)]
+                else:
+                    self._keep(case, outputs, comparison)
+            self._tracker.add(goals=tuple(Goal(goal, GoalState.UNMET, why) for why in doubts[:1]))
+
     def _make(self, case: Case) -> Sequence[Fault]:
         if is_in_sequence(self._recording, case):
             outputs, comparison = self._step(case)
         else:
             outputs, comparison = self._call(case, case, self._scorecard)
+        self._keep(case, outputs, comparison)
+        return comparison.faults
+
+    def _keep(self, case: Case, outputs: list[Array] | None, comparison: Comparison) -> None:
         self._keep_results(case, comparison)
         if self._keep_faults(case, comparison.faults) and outputs is not None:
             self.wrong_outputs[case.name] = outputs
-        return comparison.faults
 
     def _call(self, case: Case, fed: Case, scorecard: Scorecard | None) -> _Call:
         try:

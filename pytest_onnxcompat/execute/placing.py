@@ -11,6 +11,8 @@ from ..core.outcome import Outcome
 from ..core.recording import Array, Arrays, Case, Origin, Recording
 from ..core.result import Fault
 
+_PROBLEM_WIDTH = 160
+
 
 def placed(fault: Fault, case: Case, recording: Recording, so_far: Outcome) -> Fault:
     fault = fault.with_line(f"on {recording.describe(case)}")
@@ -19,6 +21,15 @@ def placed(fault: Fault, case: Case, recording: Recording, so_far: Outcome) -> F
         return fault
     line = f"only automatic probes show this. Here: {_special(case, case.origin)}"
     return fault.with_line(line, rule_out=_rule_out(case.origin, recording.cases[0]))
+
+
+def doubted(fault: Fault, origin: Origin) -> str:
+    """The star for a fault on an input that may be illegal."""
+    problem = fault.message.partition("\n")[0][:_PROBLEM_WIDTH]
+    return (
+        f"the graph differs from eager torch on {origin.goal}, which the example does not show to "
+        f"be legal ({problem}). {origin.doubt}"
+    )
 
 
 def _special(case: Case, origin: Origin) -> str:
@@ -37,9 +48,18 @@ def _rule_out(origin: Origin, example: Case) -> str | None:
         return None
     if _is_about_size(origin):
         return "if the axis never has that size, say so with Dim(..., max=) in dynamic_shapes="
-    ranges = [f"{n!r}: ({', '.join(_ends(x))})" for n, x in _with_ends(example, origin).items()]
-    if not ranges:
+    ends = {name: _ends(x) for name, x in _with_ends(example, origin).items()}
+    if not ends:
         return "if the model never meets such values, give probes= and auto_probes=False"
+    # Equal ends would pin the input to its dummy, and so hide every fault that it has.
+    if constant := [
+        n for n, x in _with_ends(example, origin).items() if (x == x.ravel()[:1]).all()
+    ]:
+        return (
+            f"if the model never meets such values, give the lowest and highest that it does meet, "
+            f"as ranges={{{constant[0]!r}: (low, high)}}. A constant example does not show them"
+        )
+    ranges = [f"{name!r}: ({', '.join(pair)})" for name, pair in ends.items()]
     return (
         "if the model never meets such values, say what it does meet. The example alone gives "
         f"ranges={{{_first_two(ranges)}}}"

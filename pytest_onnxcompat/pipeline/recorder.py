@@ -130,7 +130,8 @@ class _InFloat64(Mapping[str, Arrays]):
         self._live = live
         is_lowered = recording.transform and all(map(recording.precision_of, recording.outputs))
         is_needed = not is_lowered and recording.cases[0].postprocessed is None
-        self._cases = {case.name: case for case in recording.cases if is_needed}
+        cases = (*recording.cases, *recording.second_round)
+        self._cases = {case.name: case for case in cases if is_needed}
 
     def __getitem__(self, name: str) -> Arrays:
         return {n: x for n, x in self._live.in_float64(self._cases[name]).items() if is_float(x)}

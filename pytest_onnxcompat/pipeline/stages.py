@@ -11,6 +11,8 @@ A check has four stages, and each is a function that returns a frozen record:
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..core.progress import Progress
 from ..core.result import Cause, Cell, Stage, Status
 from ..execute.backend import Executed, Prepared, execute
@@ -37,5 +39,11 @@ def diagnosed(cell: Cell, prepared: Prepared, executed: Executed, resources: Res
     from ..diagnose.diagnosis import diagnose  # a green run never needs it
     from ..diagnose.failed_check import FailedCheck
 
+    if comparer := prepared.comparer:  # a diagnosis looks for the failing probe among the cases
+        recording = comparer.recording
+        failing = [case for case in recording.second_round if case.name == fault.probe]
+        others = tuple(case for case in recording.second_round if case.name != fault.probe)
+        recording = replace(recording, cases=(*recording.cases, *failing), second_round=others)
+        prepared = replace(prepared, comparer=replace(comparer, recording=recording))
     failed = FailedCheck(cell, prepared, executed, resources.pool)
     return diagnose(failed, resources.settings, resources.report)

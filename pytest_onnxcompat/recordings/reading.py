@@ -178,7 +178,7 @@ def _consistent(recording: Recording) -> Recording:
     if not {*recording.outputs.values()} <= {info.name for info in graph.outputs}:
         raise ValueError("its outputs are not those of the graph")
     passed_on = {*recording.carry.values(), *filter(None, [recording.logits])}
-    for case in recording.cases:
+    for case in (*recording.cases, *recording.second_round):
         needed = passed_on if case.role is Role.STEP or case is recording.cases[0] else set()
         has_outputs = case.outputs and needed <= {*case.outputs}
         if not has_outputs or not {*recording.inputs} <= {*case.inputs}:

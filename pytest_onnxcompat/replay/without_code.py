@@ -105,6 +105,9 @@ def _with_function(tolerance: Tolerance, metrics: Metrics) -> Tolerance:
 
 
 def _raw(recording: Recording) -> Recording:
-    cases = tuple(replace(case, postprocessed=None, undecided={}) for case in recording.cases)
+    cases, second_round = (
+        tuple(replace(case, postprocessed=None, undecided={}) for case in given)
+        for given in (recording.cases, recording.second_round)
+    )
     source = recording.untransformed and _raw(recording.untransformed)
-    return replace(recording, cases=cases, untransformed=source)
+    return replace(recording, cases=cases, second_round=second_round, untransformed=source)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.result import Cell, Metric, OutputResult, Status
+from ..core.result import Cell, GoalState, Metric, OutputResult, Status
 from ..core.text import plural
 from .account import account
 from .figures import duration, metric_figure
@@ -25,8 +25,14 @@ def opened_cell(cell: Cell) -> dict[str, Any]:
         cell.transform and f"transform {cell.transform}",
         f"seed {cell.seed}",
     ]
+    met = [goal.goal for goal in cell.goals if goal.state is GoalState.MET]
+    met[_MOST_RESULTS:] = [f"and {len(met) - _MOST_RESULTS} more"] if met[_MOST_RESULTS:] else []
     remarks = {
         "Unchecked": cell.unchecked,
+        "Goals met": ["; ".join(met)] if met else (),
+        "Ruled out": [
+            f"{g.goal}: {g.reason}" for g in cell.goals if g.state is GoalState.RULED_OUT
+        ],
         "Gap": cell.reasons,
         "Baseline": cell.warnings,
         "Note": () if cell.status is Status.FAIL else cell.notes,  # the account has them

@@ -47,7 +47,8 @@ def transformed(
     repairs: tuple[str, ...] = ()
     for number, transform in enumerate(chain):
         (own := folder / str(number)).mkdir()
-        feeds = Feeds(replace(recording, cases=(), untransformed=None), real or source.cases)
+        bare = replace(recording, cases=(), second_round=(), untransformed=None)
+        feeds = Feeds(bare, real or source.cases)
         path = recording.graph.path
         job = partial(apply, transform, path, own / "model.onnx", feeds, worker, timeout)
         reuse_or_apply(cache, transform, path, feeds, own, job)
@@ -71,6 +72,9 @@ def transformed(
 def run_audit(recording: Recording, worker: Worker, timeout: float | None = None) -> Audit:
     if not recording.graph.has_float16:
         return Audit()
+    # The second round has the ends of declared ranges. Its sizes would take too much memory here.
+    values = [c for c in recording.legal_second_round if c.origin and not c.origin.resizes]
+    recording = replace(recording, cases=(*recording.cases, *values), second_round=())
     try:
         return run_isolated(worker, partial(audit, recording), timeout)
     except StageError as error:

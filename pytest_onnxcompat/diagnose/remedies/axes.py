@@ -49,7 +49,7 @@ def narrower(axes: Sequence[Axis], trial: Trial) -> Iterator[list[Axis]]:
     if varying != list(axes) and (trial.change.export or not trial.parts):
         yield varying
         return
-    cases = {case.name: case for part in trial.parts for case in part.cases}
+    cases = {case.name: case for p in trial.parts for case in (*p.cases, *p.second_round)}
     failing = [cases.get(fault.probe or "") for fault in faults]
     passing = [
         cases[name] for name in {o.probe for o in trial.cell.outputs} - {f.probe for f in faults}

@@ -63,4 +63,4 @@ def _on_other_backends(trial: Trial, trials: Trials) -> Iterator[tuple[str, Cost
 def _counts(trial: Trial) -> tuple[int, int]:
     """The number of nodes, and of cases beside the example."""
     nodes = sum(len(read_model(part.graph.path).graph.node) for part in trial.parts)
-    return nodes, sum(len(part.cases) for part in trial.parts) - 1
+    return nodes, sum(len(part.cases) + len(part.second_round) for part in trial.parts) - 1
