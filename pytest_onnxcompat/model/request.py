@@ -98,6 +98,7 @@ class Request:
     auto_probes: bool | None = None  # None for a test with its own assertions
     postprocess: Callable[[Any, Inputs], Any] | None = None
     ranges: Any = None
+    effort: float = 1
     data: Any = None
     carry: Any = None
     steps: Any = None

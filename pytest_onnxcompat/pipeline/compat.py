@@ -45,6 +45,7 @@ class Compat:
         data: Iterable[Any] | None = None,
         carry: Mapping[str, str] | None = None,
         steps: Iterable[Any] | int | None = None,
+        effort: float | None = None,
     ) -> Cell:
         """Export the model, run it on this item's backend, and compare with eager torch.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -147,8 +148,13 @@ class Item:
         opset: int | None,
         export_options: Any,
         onnx_model: Any,
+        effort: Any = None,
         **arguments: Any,
     ) -> Request:
+        effort = self._resources.settings.effort if effort is None else effort
+        if type(effort) not in (int, float) or not 0 < effort < math.inf:
+            raise mistake(f"effort must be a positive number, not {effort!r}")
+        arguments["effort"] = effort
         if onnx_model is not None:
             if exporter or opset or export_options:
                 raise mistake(

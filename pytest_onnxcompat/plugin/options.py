@@ -14,6 +14,7 @@ _DEFAULTS = Settings()
 _KINDS: dict[str | None, tuple[Any, dict[str, Any]]] = {
     None: ("bool", {"action": "store_true"}),
     "N": ("int", {"type": int}),
+    "FACTOR": ("float", {"type": float}),
     "SECONDS": ("float", {"type": float}),
     "NAMES": ("args", {}),
     "NUMBERS": ("args", {}),
@@ -46,6 +47,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("transforms", "NAMES", "a row for each of these: none, fp16, int8, slim, or your own")
     add("strict", None, "fail a pass* cell, which left something unchecked")
     add("benchmark", None, "time each engine on the example, beside eager torch")
+    add("effort", "FACTOR", "multiplies the work that the search for probes may spend (default: 1)")
     add("seed", "N", "varies weights and probes (default: 0)")
     add("timeout", "SECONDS", f"limit for each backend stage (default: {_DEFAULTS.timeout})")
     add("export_timeout", "SECONDS", f"limit for each export (default: {_DEFAULTS.export_timeout})")
@@ -86,8 +88,8 @@ def _settings(config: pytest.Config) -> Settings:
         opsets=tuple(dict.fromkeys(map(int, opsets))),
         transforms=_words(config, "transforms"),
         seed=_value(config, "seed") or 0,
-        timeout=_seconds(config, "timeout", _DEFAULTS.timeout),
-        export_timeout=_seconds(config, "export_timeout", _DEFAULTS.export_timeout),
+        timeout=_positive(config, "timeout", _DEFAULTS.timeout),
+        export_timeout=_positive(config, "export_timeout", _DEFAULTS.export_timeout),
         reports=tuple(_path(config, "report", text) for text in _value(config, "report") or ()),
         baseline=baseline,
         updates_baseline=updates_baseline,
@@ -97,6 +99,7 @@ def _settings(config: pytest.Config) -> Settings:
         is_strict=bool(_value(config, "strict")),
         measures_latency=bool(_value(config, "benchmark")),
         record=_optional_path(config, "record"),
+        effort=_positive(config, "effort", _DEFAULTS.effort),
     )
 
 
@@ -104,9 +107,9 @@ def _flag(name: str) -> str:
     return f"--onnx-{name.replace('_', '-')}"
 
 
-def _seconds(config: pytest.Config, name: str, default: float) -> float:
-    seconds = _value(config, name)
-    return default if seconds is None else positive_seconds(_flag(name), seconds)
+def _positive(config: pytest.Config, name: str, default: float) -> float:
+    number = _value(config, name)
+    return default if number is None else positive_seconds(_flag(name), number)
 
 
 def cache_folder(config: pytest.Config) -> Path | None:

@@ -77,9 +77,7 @@ class Judge:
             return Status.SKIP, outcome.skipped
         cannot_run = outcome.runtime and outcome.runtime.cannot_run
         is_only_built = bool(cannot_run) and outcome.reached is Stage.COMPILE
-        if gone := self.expectations.gone(
-            self._key(outcome), is_only_built, bool(outcome.unchecked)
-        ):
+        if gone := self.expectations.gone(self._key(outcome), is_only_built, bool(outcome.stars)):
             remedy = "record that with --onnx-baseline-update"
             return Status.FIXED, f"the baseline's {gone} is gone: {remedy}"
         return (Status.BUILT, f"built, not run: {cannot_run}") if is_only_built else (success, "")
@@ -161,7 +159,8 @@ class Judge:
             seed=self.seed,
             name=self.row.name,
             notes=tuple(dict.fromkeys(outcome.notes)),
-            unchecked=tuple(dict.fromkeys(outcome.unchecked)),
+            unchecked=outcome.stars,
+            goals=outcome.settled_goals,
             outputs=outcome.outputs,
             transform=outcome.transform or self.row.transform,
             metrics=outcome.metrics,
@@ -194,7 +193,7 @@ def _is_disproved(gap: Gap, outcome: Outcome) -> bool:
 def _strict_faults(outcome: Outcome) -> list[Fault]:
     return [
         Fault(Stage.COMPARE, Cause.ERROR, f"unchecked: {sentence}", about=UNCHECKED, hint=_STRICT)
-        for sentence in dict.fromkeys(outcome.unchecked)
+        for sentence in outcome.stars
     ]
 
 
