@@ -139,3 +139,9 @@ def compile_with_cache(backend, path, size, cache, version=None, has_compiler=Tr
             patches.enter_context(mock.patch.dict(os.environ, PATH=""))
         engine = backend.compile(backend._load_with_cache(path, cache), [feed])
     return builds.call_count, None if runtime.cannot_run else backend.run(engine, feed)[0].tolist()
+
+
+class StaticOrt(OrtBackend):
+    """Says that it compiles for each shape, as TVM can be told to."""
+
+    static_shapes = True

@@ -12,7 +12,7 @@ from ..core.result import Cause, Fault, Stage, TensorInfo
 from ..core.text import describe_error
 from ..core.tolerance import Tolerance
 from .outputs import Comparison, compare_outputs
-from .probes import scaled_up, without_absolute_noise, without_undecided
+from .probes import scaled_up, with_room, without_absolute_noise, without_undecided
 from .scorecard import Scorecard
 
 _NOTHING_TO_COMPARE = "it ran, but there is nothing to compare with. Give --inputs and --outputs"
@@ -57,6 +57,8 @@ class Comparer:
             actual = without_undecided(actual, case)
         if is_wide := bool(case.origin and case.origin.is_wide):
             tolerances = scaled_up(tolerances, case, example)
+        if case.origin and case.origin.goal:
+            tolerances = with_room(tolerances)
         if scorecard:
             scorecard.add(case, actual)
         precisions = {name: self.recording.precision_of(name) for name in case.compared}

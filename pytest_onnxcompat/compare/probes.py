@@ -13,6 +13,8 @@ from ..core.tolerance import Tolerance
 from .fills import without_distant_fills
 from .outputs import compare_outputs, default_factor, is_float
 
+_ROOM = 10  # how many times as far from 1 as `min_cosine` a probe of the second round may be
+
 
 def without_undecided(actual: Arrays, case: Case) -> dict[str, Array]:
     """The outputs, with eager's values in the elements that the case leaves out."""
@@ -54,6 +56,16 @@ def scaled_up(tolerances: Sequence[Tolerance], case: Case, example: Case) -> lis
         return max([1.0, *(now / before for now, before in sizes if before)])
 
     return [replace(t, atol=t.atol * growth(t)) if t.atol else t for t in tolerances]
+
+
+def with_room(tolerances: Sequence[Tolerance]) -> list[Tolerance]:
+    """A `min_cosine` is tuned on a few cases, and noise would break it on one of dozens more."""
+    return [
+        replace(t, min_cosine=max(1 - _ROOM * (1 - t.min_cosine), t.min_cosine / 2))
+        if t.min_cosine
+        else t
+        for t in tolerances
+    ]
 
 
 def largest_difference(actual: Array | None, expected: Array) -> float:

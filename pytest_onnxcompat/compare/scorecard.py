@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..core.recording import Array, Arrays, Case, Precision, Recording
+from ..core.recording import Arrays, Case, Precision, Recording
 from ..core.result import Cause, Fault, Metric, Stage
 from ..core.text import plural
 from ..core.tolerance import Tolerance, tolerance_for
@@ -15,7 +15,6 @@ from .metrics import Tally, cosine
 from .outputs import is_float
 
 _UNRELATED = 0.5  # a cosine below which no loss of precision explains an output
-_SLACK = 10  # how many times as far from 1 as `min_cosine` a probe of the second round may be
 
 
 @dataclass
@@ -42,25 +41,16 @@ class Scorecard:
                 got, expected = got[~where[..., 0]], expected[~where[..., 0]]
             # Automatic probes would blur a figure that was asked of real data.
             is_pooled = tolerance is None or tolerance.is_pooled
-            if case.origin and case.origin.goal:
-                self._add_from_second_round(case, name, got, expected)
-            elif not (case.origin and self.recording.has_data and is_pooled):
+            is_late = bool(case.origin and case.origin.goal)  # of the second round
+            if not (is_late or (case.origin and self.recording.has_data and is_pooled)):
                 self._tallies.setdefault(name, Tally(name, tolerance)).add(case.name, got, expected)
             elif is_float(expected) and got.size and (found := cosine(got, expected)) < _UNRELATED:
+                which = "Probes of the second round" if is_late else "With data=, automatic probes"
                 self._doubts.setdefault(
                     name,
                     f"on the probe {case.name}, '{name}' is far from eager torch's (cosine "
-                    f"{found:.2f}). With data=, automatic probes do not count towards a metric",
+                    f"{found:.2f}). {which} do not count towards a metric",
                 )
-
-    def _add_from_second_round(self, case: Case, name: str, got: Array, expected: Array) -> None:
-        """A limit is tuned on a few cases, and noise alone would break it on one of dozens more."""
-        tolerance = tolerance_for(name, self.tolerances)
-        least = max(_UNRELATED, 1 - _SLACK * (1 - ((tolerance and tolerance.min_cosine) or 0)))
-        if is_float(expected) and got.size and (found := cosine(got, expected)) < least:
-            self._doubts[name] = (
-                f"on the probe {case.name}, '{name}' is far from eager torch's (cosine {found:.4f})"
-            )
 
     def verdict(self) -> tuple[list[Metric], list[Fault], list[str]]:
         """The metrics, the faults of those that miss their limit, and what is left unchecked."""

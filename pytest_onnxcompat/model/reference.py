@@ -47,6 +47,7 @@ class Reference:
             probes = {name: call.tensors_of(probe, name) for name, probe in part.probes.items()}
             call.exported_with = probes.get(part.exported_from or "")
         self.eager = eager = Eager(request.model, call, seed)
+        eager.effort = max(1, request.effort)
         #: The example's outputs as the model returns them.
         self.structure = eager.run(call.tensors)
         case = partial(self.case, copy=not borrows)
@@ -85,7 +86,7 @@ class Reference:
         modules = [repr(module) for module in self.eager.modules]
         code = getattr(model, "__qualname__", type(model).__qualname__)
         inputs = (self.call.names, self.call.constants, self.call.aliases, self.axes, self.ranges)
-        described = (code, modules, inputs, self.request.source, self.carry)
+        described = (code, modules, inputs, self.request.source, self.carry, self.request.effort)
         digest = hashlib.sha256(ascii(described).encode())
         seen = [array for c in self.given for array in (*c.inputs.values(), *c.outputs.values())]
         try:

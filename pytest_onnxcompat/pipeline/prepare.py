@@ -76,12 +76,10 @@ class _Preparation:
         if chain:
             recording = self._transform(recording)
         if chain and not recording.graph.precision:  # so it gets the wider probes after all
-            assert recording.untransformed is not None
-            added = recording.unchecked[len(recording.untransformed.unchecked) :]
             with stage(Stage.REFERENCE):
                 source = self._with_probes(exported, data, stays_in_range=False)
             recording = replace(recording, cases=source.cases, untransformed=source)
-            recording = replace(recording, unchecked=(*source.unchecked, *added))
+            recording = replace(recording, goals=source.goals, second_round=source.second_round)
         if request.auto_probes is None:  # a test with its own assertions chooses its own inputs
             return recording
         worker, shared = self._context.resources.pool.for_transforms, self._after_transform
@@ -163,7 +161,8 @@ class _Preparation:
             exported,
             cases=(*exported.cases, *data, *probes.cases),
             notes=(*exported.notes, *probes.notes),
-            unchecked=(*exported.unchecked, *probes.unchecked),
+            goals=probes.goals,
+            second_round=probes.second_round,
         )
 
     def _transform(self, source: Recording) -> Recording:

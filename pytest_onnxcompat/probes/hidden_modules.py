@@ -14,7 +14,15 @@ from .observe.negligible import is_within
 from .search import Search, Trial
 
 
-def unchecked_modules(search: Search) -> Iterator[str]:
+def settle_modules(search: Search) -> None:
+    hidden = list(_hidden(search))
+    for goal, problem in hidden:
+        search.goals.miss(goal, f"{goal} {problem}")
+    if search.weights and not hidden:
+        search.goals.meet("a share in the outputs for each module")
+
+
+def _hidden(search: Search) -> Iterator[tuple[str, str]]:
     root, is_our_export = search.reference.eager.root, search.reference.request.exporter
     remedy = "Use trained weights" + (", or redraw_weights=True" if is_our_export else "")
     modules = dict(root.named_modules())
@@ -36,18 +44,21 @@ def unchecked_modules(search: Search) -> Iterator[str]:
     if any(next(modules[name].parameters(), None) is not None for name in hidden):
         names = "the model" if "" in hidden else f"module {some_of(hidden)}"
         yield (
-            f"{names} could be wrong unseen: weights that are zero or tiny keep the result out "
-            f"of the outputs. {remedy}"
+            names,
+            "could be wrong unseen: weights that are zero or tiny keep the result out "
+            f"of the outputs. {remedy}",
         )
     elif any(is_within(weights[name].detach(), TINY) for name in parameters):
         yield (
-            f"the use of parameter {some_of(parameters)} could be wrong unseen: weights that are "
-            f"zero or tiny keep it out of the outputs. {remedy}"
+            f"the use of parameter {some_of(parameters)}",
+            "could be wrong unseen: weights that are zero or tiny keep it out of the outputs. "
+            f"{remedy}",
         )
     if untrained:
         yield (
-            f"batch norm {some_of(name or 'the model itself' for name in untrained)} could be lost "
-            f"unseen: with the statistics that it was made with, it changes nothing. {remedy}"
+            f"batch norm {some_of(name or 'the model itself' for name in untrained)}",
+            "could be lost unseen: with the statistics that it was made with, it changes nothing. "
+            f"{remedy}",
         )
 
 

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from ..core.recording import Case, Origin, Recording, Role
+from ..core.result import Goal
+from ..core.text import describe_error
 from ..model.arguments.axes import Axis
 from ..model.arguments.call import Tensors
-from ..model.eager.limits import NO_LIMIT
+from ..model.eager.limits import NO_LIMIT, TooCostly
 from ..model.eager.tensors import is_integer
 from ..model.reference import Reference
 from .domains.fields import as_fields
 from .domains.integers import Integers
 from .domains.kinds import Complex, Context, Domain, Draw, Flag, Floats, as_mask
-from .observe.observation import Observation
-from .observe.observer import observe
+from .goals import NO_CANDIDATE, Goals, Refusal, Why
+from .observe.observation import DecisionPoint, Observation
+from .observe.observer import Observer, observe
 from .steadiness.admission import Admission
 
 # A model is heavy if a call makes more elements than this, or if it has more weights. Each probe
 # then costs a slow backend seconds, so it gets fewer.
 _HEAVY_WORK, _HEAVY_WEIGHTS = 5e6, 2e7
-_CALLS, _CALLS_IF_HEAVY = 400, 100
+_CALLS, _CALLS_IF_HEAVY = 400, 100  # for the goals of each round
+_GOALS_IN_A_BUDGET = 10  # one decision point may take this share of the calls
 
 
 @dataclass(frozen=True)
@@ -39,13 +44,21 @@ class Search:
     def __init__(
         self, reference: Reference, recording: Recording, axes: Sequence[Axis], stays_in_range: bool
     ) -> None:
-        self._stays_in_range = stays_in_range
+        self.leaves_range = not stays_in_range
         self.reference, self.recording = reference, recording
         self.example = reference.call.tensors
         self.is_dynamo = getattr(reference.request.settings, "exporter", None) == "dynamo"
         #: The user's cases, and then the probes that were kept.
         self.trials: list[Trial] = []
-        self.unchecked: list[str] = []
+        self.doubtful: list[
+            Trial
+        ] = []  # kept apart, since an input that may be illegal meets no goal
+        self.goals, self.effort = Goals(), reference.request.effort
+        self.is_in_second_round = False
+        #: Why the latest candidates were not kept, and the same for those that changed each input.
+        self.refusal = NO_CANDIDATE
+        self.refusals: dict[str, Refusal] = {}
+        self.pursued: dict[DecisionPoint, Refusal] = {}  # each with why it may be open still
         self.is_blind = False  # whether the model fails when observed, though it runs otherwise
         # The first and the last step show which sizes and branches the state reaches.
         steps = [case for case in recording.cases if case.role is Role.STEP]
@@ -56,9 +69,11 @@ class Search:
             self.trials.append(Trial(case, tensors, seen or Observation()))
         self.usual = self.trials[0].seen  # what the example does
         self.domains = {name: domain_of(reference, name, self.usual, axes) for name in self.example}
-        weights = sum(tensor.numel() for tensor in reference.eager.state.tensors)
-        self.is_heavy = sum(self.usual.work) > _HEAVY_WORK or weights > _HEAVY_WEIGHTS
-        self._last_call = reference.eager.calls + (_CALLS_IF_HEAVY if self.is_heavy else _CALLS)
+        self.weights = sum(tensor.numel() for tensor in reference.eager.state.tensors)
+        self.is_heavy = sum(self.usual.work) > _HEAVY_WORK or self.weights > _HEAVY_WEIGHTS
+        self._calls = (_CALLS_IF_HEAVY if self.is_heavy else _CALLS) * self.effort
+        self.calls_for_one = self._calls / self.effort / _GOALS_IN_A_BUDGET
+        self.renew_calls()
         self._admission = Admission(reference, can_perturb=not self.is_blind)
         self._allowed = {hazard for trial in self.trials for hazard in trial.seen.hazards}
 
@@ -66,9 +81,32 @@ class Search:
     def has_calls_left(self) -> bool:
         return self.reference.eager.calls < self._last_call
 
+    def renew_calls(self) -> None:
+        self._last_call = self.reference.eager.calls + self._calls
+
+    def begin_second_round(self) -> None:
+        self.renew_calls()
+        self.is_in_second_round = True
+        if not self.leaves_range:  # float16 rounds far more coarsely than a perturbation does
+            self._admission = replace(self._admission, is_coarse=True)
+
+    def settled_goals(self) -> tuple[Goal, ...]:
+        if self.is_blind:
+            goal = "its branches"
+            self.goals.miss(
+                goal, f"the model fails while it is watched, so {goal} were not looked for"
+            )
+        return self.goals.all(self.effort, 1 / _GOALS_IN_A_BUDGET)
+
+    def free_name(self, label: str) -> str:
+        """The label, with a number after it if a probe has it already."""
+        taken = {trial.case.name for trial in (*self.trials, *self.doubtful)}
+        names = (f"{label} {number}" if number > 1 else label for number in itertools.count(1))
+        return next(name for name in names if name not in taken)
+
     def may_leave_range(self, name: str) -> bool:
         """A graph in reduced precision was made for the example's range, unless one is declared."""
-        return not self._stays_in_range or name in self.reference.ranges
+        return self.leaves_range or name in self.reference.ranges
 
     def draws(self, *label: object, attempt: int = 0) -> dict[str, Draw]:
         """A `Draw` for each input, at the example's size. The label and the attempt seed them."""
@@ -78,16 +116,31 @@ class Search:
 
     def observe(self, tensors: Tensors) -> Observation | None:
         """None where eager torch rejects the inputs, or leaves their result undefined."""
-        if self.is_blind:
-            return None if self.reference.eager.attempt(tensors) is None else Observation()
-        seen = observe(self.reference.eager, tensors)
-        return seen if seen and seen.hazards <= self._allowed else None
+        eager, observer = (
+            self.reference.eager,
+            Observer(self.reference.eager, allowed=self._allowed),
+        )
+        refusal = None
+        try:
+            outputs = eager.run_bounded(tensors, None if self.is_blind else observer)
+        except TooCostly as error:
+            stopped = f"eager torch was stopped on it, as {error}. A larger effort= allows more"
+            refusal = Refusal(Why.STOPPED, stopped)
+        except Exception as error:
+            refusal = Refusal(
+                Why.REJECTED, f"eager torch rejects it ({describe_error(error, 1)[:120]})"
+            )
+        observer.inputs = {}  # free them now, since the observer is in a reference cycle
+        if hazards := observer.seen.hazards - self._allowed:
+            refusal = Refusal(Why.REJECTED, f"torch leaves the result undefined for {min(hazards)}")
+        if refusal:
+            self._refuse(tensors, refusal)
+        return None if refusal else observer.finish(outputs)
 
     def first_of(self, name: str, origin: Origin, attempts: Iterable[Tensors]) -> Trial | None:
         """Keep the first attempt that is new and is admitted, as the probe of this name."""
+        self.refusal = NO_CANDIDATE
         for tensors in attempts:
-            if origin.is_wide and not self.has_calls_left:
-                break
             if any(all(repeats(tensors[n], t.tensors[n]) for n in tensors) for t in self.trials):
                 continue
             seen = self.observe(tensors)
@@ -96,15 +149,29 @@ class Search:
         return None
 
     def keep(self, name: str, origin: Origin, tensors: Tensors, seen: Observation) -> Trial | None:
-        changed = tuple(n for n, t in tensors.items() if not repeats(t, self.example[n]))
-        has_new_integers = any(not tensors[name].is_floating_point() for name in changed)
+        changed = self._changed(tensors)
         origin = replace(
-            origin, changed=origin.changed or changed, has_new_integers=has_new_integers
+            origin,
+            changed=origin.changed or changed,
+            has_new_integers=any(not tensors[name].is_floating_point() for name in changed),
+            goal=(origin.goal or origin.special) if self.is_in_second_round else None,
         )
-        if (case := self._admission.case(name, origin, tensors, seen)) is None:
+        case = self._admission.case(name, origin, tensors, seen)
+        if isinstance(case, Refusal):
+            self._refuse(tensors, case)
             return None
-        self.trials.append(Trial(case, tensors, seen))
-        return self.trials[-1]
+        trial = Trial(case, tensors, seen)
+        (self.doubtful if origin.doubt else self.trials).append(trial)
+        return trial
+
+    def _changed(self, tensors: Tensors) -> tuple[str, ...]:
+        pairs = ((name, tensor, self.example[name]) for name, tensor in tensors.items())
+        return tuple(name for name, new, old in pairs if new is not old and not repeats(new, old))
+
+    def _refuse(self, tensors: Tensors, refusal: Refusal) -> None:
+        self.refusal = max(self.refusal, refusal)
+        for name in self._changed(tensors):
+            self.refusals[name] = max(self.refusals.get(name, refusal), refusal)
 
 
 def domain_of(
@@ -118,7 +185,7 @@ def domain_of(
         return Complex(example)
     sizes = {size for other, t in tensors.items() if other != name for size in t.shape}
     dynamic = {axis.index for axis in axes if axis.input == name}
-    context = Context(name, declared, seen.lookups.get(name, set()), sizes, dynamic)
+    context = Context(declared, seen.lookups.get(name, ()), sizes, dynamic, seen.uses.get(name, ()))
     if special := as_fields(example, context) or as_mask(example, context):
         return special
     if example.is_floating_point():

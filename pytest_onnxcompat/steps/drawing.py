@@ -6,7 +6,8 @@ import torch
 
 from ..model.arguments.call import Tensors
 from ..model.reference import Reference
-from ..probes.domains.kinds import Draw, Floats, Mask
+from ..probes.domains.integers import Integers
+from ..probes.domains.kinds import Domain, Draw, Floats, Mask
 from ..probes.observe.observation import Observation
 from ..probes.observe.observer import observe
 from ..probes.search import domain_of
@@ -30,10 +31,19 @@ class StepDrawer:
             for now, before in zip(tensor.shape, last[name].shape, strict=True)
             if now > before
         }
-        return {
+        drawn = {
             name: self._drawn(name, last[name], growth, generator) if name not in state else tensor
             for name, tensor in last.items()
         }
+        advanced = {
+            name: positions
+            for name, domain in self._domains.items()
+            if (positions := _advanced(domain, last[name], growth)) is not None
+        }
+        # Only eager torch can tell a position from a flag or a code that starts at 0.
+        if advanced and self._eager.attempt({**drawn, **state, **advanced}) is None:
+            return drawn
+        return {**drawn, **advanced}
 
     def _drawn(
         self, name: str, last: torch.Tensor, growth: dict[int, int], generator: torch.Generator
@@ -41,10 +51,20 @@ class StepDrawer:
         domain, draw = self._domains[name], Draw(tuple(last.shape), generator)
         if isinstance(domain, Mask) and (more := growth.get(last.shape[-1])):
             return torch.cat([last, last.new_full((*last.shape[:-1], more), domain.kept)], -1)
-        if "pos" in name.lower() and not last.is_floating_point() and last.dtype != torch.bool:
-            return last + (last.shape[-1] if last.dim() else 1)
         if isinstance(domain, Floats) and domain.is_constant and last.numel() > 1:
             low, high = domain.declared or (domain.span[0] - 1, domain.span[1] + 1)
             return domain.cast(low + (high - low) * draw.uniform())
         drawn = None if isinstance(domain, Mask) else domain.like_example(draw)
         return last if drawn is None else drawn
+
+
+def _advanced(domain: Domain, last: torch.Tensor, growth: dict[int, int]) -> torch.Tensor | None:
+    """The next positions, if the input counts up along its last axis and its range goes on."""
+    if not isinstance(domain, Integers) or not (torch.atleast_1d(domain.example).diff() == 1).all():
+        return None
+    width = last.shape[-1] if last.dim() else 1
+    later = last + width
+    if domain.is_bounded:
+        return later if int(later.max()) <= domain.whole_range()[1] else None
+    # A single number may be a length instead, unless it starts at 0 or keeps up with a cache.
+    return later if width > 1 or not domain.span[0] or int(later.max()) in growth else None

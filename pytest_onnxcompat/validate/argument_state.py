@@ -110,7 +110,7 @@ def _next_calls(example: Tensors) -> Iterator[Tensors]:
         yield {**example, name: integers[name] + by}
         yield {**example, name: integers[name] + by * integers[name].numel()}
     for name, tensor in example.items():
-        if tensor.dtype == torch.bool or "mask" in name:
+        if tensor.numel() and ((tensor == 0) | (tensor == 1)).all():
             yield {**example, name: torch.ones_like(tensor)}
 
 

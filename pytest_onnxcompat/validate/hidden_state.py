@@ -17,7 +17,10 @@ from ..model.eager.randomness import seeded
 from ..model.eager.state import Variable
 from ..model.eager.tensors import is_same
 from ..model.reference import Reference
-from ..probes.domains.kinds import UNLIMITED
+from ..probes.domains.kinds import UNLIMITED, Causal, Mask
+from ..probes.observe.observation import Observation
+from ..probes.observe.observer import observe
+from ..probes.search import domain_of
 from .argument_state import differ, filled_containers, written_inputs
 
 _CALLS = 4  # in a row, since a window or a warm-up may take a few to show
@@ -99,13 +102,15 @@ def _count_writes(reference: Reference) -> int:
 
 
 def _extreme_inputs(reference: Reference) -> Iterator[Tensors]:
-    """Floats far above the example's and far below, where the model takes them."""
+    """Floats far above the example's and far below, where the model takes them. No masks."""
     example = reference.call.tensors
+    seen = observe(reference.eager, example) or Observation()
+    masks = {n for n in example if isinstance(domain_of(reference, n, seen), Mask | Causal)}
     for sign in (1, -1):
         far = {
             name: (sign * _FAR * (tensor.abs() + 1)).clamp(*reference.ranges.get(name, UNLIMITED))
             for name, tensor in example.items()
-            if tensor.is_floating_point() and "mask" not in name.lower()
+            if tensor.is_floating_point() and name not in masks
         }
         if far and reference.eager.attempt({**example, **far}) is not None:
             yield {**example, **far}

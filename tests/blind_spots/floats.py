@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.blind_spots.tables import FAULTY, differs, listed
+from tests.blind_spots.tables import DYNAMO, FAULTY, differs, listed
 from tests.helpers import module
 
 
@@ -68,3 +68,38 @@ def softmax_that_overflows():
 def boxes_not_clipped_to_a_given_size():
     clipped = differs(torch.minimum, lambda boxes, size: boxes + 0 * size)
     return lambda boxes, size: clipped(boxes, size), (torch.rand(5, 2), torch.tensor([640.0, 480]))
+
+
+@listed(FAULTY, "on an edge")
+def halves_rounded_up():
+    rounded = differs(torch.round, lambda x: (x + 0.5).floor())
+    return lambda x: rounded(x * 10) / 10, torch.rand(3, 5), DYNAMO
+
+
+@listed(FAULTY, "on an edge")
+def halves_rounded_away_from_zero_in_a_quantiser():
+    rounded = differs(torch.round, lambda x: x.sign() * (x.abs() + 0.5).floor())
+    return lambda x: rounded(x * 128).clamp(-128, 127), torch.randn(12) / 4
+
+
+@listed(FAULTY, "exactly 0.3")
+def threshold_made_strict():
+    return differs(lambda x: x * (x >= 0.3), lambda x: x * (x > 0.3)), torch.rand(3, 5), DYNAMO
+
+
+@listed(FAULTY, "on an edge")
+def bucket_on_the_wrong_side():
+    edges = torch.tensor([0.2, 0.45, 0.7])
+    right = differs(lambda: True, lambda: False)
+    return lambda x: torch.bucketize(x, edges, right=right()), torch.rand(9)
+
+
+@listed(FAULTY, "on ")
+def sum_of_exponentials_overflows():
+    return torch.logaddexp, (torch.randn(3, 4) * 3, torch.randn(3, 4) * 3), DYNAMO
+
+
+@listed(FAULTY, "float16 overflow")
+def white_image_overflows_float16():
+    options = {"ranges": {"x": (0, 255)}, "transform": "fp16", **DYNAMO}
+    return lambda x: x.sum((1, 2)) / 300, torch.rand(2, 15, 20), options

@@ -292,3 +292,26 @@ def recurrent_weights_that_one_step_never_needs():
 def running_maximum_that_the_range_rules_out():
     model, x, options = running_maximum_above_the_example()
     return model, x, {**options, "ranges": {"x": (-10, 10)}}
+
+
+@listed(HEALTHY)
+def sizes_that_a_stride_forbids():
+    def forward(self, x):
+        return x + F.interpolate(self.down(x), scale_factor=8)
+
+    options = {"dynamic_shapes": ({2: "time"},)}
+    return module(forward, down=nn.Conv1d(2, 2, 8, 8)), torch.randn(1, 2, 32), options
+
+
+@listed(HEALTHY)
+def quantiser():
+    return lambda x: ((x / 0.02).round().clamp(-127, 127) * 0.02, (x * 7).floor()), torch.randn(40)
+
+
+@listed(HEALTHY)
+def ids_over_all_of_int64():
+    return (
+        lambda i: (i > 7).float() + i.float(),
+        ids(2, 5),
+        {"ranges": {"i": (-(2**63), 2**63 - 1)}},
+    )

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from tests.blind_spots.tables import FAULTY, T, differs, ids, listed, ones
+from tests.blind_spots.tables import DYNAMO, FAULTY, T, differs, ids, listed, ones
 from tests.helpers import module
 
 
@@ -166,3 +166,19 @@ def ignored_label_counted():
 def late_positions_of_a_cache_lost():
     last = differs(lambda position: position, lambda position: position.clamp(max=255))
     return lambda cache, at: cache * (torch.arange(300) <= last(at)), (torch.randn(300), T(2))
+
+
+def rotary():
+    rates = 1e4 ** -torch.linspace(0, 0.75, 4)
+    return lambda x, at: x * (at[:, None] * rates).cos(), (torch.randn(8, 4), torch.arange(8))
+
+
+@listed(FAULTY, "high end")
+def late_positions_in_float16():
+    return *rotary(), {"ranges": {"at": (0, 8191)}, "transform": "fp16", **DYNAMO}
+
+
+@listed(FAULTY, "whole range")
+def ids_narrowed_to_int32():
+    narrowed = differs(lambda i: i, lambda i: i.int().long())
+    return lambda i: narrowed(i) + 0, ids(2, 5), {"ranges": {"i": (-(2**63), 2**63 - 1)}, **DYNAMO}

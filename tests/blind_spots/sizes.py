@@ -6,7 +6,7 @@ import torch
 from torch.export import Dim
 from torch.nn import functional as F
 
-from tests.blind_spots.tables import BT, FAULTY, differs, listed
+from tests.blind_spots.tables import BT, DYNAMO, FAULTY, differs, listed
 from tests.helpers import module
 
 
@@ -122,3 +122,63 @@ def end_of_a_position_table_cut():
 def branch_on_a_whole_shape():
     options = {"dynamic_shapes": ({1: "height", 2: "width"},)}
     return lambda x: x * (2 if x.shape[1:] == (32, 32) else 1), torch.randn(1, 8, 9), options
+
+
+@listed(FAULTY, "remainder at")
+def window_padding_skipped_behind_a_stride():
+    def forward(self, image):
+        x = self.patches(image)
+        width = x.shape[3]
+        x = F.pad(x, (0, 7 - width % 7)) if width % 7 else x
+        return x.unflatten(3, (-1, 7)).softmax(-1)
+
+    model = module(forward, patches=torch.nn.Conv2d(3, 2, 4, 4))
+    # The widths 28, 57 and 4 * 7 that are tried first all need no padding.
+    shapes = ({3: Dim("width", min=28)},)
+    return model, torch.rand(1, 3, 8, 28), {"dynamic_shapes": shapes}
+
+
+@listed(FAULTY, "one of many sizes")
+def shift_longer_than_the_series():
+    return lambda x: x - x.roll(24, 1), torch.randn(2, 96), {"dynamic_shapes": ({1: "time"},)}
+
+
+@listed(FAULTY, "one of many sizes")
+def count_of_frames_off_by_one():
+    frames = differs(lambda n: (n + 8) // 9, lambda n: n // 9 + 1)
+    options = {"dynamic_shapes": ({1: "time"},), **DYNAMO}
+    return lambda x: x / (9 * frames(x.shape[1])), torch.randn(2, 20), options
+
+
+@listed(FAULTY, "the end of its table")
+def sliced_table_cut():
+    table = torch.randn(300)
+    rows = differs(lambda n: table[:n], lambda n: table[torch.arange(n).clamp(max=298)])
+    return *_over_time(lambda x: x + rows(x.shape[1]))[:2], {"dynamic_shapes": (BT,), **DYNAMO}
+
+
+@listed(FAULTY, "the end of its table")
+def table_of_counted_positions_cut():
+    def forward(self, tokens):
+        positions = (tokens != 1).long().cumsum(1) + 1
+        last = differs(lambda p: p, lambda p: p.clamp(max=128))(positions)
+        return self.words(tokens) + self.places(last)
+
+    model = module(forward, words=torch.nn.Embedding(50, 4), places=torch.nn.Embedding(130, 4))
+    return model, torch.randint(3, 50, (2, 6)), {"dynamic_shapes": (BT,)}
+
+
+@listed(FAULTY, "time is 2400, its declared maximum")
+def maximum_that_needs_a_small_batch():
+    positions = differs(lambda p: p, lambda p: p.clamp(max=2048))
+
+    def attended(x):
+        return (x @ x.transpose(1, 2)).mean(-1) + positions(torch.arange(x.shape[1]))
+
+    shapes = ({0: Dim("batch"), 1: Dim("time", max=2400)},)
+    return attended, torch.rand(64, 5, 2), {"dynamic_shapes": shapes}
+
+
+@listed(FAULTY, "a large size")
+def logarithm_of_a_length_baked_in():
+    return _over_time(lambda x: x * max(8, int(x.shape[1]).bit_length()))

@@ -1,11 +1,12 @@
-"""What no input can show."""
+"""What no input can show, or none that is known to be legal."""
 
 import torch
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
-from tests.blind_spots.tables import STARRED, differs, listed
+from tests.blind_spots.integers import rotary
+from tests.blind_spots.tables import STARRED, T, differs, listed
 from tests.helpers import module
 
 
@@ -48,7 +49,7 @@ def branch_that_no_input_takes():
     return lambda x: x * 2 if x.isnan().any() else x * 3, torch.randn(4)
 
 
-@listed(STARRED, "was probed up to 11. 100000, its declared maximum")
+@listed(STARRED, "not with n at 100000, its declared maximum: that is too much work")
 def maximum_out_of_reach():
     shapes = ({0: Dim("n", max=100_000)},)
     return lambda x: (x @ x.T).softmax(-1) @ x, torch.randn(5, 4), {"dynamic_shapes": shapes}
@@ -104,3 +105,43 @@ def behind_a_zeroed_gain_with_a_bias():
 def behind_a_scale_on_a_block_without_modules():
     activation, gain = differs(F.gelu, F.relu), nn.Parameter(torch.full((8,), 1e-6))
     return module(lambda s, x: x + s.gain * activation(x), gain=gain), torch.randn(4, 8)
+
+
+@listed(STARRED, "on negative values in 'cells'")
+def signed_shift_as_a_division():
+    return lambda cells: cells >> 2, torch.randint(64, (20, 3))
+
+
+@listed(STARRED, "on repeated values in 'slots'")
+def counts_that_do_not_add_up():
+    def counted(slots):
+        zeros = torch.zeros(30)
+        return differs(zeros.scatter_add, zeros.scatter)(0, slots, torch.ones(4))
+
+    return counted, T([7, 1, 20, 4]), {"ranges": {"slots": (0, 29)}}
+
+
+@listed(STARRED, "on unsorted values in 'x'")
+def last_value_for_the_largest():
+    largest = differs(lambda x: x.amax(1), lambda x: x[:, -1])
+    return lambda x: largest(x), torch.arange(8.0).view(2, 4)
+
+
+@listed(STARRED, "on far larger values in 'at'")
+def undeclared_positions_in_float16():
+    return *rotary(), {"transform": "fp16"}
+
+
+@listed(STARRED, "on holes in 'mask'")
+def mask_taken_for_a_span():
+    def span(mask):
+        return mask.cumsum(1).sign() * mask.flip(1).cumsum(1).flip(1).sign()
+
+    kept = differs(lambda mask: mask, span)
+    return lambda x, mask: x * kept(mask), (torch.randn(2, 6), torch.ones(2, 6, dtype=torch.int64))
+
+
+@listed(STARRED, "its declared maximum: eager torch takes such input, but")
+def maximum_at_which_rounding_decides():
+    shapes = ({1: Dim("time", max=512)},)
+    return lambda x: (x.cumsum(1) * 50).sin(), torch.rand(2, 4), {"dynamic_shapes": shapes}

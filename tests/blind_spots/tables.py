@@ -6,6 +6,7 @@ from tests.helpers import TS
 
 FAULTY, STARRED, HEALTHY = {}, {}, {}
 T = torch.tensor
+DYNAMO = {"exporter": "dynamo"}
 BT = {0: "batch", 1: "time"}
 
 

@@ -116,7 +116,7 @@ def test_ranges_and_derived_dimensions(check, exporter):
     args = (torch.randn(4), torch.randn(9))
     cell = check(model, args, dynamic_shapes=({0: n}, {0: 2 * n + 1}), exporter=exporter)
     assert (verdict(cell), probes(cell)) == ("pass", ["example", "redrawn", "n=3", "n=6"])
-    assert {(len(a), len(b)) for a, b in seen} == {(4, 9), (3, 7), (6, 13)}
+    assert {(len(a), len(b)) for a, b in seen} == {(3, 7), (4, 9), (5, 11), (6, 13)}
 
 
 def test_axes_that_the_export_found_related_move_together(check):
@@ -147,7 +147,7 @@ def test_values_stay_in_their_domain(check):
     args, n = ((ids, mask), real), {0: "n"}
     table.requires_grad_(False)
     assert verdict(check(model, args, dynamic_shapes=((n, n), n), exporter=TS)) == "pass"
-    (ids, mask), real = max(seen, key=lambda call: len(call[1]))
+    (ids, mask), real = next(call for call in seen if len(call[1]) == 7)
     assert set(ids.tolist()) <= set(range(5))
     assert set(mask.tolist()) <= {0, -1e9}
     assert len(set(real.tolist())) == 7

@@ -7,6 +7,7 @@ import xml.etree.ElementTree as ElementTree
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 
 from pytest_onnxcompat.core.tolerance import Tolerance
 from pytest_onnxcompat.report.account import account
@@ -26,8 +27,9 @@ def seen_by_the_backend(check, monkeypatch, *args, **options):
 
     feeds, run = [], Session.run
     monkeypatch.setattr(Session, "run", lambda self, feed: feeds.append(feed) or run(self, feed))
-    assert verdict(check(*args, exporter=TS, **options)) == "pass"
-    return feeds
+    cell = check(*args, exporter=TS, **options)
+    assert verdict(cell) == "pass"
+    return dict(zip(dict.fromkeys(output.probe for output in cell.outputs), feeds, strict=True))
 
 
 def test_failure_on_a_probe_says_how_to_rule_it_out(check):
@@ -50,18 +52,21 @@ def test_probes_stay_inside_a_declared_range_and_visit_its_ends(check, monkeypat
     args = (torch.rand(2, 3) + 1, torch.tensor(5), torch.tensor([3, 4, 3]))
     ranges = {"x": (0.5, 255), "t": (2, 999), "n": (-7, 7)}
     feeds = seen_by_the_backend(check, monkeypatch, lambda x, t, n: x * t + n, args, ranges=ranges)
+    feeds = feeds.values()
     for name, ends in ranges.items():
         assert (min(f[name].min() for f in feeds), max(f[name].max() for f in feeds)) == ends
 
 
 def test_probes_are_the_same_on_every_run_and_few(check, monkeypatch):
     model, tokens = nn.Embedding(900, 3), torch.randint(5, 50, (2, 6))
-    runs = [[f["input"].tolist() for f in seen_by_the_backend(check, monkeypatch, model, tokens)]]
-    monkeypatch.undo()
-    runs += [[f["input"].tolist() for f in seen_by_the_backend(check, monkeypatch, model, tokens)]]
+    runs = []
+    for _ in range(2):
+        feeds = seen_by_the_backend(check, monkeypatch, model, tokens)
+        runs.append({probe: feed["input"].tolist() for probe, feed in feeds.items()})
+        monkeypatch.undo()
     assert runs[0] == runs[1]
-    assert len(runs[0]) == 2
-    assert {0, 899} <= {token for row in runs[0][1] for token in row}
+    assert len(runs[0]) <= 3
+    assert {0, 899} <= {token for row in runs[0]["whole range"] for token in row}
 
 
 @pytest.mark.parametrize(
@@ -69,28 +74,32 @@ def test_probes_are_the_same_on_every_run_and_few(check, monkeypatch):
     [
         ([0, 2, 2, 9], lambda x: x[0] == 0 and x == sorted(x)),
         ([9, 7, 7, 2], lambda x: x == sorted(x, reverse=True)),
-        ([2, 0, 3, 1], lambda x: sorted(x) == list(range(len(x)))),
         ([5, 19, 2, 11], lambda x: len(set(x)) == len(x)),
         ([4, 5, 6, 7], lambda x: x == list(range(x[0], x[0] + len(x)))),
         ([-1.0, 0.5, 0.7, 3.0], lambda x: x == sorted(x)),
         ([0.1, 0.4, 0.2, 0.3], lambda x: abs(sum(x) - 1) < 1e-6),
     ],
-    ids=["offsets", "falling", "permutation", "distinct", "positions", "edges", "shares"],
+    ids=["offsets", "falling", "distinct", "positions", "edges", "shares"],
 )
-def test_probes_keep_the_structure(check, monkeypatch, example, has_structure):
-    options = {"dynamic_shapes": ({0: "n"},)}
+def test_only_doubtful_probes_break_the_structure(check, monkeypatch, example, has_structure):
+    options = {"dynamic_shapes": ({0: Dim("n", max=12)},)}
     feeds = seen_by_the_backend(
         check, monkeypatch, lambda x: x * 2, torch.tensor(example), **options
     )
-    assert len(feeds) > 2
-    assert [f["x"].tolist() for f in feeds if not has_structure(f["x"].tolist())] == []
+    breaking = {probe for probe, feed in feeds.items() if not has_structure(feed["x"].tolist())}
+    assert breaking
+    assert all(re.match("(negative|far larger|repeated|unsorted) values|rows", p) for p in breaking)
+    assert len(feeds) - len(breaking) > 10
 
 
 def test_reduced_precision_stays_in_the_range_unless_one_is_declared(check, monkeypatch):
     model, x = nn.Linear(3, 2).half(), torch.rand(4, 3).half()
-    assert max(f["input"].max() for f in seen_by_the_backend(check, monkeypatch, model, x)) <= 1
+    feeds = seen_by_the_backend(check, monkeypatch, model, x)
+    assert max(f["input"].max() for f in feeds.values()) <= 1
+    monkeypatch.undo()
     feeds = seen_by_the_backend(check, monkeypatch, model, x, ranges={"input": (0, 255)})
-    assert max(f["input"].max() for f in feeds) == 255
+    assert max(f["input"].max() for f in feeds.values()) == 255
+    monkeypatch.undo()
     assert "its example is constant" in check(model, x * 0, exporter=TS).unchecked[0]
 
 

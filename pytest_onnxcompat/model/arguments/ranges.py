@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import numbers
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -30,9 +32,29 @@ def read_ranges(ranges: Any, call: Call) -> dict[str, tuple[float, float]]:
         if not ends[0] <= ends[1]:
             raise mistake(f"ranges[{key!r}] must have its low end first, not {ends!r}")
         for name in names:
-            found[name] = float(ends[0]), float(ends[1])
-            _check_example(name, call.tensors[name], *found[name])
+            found[name] = _held_by(call.tensors[name].dtype, *ends)
+            _check_example(name, call.tensors[name], *map(_as_float, ends))
     return found
+
+
+def _as_float(end: Any) -> float:
+    return float(max(-sys.float_info.max, min(end, sys.float_info.max)))
+
+
+def _held_by(dtype: torch.dtype, low: Any, high: Any) -> tuple[float, float]:
+    """The ends as values of that type, so that a probe can have them. Infinity stays no end."""
+
+    def held(end: Any, inwards: Callable[[Any], int]) -> float:
+        if abs(end) == math.inf or dtype.is_complex or dtype == torch.bool:
+            return float(end)
+        if dtype.is_floating_point:
+            most = torch.finfo(dtype).max
+            return float(torch.tensor(float(max(-most, min(end, most))), dtype=dtype))
+        # No detour through a float, which would round the largest int64 up and out of the type.
+        whole = int(end) if isinstance(end, numbers.Integral) else inwards(end)
+        return max(torch.iinfo(dtype).min, min(whole, torch.iinfo(dtype).max))
+
+    return held(low, math.ceil), held(high, math.floor)
 
 
 def _check_example(name: str, example: torch.Tensor, low: float, high: float) -> None:

@@ -13,6 +13,7 @@ from .kinds import Context, Domain, Draw, order_of, row_axis
 
 _SAMPLE_TYPES = (torch.uint8, torch.int8, torch.int16)  # pixels and sound use their whole range
 _FAR = 2**31 - 1
+_EXACT = 2**53  # float64 holds every whole number up to this
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +23,9 @@ class Integers(Domain):
     @cached_property
     def rows(self) -> torch.Tensor:
         """The example as a matrix. Structure, such as an order, is looked for within each row."""
-        rows: torch.Tensor = torch.atleast_1d(self.example.cpu().long()).movedim(self._axis, -1)
+        rows: torch.Tensor = torch.atleast_1d(self.example.cpu().long()).movedim(
+            self.axis_of_rows, -1
+        )
         return rows.reshape(-1, rows.shape[-1])
 
     @cached_property
@@ -64,12 +67,12 @@ class Integers(Domain):
         return max(low, limits.min), min(high, limits.max)
 
     def like_example(self, draw: Draw) -> torch.Tensor | None:
-        (low, high), (least, most) = self.span, self.whole_range(draw)
+        (low, high), most = self.span, self.whole_range(draw)[1]
         if self.is_consecutive:
             moved = draw.moved if self._starts_at_a_size else {}
             return self._consecutive(draw, [moved.get(start, start) for start in self._starts])
-        if self._is_distinct or self._ends_at_a_size:
-            return self.between(draw, least if self._is_permutation else low, most)
+        if self.is_distinct or self._ends_at_a_size:
+            return self.between(draw, low, most)
         return self.between(draw, min(low, most), min(high, most))
 
     def between(
@@ -82,18 +85,14 @@ class Integers(Domain):
         if self.is_consecutive:
             start = max(low, high - width + 1) if end else low
             return self._consecutive(draw, [start])
-        # Labels like [2, 0, 1] are a permutation by chance. A longer one would leave their table.
-        if self._is_permutation and (high >= width - 1 or not self.context.lookups):
-            return self._shaped(draw.uniform(count, width).argsort(), draw)
         if (total := self._total) is not None:
             return self._split_sizes(draw, draw.moved.get(total, total))
-        if self._is_distinct and high - low + 1 >= width:
+        if self.is_distinct and high - low + 1 >= width:
             rows = torch.stack([_distinct(draw, low, high, width) for _ in range(count)])
-        elif self._is_distinct and self._are_offsets:
+        elif self.is_distinct and self._are_offsets:
             return None
         else:
-            steps = (draw.uniform(count, width) * (high - low + 1)).long()
-            rows = low + steps.clamp(max=high - low)
+            rows = _spread(draw.uniform(count, width), low, high)
         # Put the low end last, since it is often the id of padding.
         for place, value in [(-1, low), (0, high)][:: 1 if end else -1]:
             if has_ends and not (rows == value).any():
@@ -112,21 +111,21 @@ class Integers(Domain):
         return self.conformed(values.view(self.example.shape))
 
     def conformed(self, values: torch.Tensor) -> torch.Tensor | None:
-        if (
-            self.is_consecutive
-            or self._is_permutation
-            or self._are_offsets
-            or self._total is not None
-        ):
+        if self.is_consecutive or self._are_offsets or self._total is not None:
             return None
         low, high = self.whole_range() if self.is_bounded else (-_FAR, _FAR)
-        values = values.cpu().double().nan_to_num().round().clamp(low, high).long()
-        if values.dim():
-            values = self._ordered(values.movedim(self._axis, -1)).movedim(-1, self._axis)
+        if values.is_floating_point():
+            values = values.double().nan_to_num().round().clamp(-_EXACT, _EXACT)
+        return self.ordered(values.cpu().long().clamp(low, high))
+
+    def ordered(self, values: torch.Tensor) -> torch.Tensor:
+        """The values sorted as the example is, if it is."""
+        if values.dim() and self.order:
+            values = values.sort(self.axis_of_rows, descending=self.order < 0).values
         return self.cast(values)
 
     @property
-    def _axis(self) -> int:
+    def axis_of_rows(self) -> int:
         return row_axis(self.example.shape, self.context.dynamic)
 
     @property
@@ -136,9 +135,8 @@ class Integers(Domain):
     @cached_property
     def is_consecutive(self) -> bool:
         """Whether the values are positions, each one more than the last."""
-        if self.rows.shape[1] == 1:
-            return self._starts_at_a_size and "pos" in self.context.name.lower()
-        is_likely = self.rows.shape[1] > 2 or self.span[0] == 0 or self._starts_at_a_size
+        width = self.rows.shape[1]
+        is_likely = width > 2 or (width == 2 and (self.span[0] == 0 or self._starts_at_a_size))
         return is_likely and bool((self.rows.diff() == 1).all())
 
     @cached_property
@@ -147,23 +145,16 @@ class Integers(Domain):
         return len(set(self._starts)) == 1 and self._starts[0] in self.context.other_sizes
 
     @cached_property
-    def _is_distinct(self) -> bool:
+    def is_distinct(self) -> bool:
         return self.rows.shape[1] > 1 and bool(self.rows.sort().values.diff().all())
 
     @cached_property
-    def _is_permutation(self) -> bool:
-        width = self.rows.shape[1]
-        is_whole = bool((self.rows.sort().values == torch.arange(width)).all())
-        has_room = bool(self.context.lookups) and self.whole_range()[1] >= width
-        return self._is_distinct and is_whole and not self.is_consecutive and not has_room
-
-    @cached_property
-    def _order(self) -> int:
+    def order(self) -> int:
         return order_of(self.rows, 2)
 
     @property
     def _are_offsets(self) -> bool:
-        return self._order > 0 and not any(self._starts)
+        return self.order > 0 and not any(self._starts)
 
     @cached_property
     def _ends_at_a_size(self) -> bool:
@@ -186,7 +177,7 @@ class Integers(Domain):
         return min([high, *(new for old, new in moved if old >= high)])
 
     def _count_and_width(self, draw: Draw) -> tuple[int, int]:
-        width = draw.shape[self._axis] if draw.shape else 1
+        width = draw.shape[self.axis_of_rows] if draw.shape else 1
         return math.prod(draw.shape) // width, width
 
     def _consecutive(self, draw: Draw, starts: list[int]) -> torch.Tensor:
@@ -203,17 +194,25 @@ class Integers(Domain):
         return self._shaped(self._ordered(edges.diff()), draw)
 
     def _ordered(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows.sort(descending=self._order < 0).values if self._order else rows
+        return rows.sort(descending=self.order < 0).values if self.order else rows
 
     def _shaped(self, rows: torch.Tensor, draw: Draw) -> torch.Tensor:
         if draw.shape:
             shape = list(draw.shape)
-            width = shape.pop(self._axis)
-            rows = rows.reshape(*shape, width).movedim(-1, self._axis)
+            width = shape.pop(self.axis_of_rows)
+            rows = rows.reshape(*shape, width).movedim(-1, self.axis_of_rows)
         return rows.reshape(draw.shape).to(self.example).contiguous()
 
 
 def _distinct(draw: Draw, low: int, high: int, count: int) -> torch.Tensor:
     """Distinct random values. Unlike `randperm`, this takes no memory for a wide range."""
-    steps = (draw.uniform(count) * (high - low + 2 - count)).long().sort().values
-    return (low + steps + torch.arange(count))[draw.uniform(count).argsort()]
+    values = _spread(draw.uniform(count), low, high + 1 - count).sort().values
+    return (values + torch.arange(count))[draw.uniform(count).argsort()]
+
+
+def _spread(shares: torch.Tensor, low: int, high: int) -> torch.Tensor:
+    """Maps 0 to 1 onto the range. That of all int64 has more values than int64 can count."""
+    if high - low < _EXACT:
+        return low + (shares * (high - low + 1)).long().clamp(max=high - low)
+    half = (shares * float((high - low) // 2 - 2048)).long()  # less what rounding could add
+    return low + half + half

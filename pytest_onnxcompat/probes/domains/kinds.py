@@ -9,7 +9,8 @@ from functools import cached_property
 
 import torch
 
-from ..observe.observation import Lookup
+from ...model.eager.tensors import is_integer
+from ..observe.observation import Lookup, Use
 
 Range = tuple[float, float]
 UNLIMITED: Range = (-math.inf, math.inf)
@@ -57,7 +58,10 @@ class Domain:
         return None
 
     def cast(self, values: torch.Tensor) -> torch.Tensor:
-        if self.declared:
+        if self.declared and is_integer(values) and is_integer(self.example):
+            low, high = (end if math.isfinite(end) else None for end in self.declared)
+            values = values.long().clamp(low, high) if (low, high) != (None, None) else values
+        elif self.declared:
             values = values.double().clamp(*self.declared)
         return values.to(self.example.device, self.example.dtype).contiguous()
 
@@ -107,29 +111,28 @@ class Floats(Domain):
         return self.conformed((low * (1 - share) + high * share).clamp(low, high))
 
     def conformed(self, values: torch.Tensor) -> torch.Tensor:
-        example, values = self.values, values.cpu().double()
-        if example.dim() and not self.is_constant:
-            if order := order_of(example, 3):
-                values = values.sort(descending=order < 0).values
-            elif self._are_boxes and values.shape[-1] == 4:
+        values = values.cpu().double()
+        if self.example.dim() and not self.is_constant:
+            if self.order:
+                values = values.sort(descending=self.order < 0).values
+            elif self.are_boxes and values.shape[-1] == 4:
                 values = values.unflatten(-1, (2, 2)).sort(-2).values.flatten(-2)
-            if _is_square(example) and _is_square(values):
-                if torch.allclose(example, example.mT):
-                    values = values.triu() + values.triu(1).mT
-                elif not example.triu(1).any() or not example.tril(-1).any():
-                    values = values.triu() if example.triu(1).any() else values.tril()
-            if self._norm:
+            if self.norm:
                 values = values.abs() if self.span[0] >= 0 else values
-                values = values / values.norm(self._norm, -1, keepdim=True)
+                values = values / values.norm(self.norm, -1, keepdim=True)
         return self.cast(values)
 
     @cached_property
-    def _are_boxes(self) -> bool:
-        corners = self.values
+    def order(self) -> int:
+        return order_of(self.example, 3)
+
+    @cached_property
+    def are_boxes(self) -> bool:
+        corners = self.example
         return corners.shape[-1] == 4 and bool((corners[..., 2:] > corners[..., :2]).all())
 
     @cached_property
-    def _norm(self) -> int | None:
+    def norm(self) -> int | None:
         """1 if each row sums to one, like probabilities. 2 if each has unit length."""
         is_unit = {p: ((self.values.norm(p, -1) - 1).abs() < 1e-6).all() for p in (1, 2)}
         return next((p for p in is_unit if is_unit[p] and self.values.shape[-1] > 1), None)
@@ -139,6 +142,7 @@ class Floats(Domain):
 class Mask(Domain):
     kept: float
     hidden: float
+    may_be_weights: bool = False  # whether only its use as a factor says that it is a mask
 
     def like_example(self, draw: Draw) -> torch.Tensor:
         is_kept = self.example.cpu() == self.kept
@@ -188,23 +192,26 @@ class Causal(Domain):
         values = torch.tensor([self.above, self.below], dtype=torch.float64)
         return self.cast(values[_triangle(draw.shape, self.diagonal).long()])
 
+    def fits(self, mask: torch.Tensor) -> bool:
+        return torch.equal(mask, self.like_example(Draw(tuple(mask.shape), torch.Generator())))
+
 
 @dataclass(frozen=True)
 class Context:
     """What the rest of the call says about one input."""
 
-    name: str
     declared: Range | None
     lookups: Collection[Lookup]
     other_sizes: Collection[int]  # of the axes of the other inputs
     dynamic: Collection[int]  # its own axes that vary
+    uses: Collection[Use] = ()
 
 
 def as_mask(example: torch.Tensor, context: Context) -> Domain | None:
     """The domain of a mask, if the example is one."""
     if len(example.flatten()[:64].cpu().double().unique()) > 2:  # a quick no, without a copy
         return None
-    values, is_named = example.cpu().double(), "mask" in context.name.lower()
+    values = example.cpu().double()
     low, high = float(values.min()), float(values.max())
     if not example.dim() or not ((values == low) | (values == high)).all():
         return None
@@ -216,20 +223,22 @@ def as_mask(example: torch.Tensor, context: Context) -> Domain | None:
             # [[1, 1, 0], [1, 1, 1]] is triangular, but is more likely a padded batch.
             if is_causal.all() and (values.shape[-2] > 2 or _is_square(values) or values.dim() > 2):
                 return Causal(example, below=below, above=above, diagonal=diagonal)
-    if example.dtype == torch.bool or is_named:
-        if not is_binary and low == high:
-            return None
-    elif example.is_floating_point():
+    is_used = Use.SWITCH in context.uses or (Use.FACTOR in context.uses and low == 1)
+    is_used = is_used and Use.DATA not in context.uses and (values.numel() > 1 or values.dim() > 1)
+    if example.is_floating_point() and not is_used:
         # Any tensor of two elements has two values. It is a mask only if they are whole numbers.
         if low == high or (values.numel() == 2 and values.nan_to_num(0, 0, 0).frac().any()):
             return None
-    elif not is_binary or context.lookups or values.numel() == 1 or _is_blank_image(example):
-        return None
-    if context.declared and context.declared[1] > 1 and is_binary and not is_named:
+    elif is_integer(example):
+        is_dummy = values.numel() == 1 or _is_blank_image(example)
+        if not is_binary or context.lookups or (is_dummy and not is_used):
+            return None
+    if context.declared and context.declared[1] > 1 and is_binary and example.dtype != torch.bool:
         return None
     if low == high:
         hidden = _FILL_FOR_NEW_MASKS if example.is_floating_point() and not low else 1 - low
-        return Mask(example, context.declared, kept=low, hidden=hidden)
+        is_unsure = example.is_floating_point() and Use.SWITCH not in context.uses
+        return Mask(example, context.declared, kept=low, hidden=hidden, may_be_weights=is_unsure)
     # In torch's own padding masks, true means hidden. Then some row is all zeros, none all ones.
     rows = values.movedim(row_axis(values.shape), -1)
     keeps_low = (rows == low).all(-1).any() and not (rows == high).all(-1).any()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ...core.recording import Recording
 from ...model.arguments.axes import Axis
@@ -32,15 +33,15 @@ class AxisGroup:
         named = (axis.symbol for axis in self.axes if axis.symbol)
         return next(named, f"{first.input}.{first.index}")
 
-    @property
+    @cached_property
     def inputs(self) -> set[str]:
         return {axis.input for axis in self.axes}
 
-    @property
+    @cached_property
     def least(self) -> int:
         return max(max(1, a.least, -((a.offset - 1) // a.factor)) for a in self.axes)
 
-    @property
+    @cached_property
     def most(self) -> int | None:
         return min((axis.most for axis in self.axes if axis.most is not None), default=None)
 
@@ -71,14 +72,15 @@ class Layout:
         }
 
 
-def layout_of(axes: Sequence[Axis], recording: Recording) -> Layout:
+def layout_of(axes: Sequence[Axis], recording: Recording, masks: Collection[str]) -> Layout:
     groups = groups_of(axes, recording)
+    of_masks = {group for group in groups if _is_of_masks(group, recording, masks)}
     sums: dict[AxisGroup, tuple[AxisGroup, ...]] = {}
     # With an empty cache, the mask and the new tokens are equally long. The mask is the sum.
-    for total in sorted(groups, key=lambda group: (-group.n, not _is_of_masks(group, recording))):
+    for total in sorted(groups, key=lambda group: (-group.n, group not in of_masks)):
         others = [group for group in groups if group is not total and group not in sums]
-        parts = _named_terms(total, others, recording) or _likely_terms(total, others, recording)
-        if parts:
+        parts = _named_terms(total, others, recording)
+        if parts := parts or _likely_terms(total, others, recording, total in of_masks):
             sums[total] = parts
     # Shorter sums come first, since they may be terms of longer ones.
     return Layout(tuple(g for g in groups if g not in sums), dict(reversed(sums.items())))
@@ -148,7 +150,7 @@ def _named_terms(
 
 
 def _likely_terms(
-    total: AxisGroup, others: Sequence[AxisGroup], recording: Recording
+    total: AxisGroup, others: Sequence[AxisGroup], recording: Recording, is_of_masks: bool
 ) -> tuple[AxisGroup, ...]:
     """Terms guessed from the example, where an axis is as long as two others together."""
     example = recording.cases[0].inputs
@@ -156,13 +158,17 @@ def _likely_terms(
     if any(axis.index == 0 and example[axis.input].ndim > 1 for axis in total.axes):
         return ()
     apart = [group for group in others if not _is_batch(group, total)]
-    for first, second in itertools.combinations(apart, 2):
+    lengths = {group.n for group in apart}
+    terms = [group for group in apart if total.n - group.n in lengths]
+    for first, second in itertools.combinations(terms, 2):
         in_all_three = total.inputs & first.inputs & second.inputs
         if first.n + second.n == total.n and first.inputs != second.inputs and not in_all_three:
             return first, second
     # A mask may be as long as a cache plus a fixed axis, such as that of one new token.
+    if not is_of_masks:
+        return ()
     varying = {(axis.input, axis.index) for group in (total, *others) for axis in group.axes}
-    for part in apart if _is_of_masks(total, recording) else ():
+    for part in (group for group in apart if group.n <= total.n):
         fixed = {
             size
             for name in example.keys() - total.inputs - part.inputs
@@ -174,10 +180,10 @@ def _likely_terms(
     return ()
 
 
-def _is_of_masks(group: AxisGroup, recording: Recording) -> bool:
+def _is_of_masks(group: AxisGroup, recording: Recording, masks: Collection[str]) -> bool:
     examples = {name: recording.cases[0].inputs[name] for name in group.inputs}
     return all(
-        "mask" in name.lower() or (values.any() and ((values == 0) | (values == 1)).all())
+        name in masks or (values.any() and ((values == 0) | (values == 1)).all())
         for name, values in examples.items()
     )
 

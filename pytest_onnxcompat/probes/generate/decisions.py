@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator
 from dataclasses import replace
 
 import torch
@@ -14,20 +14,36 @@ from ...core.text import some_of
 from ...model.arguments.call import Tensors
 from ..domains.integers import Integers
 from ..domains.kinds import Floats, Mask, row_axis
+from ..goals import NO_CANDIDATE, NOT_FOUND, SPENT, Refusal, Why
 from ..observe.observation import Decision, DecisionPoint, Kind
 from ..search import Search, Trial, repeats
 from .forcing import OtherSide, other_side
 
-# For each kind: the probe's name, what is special about it, and the most such probes for a light
-# model and for a heavy one.
+# For each kind: the probe's name, what is special about it, and the most such probes in the first
+# round, for a light model and for a heavy one.
 _GOALS = {
     Kind.BRANCH: ("other branch", "takes the branch{at} the other way", (6, 2)),
     Kind.NUMBER: ("other number", "changes the number that Python takes from a tensor{at}", (2, 1)),
     Kind.EMPTY: ("empty selection", "decides otherwise whether a selection is empty", (2, 2)),
     Kind.LIMIT: ("past a limit", "crosses {against}, which the model has as a limit{at}", (3, 1)),
     Kind.OVERFLOW: ("near overflow", "gives an exponential{at} more than {against}", (1, 0)),
+    Kind.EDGE: ("on an edge", "gives an operator{at} exactly {against}", (0, 0)),
 }
-_CALLS_FOR_ONE = 40  # eager calls that one decision point may take
+_NAMES = {
+    Kind.BRANCH: "the branch{at}",
+    Kind.NUMBER: "the number that Python takes from a tensor{at}",
+    Kind.EMPTY: "a selection both empty and not",
+    Kind.LIMIT: "the other side of the limit {against}{at}",
+    Kind.OVERFLOW: "more than {against} for the exponential{at}",
+    Kind.EDGE: "exactly {against} for the operator{at}",
+}
+# What an export bakes in, with the words of its star.
+_BAKED = {
+    Kind.BRANCH: ("went only one way", "give probes= that take the other"),
+    Kind.NUMBER: ("never changed", "give probes= that change it"),
+}
+_RAISES = Refusal(Why.REJECTED, "the other way raises")
+_BY_RANGES = "the inputs' ranges do not get there"
 _SECANT_STEPS = 4
 _MOST_AXES = 5
 _FARTHEST = 1e7  # beyond this, a limit is there to catch overflow
@@ -66,41 +82,110 @@ def _is_loop(point: DecisionPoint) -> bool:
 
 
 def probe_decisions(search: Search) -> None:
+    """The first round keeps a few probes of each kind. The second pursues every goal left."""
     for kind, (label, _, counts) in _GOALS.items():
-        most = counts[search.is_heavy]
-        tried: set[DecisionPoint] = set()
-        kept = 0
+        most = math.inf if search.is_in_second_round else counts[search.is_heavy]
+        tried, kept = 0, 0
         # A probe may close several points, and show new ones behind them.
-        while kept < most and search.has_calls_left and len(tried) < 4 * most:
+        while kept < most and search.has_calls_left and tried < 4 * most:
             # Both sides of a branch often give the same result for zeros, so look for more.
             points = _by_values(search, kind, zeros_count=kind is not Kind.BRANCH)
-            if (point := next((p for p in points if p not in tried), None)) is None:
+            if search.is_in_second_round:
+                points = _worth_pursuing(search, kind)
+            if (point := next((p for p in points if p not in search.pursued), None)) is None:
                 break
-            tried.add(point)
-            name = f"{label} {kept + 1}" if kept else label
-            if other_side(search, point, points[point]) is not OtherSide.RAISES:
-                kept += _pursue(search, point, points[point], name)
+            tried += 1
+            if other_side(search, point, points[point]) is OtherSide.RAISES:
+                search.pursued[point] = _RAISES
+            elif _pursue(search, point, points[point], search.free_name(label)):
+                search.pursued[point], kept = NOT_FOUND, kept + 1
+            elif search.has_calls_left:
+                search.pursued[point] = max(search.refusal, NOT_FOUND)
 
 
-def unchecked_decisions(search: Search) -> Iterator[str]:
-    """Sentences on the open points in the model's code. Those inside torch are the exporter's."""
-    sentences = {
-        Kind.BRANCH: "the branch at {} went only one way: give probes= that take the other",
-        Kind.NUMBER: "the number that Python takes from a tensor at {} never changed: "
-        "give probes= that change it",
-    }
-    for kind in [Kind.BRANCH] if search.is_dynamo else sentences:  # dynamo bakes in no numbers
-        by_line: dict[str, tuple[DecisionPoint, Trial]] = {}
-        for point, trial in _by_values(search, kind).items():
-            is_ruled_out = _is_ruled_out(search, trial.seen.decisions[point])
-            if point.source and not is_ruled_out and not _is_asked_again(point, trial):
-                by_line.setdefault(point.source, (point, trial))
-        for source, (point, trial) in by_line.items():
-            # That file only decides whether eager torch can skip a mask, which no export does.
-            if source.startswith("transformers/masking_utils"):
-                continue
-            if other_side(search, point, trial) is OtherSide.DIFFERS:
-                yield sentences[kind].format(source)
+def settle_decisions(search: Search) -> None:
+    goals, is_on = search.goals, search.reference.request.auto_probes
+    for kind in _GOALS if is_on else _BAKED:
+        if kind is Kind.NUMBER and search.is_dynamo:  # it bakes in no numbers
+            continue
+        still_open = _by_values(search, kind)
+        for goal, points in _points_by_goal(search, kind).items():
+            left = {point: still_open[point] for point in points if point in still_open}
+            if not left or (kind not in _BAKED and len(left) < len(points)):
+                goals.meet(goal)
+            elif kind in _BAKED:
+                _settle_baked(search, goal, left)
+            elif _is_ruled_out(search, points[next(iter(left))]):
+                goals.rule_out(goal, _BY_RANGES)
+            else:
+                # Most limits are guards that sound input never meets. Only a lack of calls counts.
+                refusal = max(
+                    (search.pursued[p] for p in left if p in search.pursued), default=SPENT
+                )
+                goals.refuse(goal, f"no probe reached {goal}", refusal, Why.STOPPED)
+    # The tracer also warns of sizes that Python made plain numbers. Other sizes change those.
+    is_resized = any(t.case.origin and t.case.origin.resizes for t in search.trials)
+    for source in search.recording.graph.baked_at:
+        if _NAMES[Kind.NUMBER].format(at=f" at {source}") not in goals and is_resized:
+            goals.meet(f"other sizes for the constant that the trace made at {source}")
+
+
+def _settle_baked(search: Search, goal: str, left: _Points) -> None:
+    """For a branch or a number of Python's, which an export keeps only one side of."""
+    goals = search.goals
+    for point, trial in left.items():
+        if _is_ruled_out(search, trial.seen.decisions[point]):
+            goals.rule_out(goal, _BY_RANGES)
+        elif _is_asked_again(point, trial):
+            goals.rule_out(goal, "the model has asked the same before it gets there")
+        elif (point.source or "").startswith("transformers/masking_utils"):
+            goals.rule_out(goal, "it decides whether to skip a mask, which no export does")
+        else:
+            if (other := other_side(search, point, trial)) is not OtherSide.DIFFERS:
+                deed = "raises" if other is OtherSide.RAISES else "computes the same"
+                goals.rule_out(goal, f"the other way {deed}")
+                return
+            is_on = search.reference.request.auto_probes
+            refusal = search.pursued.get(point, SPENT if is_on else NOT_FOUND)
+            star, advice = _BAKED[point.kind]
+            if refusal.why <= Why.NOT_FOUND:
+                refusal = Refusal(refusal.why, advice)
+            goals.miss(goal, f"{goal} {star}", refusal)
+            return
+
+
+def _points_by_goal(search: Search, kind: Kind) -> dict[str, dict[DecisionPoint, Decision]]:
+    """Every point that depends on values. Python's branches inside torch are the exporter's."""
+    found: dict[str, dict[DecisionPoint, Decision]] = {}
+    for point, decision in (pair for t in search.trials for pair in t.seen.decisions.items()):
+        is_ours = point.source or kind not in _BAKED
+        if point.kind is kind and is_ours and _is_by_values(point, decision):
+            found.setdefault(_goal(point, decision), {}).setdefault(point, decision)
+    return found
+
+
+def _worth_pursuing(search: Search, kind: Kind) -> _Points:
+    """Each open branch or number, and one point of each other goal that no probe has aimed at."""
+    still_open, found = _by_values(search, kind), _Points()
+    for points in _points_by_goal(search, kind).values():
+        left = [point for point in points if point in still_open]
+        if kind in _BAKED:
+            found |= {point: still_open[point] for point in left}
+        elif len(left) == len(points) and not any(point in search.pursued for point in points):
+            found[left[0]] = still_open[left[0]]
+    return {} if kind is Kind.NUMBER and search.is_dynamo else found
+
+
+def _goal(point: DecisionPoint, decision: Decision, text: str | None = None) -> str:
+    at, against = f" at {point.source}" if point.source else "", f"{decision.against or 0:g}"
+    if decision.period:
+        against += f" plus a multiple of {decision.period:g}"
+    return (text or _NAMES[point.kind]).format(at=at, against=against)
+
+
+def _is_by_values(point: DecisionPoint, decision: Decision) -> bool:
+    is_far = point.kind in (Kind.LIMIT, Kind.EDGE) and abs(decision.against or 0) >= _FARTHEST
+    return bool(decision.inputs) and not is_far
 
 
 def _by_values(search: Search, kind: Kind, *, zeros_count: bool = True) -> _Points:
@@ -108,8 +193,7 @@ def _by_values(search: Search, kind: Kind, *, zeros_count: bool = True) -> _Poin
     return {
         point: trial
         for point, trial in open_points(search, kind, zeros_count=zeros_count).items()
-        if (decision := trial.seen.decisions[point]).inputs
-        and (kind is not Kind.LIMIT or abs(decision.against or 0) < _FARTHEST)
+        if _is_by_values(point, trial.seen.decisions[point])
     }
 
 
@@ -137,11 +221,11 @@ def _pursue(search: Search, point: DecisionPoint, start: Trial, probe: str) -> b
     before, eager = start.seen.decisions[point], search.reference.eager
     names = [n for n in start.tensors if n in before.inputs and not search.domains[n].is_pinned]
     names.sort(key=lambda name: start.tensors[name].numel())
-    last_call = eager.calls + _CALLS_FOR_ONE // (4 if search.is_heavy else 1)
-    strategies = [_guided] if point.kind is Kind.OVERFLOW else [_guided, _unguided]
+    last_call, search.refusal = eager.calls + search.calls_for_one, NO_CANDIDATE
+    own = {Kind.OVERFLOW: [_guided], Kind.EDGE: [_on_edge]}
+    strategies = own.get(point.kind, [_guided, _unguided])
     needs_more_than_zeros = point not in open_points(search, point.kind)
-    at, against = f" at {point.source}" if point.source else "", f"{before.against or 0:g}"
-    effect = _GOALS[point.kind][1].format(at=at, against=against)
+    effect = _goal(point, before, _GOALS[point.kind][1])
     for strategy, name in itertools.product(strategies, names):
         special = f"{some_of([name])} {effect}"
         candidates, margin = strategy(search, point, start, name), None
@@ -162,6 +246,8 @@ def _pursue(search: Search, point: DecisionPoint, start: Trial, probe: str) -> b
             margin = now.margin
             resizes = any(t.shape != search.example[n].shape for n, t in tensors.items())
             origin = Origin(special, leaves_range=True, resizes=resizes, changed=(name,))
+            if search.is_in_second_round:
+                origin = replace(origin, goal=_goal(point, before))
             if now.outcome != before.outcome and search.keep(probe, origin, tensors, seen):
                 return True
     return False
@@ -198,6 +284,31 @@ def _guided(search: Search, point: DecisionPoint, start: Trial, name: str) -> _C
     if isinstance(domain, Integers) and against >= domain.whole_range()[1] and tensor.is_cpu:
         unbounded = replace(domain, context=replace(domain.context, lookups=()))
         yield unbounded.planted([int(against), int(against) + 1, 2 * int(against) + 1])
+
+
+def _on_edge(search: Search, point: DecisionPoint, start: Trial, name: str) -> _Candidates:
+    """The edge's own values, times the scales that the model may have applied on the way.
+
+    Those are whole numbers and powers of two, so that no rounding decides which side is taken.
+    """
+    tensor, before, domain = start.tensors[name], start.seen.decisions[point], search.domains[name]
+    if not isinstance(domain, Floats | Integers) or not before.margin or before.against is None:
+        return
+    values, places = tensor.cpu().double(), torch.arange(tensor.numel()).view(tensor.shape)
+    low, high = (-math.inf, math.inf) if search.may_leave_range(name) else domain.span
+    ratio, shift = float(values.max()) / before.margin, float(values.max()) - before.margin
+    if not math.isfinite(ratio):
+        return
+    # 1, 2, -1, 0, 3, -2 and so on, since halves may round one way if even or if negative.
+    turns = torch.tensor([1, 2, -1, 0, 3, -2, 4, -3])[places % 8]
+    scales = [1, max(1, round(ratio)), *(2.0**-power for power in range(1, 11))]
+    moves = [(scale, 0.0) for scale in scales]
+    moves.insert(len(moves) if before.period else 1, (1, round(shift * 256) / 256))
+    for scale, by in dict.fromkeys(moves):
+        for steps in (turns, turns.abs()) if before.period else [0 * turns]:
+            edges = (before.against + before.period * steps.double()) * scale + by
+            is_chosen = (edges >= low) & (edges <= high) & (bool(before.period) | (places % 2 == 0))
+            yield domain.conformed(edges.where(is_chosen, values))
 
 
 def _secant(

@@ -1,98 +1,199 @@
-"""Probes at other sizes: near the example's, at a declared maximum, and past each threshold."""
+"""Making probes at other sizes, what those cost, and the ones near the example's size."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from ...core.recording import Origin
+from ...model.arguments.axes import Axis
 from ...model.arguments.call import Tensors
-from ...model.eager.limits import ALWAYS_ALLOWED
-from ..domains.kinds import Draw, Mask
+from ..domains.kinds import Causal, Draw, Mask
+from ..goals import NO_CANDIDATE, SPENT, Refusal, Why
 from ..observe.observation import DecisionPoint, Kind
 from ..search import Search, Trial
-from .axis_groups import AxisGroup, Layout
+from .axis_groups import AxisGroup, layout_of
 from .decisions import open_points
 from .forcing import OtherSide, other_side
 
-_AFFORDABLE = 3e7  # elements made by one call: about a ResNet-50's, and seconds on a slow backend
-_FAR_PROBES = 3  # the most for one axis, not counting its maximum
+AFFORDABLE = 3e7  # elements made by one call: about a ResNet-50's, and seconds on a slow backend
+FAR_PROBES = 3  # the most for one axis in the first round, not counting its maximum
+# Further groups move in crowds. A probe for each of them would take quadratic time.
+_ALONE = 16
+_BACKSTOP = 8  # times the limit on other calls
+Moved = Mapping[AxisGroup, int]
 
 
-@dataclass
+class Cost(NamedTuple):
+    work: float  # the elements that a call makes
+    operators: float
+
+
 class SizeProbes:
-    search: Search
-    layout: Layout
-    # For each group that eager torch let grow: that probe, and the groups that had to grow with it.
-    _larger: dict[AxisGroup, Trial] = field(default_factory=dict)
-    _moving_with: dict[AxisGroup, Sequence[AxisGroup]] = field(default_factory=dict)
+    def __init__(self, search: Search, axes: Sequence[Axis]) -> None:
+        masks = {n for n, domain in search.domains.items() if isinstance(domain, Mask | Causal)}
+        self.search, self.layout = search, layout_of(axes, search.recording, masks)
+        #: For each group that eager torch let grow, the groups that move when it does.
+        self.moving_with: dict[AxisGroup, Sequence[AxisGroup]] = {}
+        #: For each group, the probes in which nothing but its own movers changed, by its size.
+        self.along: dict[AxisGroup, dict[int, Trial]] = {g: {} for g in self.layout.free}
+        self.refusals: dict[tuple[AxisGroup, int], Refusal] = {}
+        self._stuck: dict[AxisGroup, Refusal] = {}  # why it did not grow
+        self._made: dict[str, Trial | Refusal] = {}  # by the probe's name
 
-    def probe_near(self, group: AxisGroup) -> bool:
+    def probe_near(self) -> None:
         """Probe a larger size and the least: alone, or else with the groups of the same size."""
-        alike = [other for other in self.layout.free if other.n == group.n]
-        for moving in [[group], alike] if len(alike) > 1 else [[group]]:
-            tries = (self._probe(moving, n) for n in self._near_sizes(group))
-            if larger := next(filter(None, tries), None):
-                self._larger[group], self._moving_with[group] = larger, moving
-                if self._probe(moving, max(member.least for member in moving)):
-                    trials = self.search.trials
-                    if trials[-2] is larger:  # put the smaller first: it is quicker to diagnose
-                        trials[-2:] = trials[-1], larger
-                return True
-        return self._probe([group], group.least) is not None
+        alone, rest = self.layout.free[:_ALONE], self.layout.free[_ALONE:]
+        for group in alone:
+            self._probe_near([group])
+        self.search.renew_calls()
+        for most in dict.fromkeys(group.most for group in rest):
+            self._probe_near([group for group in rest if group.most == most], is_limited=True)
+        for group in rest:
+            if not self.has_moved(group):
+                self._probe_near([group], is_limited=True)
 
-    def probe_far(self, group: AxisGroup) -> None:
-        if group not in self._larger:
+    def _probe_near(self, crowd: Sequence[AxisGroup], *, is_limited: bool = False) -> None:
+        group, search = crowd[0], self.search
+        if is_limited and not search.has_calls_left:
+            self._stuck[group] = SPENT
             return
-        for n, special, must_be_said in self._far_sizes(group):
-            if n in self.visited(group):
-                continue
-            if not self._is_affordable(group, n):
-                reached = max(self.visited(group))
-                if must_be_said:
-                    self.search.unchecked.append(
-                        f"{group} was probed up to {reached}. {n}, {special}, would take too "
-                        "long: give it in probes= if you need it"
-                    )
-                continue
-            # A stride or a window may forbid the size itself, so try multiples of 2, 8 and 32 too.
-            step = 1 if n != group.most else -1
-            nearby = dict.fromkeys(-(-n * step // unit) * unit * step for unit in (1, 2, 8, 32))
-            tries = (self._probe(self._moving_with[group], size, special) for size in nearby)
-            next(filter(None, tries), None)
+        alike = [other for other in self.layout.free if other.n == group.n]
+        sizes = self._near_sizes(group)
+        for moving in [crowd, alike] if len(alike) > 1 else [crowd]:
+            tries = (self.probe(group, n, moving=moving) for n in sizes)
+            if larger := next(filter(None, tries), None):
+                self.moving_with[group] = moving
+                least = max(member.least for member in moving) if moving is alike else group.least
+                # Put the smaller first: it is quicker to diagnose.
+                if self.probe(group, least) and search.trials[-2] is larger:
+                    search.trials[-2:] = search.trials[-1], larger
+                return
+        self.probe(group, group.least, moving=crowd)
+        self._stuck[group] = max((self.refusal(group, n) for n in sizes), default=NO_CANDIDATE)
+
+    def probe(
+        self,
+        group: AxisGroup,
+        n: int,
+        special: str = "",
+        goal: str | None = None,
+        *,
+        moving: Sequence[AxisGroup] = (),
+        others: Moved | None = None,
+    ) -> Trial | None:
+        """The probe with the group at this size, and `others` at theirs."""
+        moving = moving or self.moving_with[group]
+        moved = {member: _following(member, group, n) for member in moving}
+        name = _name(moved)
+        if name not in self._made or (others and not isinstance(self._made[name], Trial)):
+            sizes = self.layout.sizes({**moved, **(others or {})})
+            if sizes is None or n == group.n:
+                return None
+            text = f"{group.label} is {n}, {special or f'and {group.n} in the example'}"
+            origin = Origin(text, is_wide=bool(special), resizes=True, goal=goal)
+            with self._vouching():
+                trial = self.search.first_of(name, origin, self._attempts(name, sizes))
+            self._made[name] = trial or self.search.refusal
+        made = self._made[name]
+        for member, size in moved.items():
+            if isinstance(made, Refusal):
+                self.refusals[member, size] = made
+            elif not others:
+                self.along[member][size] = made
+        return made if isinstance(made, Trial) else None
+
+    def probe_apart(self, group: AxisGroup) -> None:
+        """In a crowd that always moves together, one size could stand in for another unseen."""
+        moving = self.moving_with[group]
+        apart = {g: n for at, g in enumerate(moving) if g.allows(n := g.n + 1 + at % 13)}
+        if self.layout.free.index(group) >= _ALONE and len(apart) > 1:
+            self._probe_at(apart, "axes that differ in size", None)
 
     def probe_jointly(self) -> None:
         """Probe branches that no axis changes alone, such as `if min(height, width) > 64`."""
         search, kept = self.search, 0
         for point, trial in open_points(search, Kind.SIZE).items():
-            if kept == _FAR_PROBES or not search.has_calls_left:
+            if kept >= FAR_PROBES * search.effort or not search.has_calls_left:
                 break
             choices = self._joint_choices(point, trial)
             is_open = choices and point in open_points(search, Kind.SIZE)
             if is_open and other_side(search, point, trial) is not OtherSide.RAISES:
-                kept += any(self._takes(point, trial, moved) for moved in choices)
+                special = f"the branch at {point.source} goes the other way"
+                kept += any(self._probe_at(moved, special, (point, trial)) for moved in choices)
+
+    def settle(self, axes: Sequence[Axis]) -> Iterator[str]:
+        """Settle the goal that each axis varies at all. Yields notes on those that need not."""
+        goals, is_on = self.search.goals, self.search.reference.request.auto_probes
+        for axis in (axis for axis in axes if not axis.is_understood):
+            goals.miss(
+                str(axis),
+                f"{axis} was not probed: torch {torch.__version__} hides the range of its Dim from "
+                "this pytest-onnxcompat. Upgrade that, or give other sizes in probes=",
+            )
+        for group in self.layout.free:
+            goal, star, stuck = str(group.axes[0]), f"{group} was not probed", self.stuck(group)
+            if self.has_moved(group):
+                goals.meet(f"{group.label} at another size than the example's")
+            elif group.least == group.most:
+                goals.rule_out(goal, "its range has only one size")
+            elif not is_on:
+                goals.miss(goal, f"{star}: auto_probes is off, and no probe changes it")
+            elif stuck.why > Why.REJECTED:
+                goals.miss(goal, star, stuck)
+            # Dim.AUTO does not claim that an axis varies, even if the graph leaves it dynamic.
+            elif all(axis.may_be_fixed for axis in group.axes):
+                goals.rule_out(goal, stuck.reason)
+                yield f"{star}, since eager torch takes no other size"
+            else:
+                why = "eager torch rejects the other sizes that were tried. Give one in probes="
+                goals.miss(goal, f"{star}: {why}")
 
     def visited(self, group: AxisGroup) -> set[int]:
         return {n for trial in self.search.trials if (n := group.n_in(trial.tensors)) is not None}
 
-    def _probe(self, moving: Sequence[AxisGroup], n: int, special: str = "") -> Trial | None:
-        name = ",".join(f"{member.label}={n}" for member in moving)
-        if known := next((t for t in self.search.trials if t.case.name == name), None):
-            return known
-        sizes = self.layout.sizes(dict.fromkeys(moving, n))
-        if sizes is None or n == moving[0].n:
-            return None
-        text = f"{moving[0].label} is {n}, {special or f'and {moving[0].n} in the example'}"
-        origin = Origin(text, is_wide=bool(special), resizes=True)
-        return self.search.first_of(name, origin, self._attempts(name, sizes))
+    def has_moved(self, group: AxisGroup) -> bool:
+        return len(self.visited(group)) > 1
+
+    def stuck(self, group: AxisGroup) -> Refusal:
+        return self._stuck.get(group, NO_CANDIDATE)
+
+    def refusal(self, group: AxisGroup, n: int) -> Refusal:
+        return self.refusals.get((group, n)) or self.stuck(group)
+
+    def cost(self, group: AxisGroup, n: int) -> Cost:
+        """Extrapolates each operator's work from two sizes, as a power of the size."""
+        size, larger = max(self.along[group].items())
+        before, after = self.search.usual.work, larger.seen.work
+        operators = len(after) * (n / size if len(before) != len(after) else 1)
+        if len(before) != len(after) or not after:
+            before, after = [sum(before)], [sum(after)]
+        work = sum(tensor.numel() for tensor in larger.tensors.values()) * n / size
+        for old, new in zip(before, after, strict=True):
+            is_known = old and new and group.n
+            power = math.log(new / old) / math.log(size / group.n) if is_known else 1
+            # Round the power up, since growth from an offset, as with a cache, looks slow at first.
+            work += new * (n / size) ** min(max(math.ceil(power - 0.2), power > 0), 4)
+        return Cost(work, operators)
+
+    @contextlib.contextmanager
+    def _vouching(self) -> Iterator[None]:
+        """The cost of a size has been estimated, so the limit on a call is only a backstop."""
+        eager = self.search.reference.eager
+        before, eager.effort = eager.effort, eager.effort * _BACKSTOP
+        try:
+            yield
+        finally:
+            eager.effort = before
 
     def _joint_choices(self, point: DecisionPoint, trial: Trial) -> list[dict[AxisGroup, int]]:
         """Sizes past the threshold: for the axes of the compared size, then for all but batch."""
         decision = trial.seen.decisions[point]
-        now = {group: group.n_in(trial.tensors) or group.n for group in self._larger}
+        now = {group: group.n_in(trial.tensors) or group.n for group in self.moving_with}
         if decision.margin is None or decision.against is None or not abs(decision.against) < 1e6:
             return []
         own, side = decision.margin + decision.against, 1 if decision.margin <= 0 else -1
@@ -105,20 +206,24 @@ class SizeProbes:
             moved = {group: n for group, n in sizes.items() if n != group.n}
             growth = math.prod(max(1, n / max(1, group.n)) for group, n in moved.items())
             # The work of attention grows with the square of the length.
-            is_affordable = sum(self.search.usual.work) * growth**2 <= _AFFORDABLE
-            if len(moved) > 1 and is_affordable and moved not in choices:
+            work = sum(self.search.usual.work) * growth**2
+            if len(moved) > 1 and work <= AFFORDABLE * self.search.effort and moved not in choices:
                 choices.append(moved)
         return choices
 
-    def _takes(self, point: DecisionPoint, trial: Trial, moved: Mapping[AxisGroup, int]) -> bool:
-        """Keep a probe of these sizes if it decides otherwise than the trial did."""
-        name = ",".join(f"{group.label}={n}" for group, n in moved.items())
-        origin = Origin(f"at {name}, the branch at {point.source} goes the other way", resizes=True)
-        sizes, before = self.layout.sizes(moved), trial.seen.decisions[point]
-        for tensors in self._attempts(name, sizes) if sizes else ():
+    def _probe_at(
+        self, moved: Moved, special: str, to_change: tuple[DecisionPoint, Trial] | None
+    ) -> bool:
+        """Keep a probe of these sizes. With `to_change`, only if it decides that otherwise."""
+        name, sizes = _name(moved), self.layout.sizes(moved)
+        origin = Origin(f"at {name}, {special}", resizes=True)
+        for tensors in self._attempts(name, sizes) if sizes and name not in self._made else ():
             if seen := self.search.observe(tensors):
-                is_other = seen.decisions.get(point, before).outcome != before.outcome
-                return is_other and self.search.keep(name, origin, tensors, seen) is not None
+                if to_change:
+                    point, before = to_change[0], to_change[1].seen.decisions[to_change[0]]
+                    if seen.decisions.get(point, before).outcome == before.outcome:
+                        return False
+                return self.search.keep(name, origin, tensors, seen) is not None
         return False
 
     def _attempts(self, label: str, sizes: Mapping[tuple[str, int], int]) -> Iterator[Tensors]:
@@ -152,70 +257,15 @@ class SizeProbes:
         seen = {size for case in given for array in case.inputs.values() for size in array.shape}
         return sorted((size for size in sizes if size > 1), key=lambda c: (c < n, c in seen))
 
-    def _far_sizes(self, group: AxisGroup) -> list[tuple[int, str, bool]]:
-        """Sizes, each with what is special about it and whether skipping it earns a star."""
-        search, found = self.search, {}
-        for axis in group.axes:
-            if (most := search.recording.graph.narrowed.get((axis.input, axis.index))) is not None:
-                beyond = (most - axis.offset) // axis.factor + 1
-                found[beyond] = f"past the {most} that the exporter limited it to", True
-        for kind in (Kind.SIZE, Kind.BRANCH, Kind.LIMIT):
-            for point, trial in open_points(search, kind).items():
-                n = self._crossing(group, point)
-                if n is None or n in found or not group.allows(n) or len(found) >= _FAR_PROBES:
-                    continue
-                if kind is Kind.LIMIT:
-                    found[n] = f"past a limit at {point.source}", False
-                elif (other_way := other_side(search, point, trial)) is not OtherSide.RAISES:
-                    # Where dynamo bakes in such a branch it narrows the range, as handled above.
-                    must_be_said = not search.is_dynamo and other_way is OtherSide.DIFFERS
-                    found[n] = (
-                        f"where the branch at {point.source} goes the other way",
-                        must_be_said,
-                    )
-        for divisor in sorted(search.usual.divisors)[:_FAR_PROBES]:
-            rests = {n % divisor == 0 for n in self.visited(group)}
-            if len(rests) == 1 and divisor <= 8 * group.n:
-                n = (group.n // divisor + 1) * divisor + rests.pop()
-                found.setdefault(n, (f"and the model divides a size by {divisor}", False))
-        if group.most is not None:
-            found[group.most] = "its declared maximum", True
-        return [(n, *found[n]) for n in sorted(found) if group.allows(n)]
 
-    def _crossing(self, group: AxisGroup, point: DecisionPoint) -> int | None:
-        """The first size past the point's threshold, extrapolated from its margins at two sizes."""
-        example, larger = self.search.trials[0], self._larger[group]
-        first, second = (trial.seen.decisions.get(point) for trial in (example, larger))
-        if not (point.source and first and second) or first.margin is None or second.margin is None:
-            return None
-        # The margin must follow from the size. Among values, only positions and masks do.
-        domains = [self.search.domains[name] for name in first.inputs]
-        is_by_size = all(
-            isinstance(d, Mask) or getattr(d, "is_consecutive", False) for d in domains
-        )
-        if first.margin == second.margin or not is_by_size:
-            return None
-        step = (group.n_in(larger.tensors) or 0) - group.n
-        root = group.n - first.margin * step / (second.margin - first.margin)
-        if not math.isfinite(root):
-            return None
-        if first.is_equality:
-            return round(root)
-        return math.floor(root) + 1 if root >= group.n else math.ceil(root) - 1
+def _following(member: AxisGroup, leader: AxisGroup, n: int) -> int:
+    """The size of a group that moves with a leader of size n: to the same end, or as far."""
+    if member.n == leader.n or n == leader.most:
+        return n
+    shifted = member.least if n == leader.least else member.n + n - leader.n
+    return max(member.least, min(shifted, member.most or shifted))
 
-    def _is_affordable(self, group: AxisGroup, n: int) -> bool:
-        """Extrapolates each operator's work from two sizes, as a power of the size."""
-        larger = self._larger[group]
-        size = group.n_in(larger.tensors) or 1
-        before, after = self.search.usual.work, larger.seen.work
-        if len(before) != len(after) or not after:
-            before, after = [sum(before)], [sum(after)]
-        elements = sum(tensor.numel() for tensor in larger.tensors.values())
-        work = elements * n / size
-        for old, new in zip(before, after, strict=True):
-            is_known = old and new and group.n
-            power = math.log(new / old) / math.log(size / group.n) if is_known else 1
-            # Round the power up, since growth from an offset, as with a cache, looks slow at first.
-            work += new * (n / size) ** min(max(math.ceil(power - 0.2), power > 0), 4)
-        steps = len(larger.seen.work) * (n / size if len(before) == 1 else 1)
-        return n <= size or (work <= _AFFORDABLE and steps <= ALWAYS_ALLOWED.operators)
+
+def _name(moved: Moved) -> str:
+    names = [f"{group.label}={n}" for group, n in moved.items()]
+    return ",".join(names) if len(names) <= 4 * _ALONE else f"{names[0]} and {len(names) - 1} more"

@@ -16,13 +16,13 @@ from ...core.text import some_of
 from ...model.arguments.call import Tensors
 from ..domains.integers import Integers
 from ..domains.kinds import UNLIMITED, Complex, Domain, Draw, Floats, Mask
-from ..search import Search
+from ..goals import NO_CANDIDATE, Refusal, Why
+from ..search import Search, repeats
 
 D = TypeVar("D", bound=Domain)
 _Change = Callable[[D, Draw], torch.Tensor | None]
 _DRAWS = 3  # another draw is usually free of the tie that spoilt the last one
 _ALONE = 3  # how many inputs are changed one at a time, if eager torch rejects changing them all
-REFUSED = "eager torch rejects what was tried, or its result there turns on ties or rounding"
 
 
 def probe_near_example(search: Search) -> None:
@@ -61,20 +61,79 @@ def probe_widely(search: Search) -> None:
         _probe(search, name, Origin(special, leaves_range=True), floats, by_parts)
 
 
-def _whole_ranges(search: Search) -> None:
-    """Probe the ends of the range of integers, and of floats that are declared or constant."""
-    domains: dict[str, Integers | Floats] = {**_of_kind(search, Integers)}
-    for name, floats in _of_kind(search, Floats).items():
-        is_blank = floats.is_constant and floats.example.numel() > 1
-        if floats.declared or (is_blank and search.may_leave_range(name)):
-            domains[name] = floats
-    ranges = {name: _range_to_visit(search, domain) for name, domain in domains.items()}
+def probe_ends(search: Search) -> None:
+    """The second round: ends that no probe has had, and floats with every value at one end."""
+    domains = _ranged(search)
+    for side, label in ((0, "low end"), (-1, "high end")):
+        ends = {
+            n: e for n, d in domains.items() if (e := _known_ends(search, d).get(side)) is not None
+        }
+        missing = {name: domains[name] for name in ends if not _has_seen(search, name, ends[name])}
+        origin = Origin(f"the {label} of the range", leaves_range=True)
+        changes = [partial(_over_range, search, side)] * 2
+        _probe(search, search.free_name(f"at the {label}"), origin, missing, changes)
+        # One pixel of 255 does not make a sum overflow, and a white image may.
+        floats = {n: d for n, d in domains.items() if n in ends and isinstance(d, Floats)}
+        goal = f"every value of {some_of(floats)} at the {label} of its range"
+        fill: _Change[Floats] = partial(_filled, side)
+        if _probe(search, f"all at the {label}", Origin(goal, leaves_range=True), floats, [fill]):
+            search.goals.meet(goal)
 
-    def spread(end: int, domain: Integers | Floats, draw: Draw) -> torch.Tensor | None:
-        low, high = _range_to_visit(search, domain)
-        if isinstance(domain, Floats):
-            return _spread(domain, draw, low, high, end)
-        return domain.between(draw, int(low), int(high), end)
+
+def settle_values(search: Search) -> None:
+    goals, ranged = search.goals, _ranged(search)
+    constant, refused = [], dict[Refusal, list[str]]()
+    for name, in_graph in search.recording.inputs.items():
+        domain, refusal = search.domains[name], search.refusals.get(name, NO_CANDIDATE)
+        for end in _known_ends(search, ranged[name]).values() if name in ranged else ():
+            kind = "declared range" if domain.declared else "table"
+            goal = (
+                f"'{name}' at {end if isinstance(end, int) else f'{end:g}'}, an end of its {kind}"
+            )
+            if _has_seen(search, name, end):
+                goals.meet(goal)
+            elif domain.declared or refusal.why > Why.REJECTED:
+                goals.miss(goal, f"input '{name}' was not probed with {goal}", refusal)
+            else:
+                goals.rule_out(goal, refusal.reason)
+        if in_graph not in search.recording.graph.values_read:
+            continue
+        if _has_other_values(search, name):
+            goals.meet(f"other values of '{name}'")
+        elif domain.is_pinned:
+            goals.rule_out(f"other values of '{name}'", "its range or its structure allows none")
+        elif isinstance(domain, Floats) and domain.is_constant and not search.may_leave_range(name):
+            constant.append(name)
+        elif domain.example.numel() > 1:
+            refused.setdefault(refusal, []).append(name)
+    if constant:
+        goals.miss(
+            goal := f"input {some_of(constant)}",
+            f"{goal} was probed with no other values, since its example is constant: use a random "
+            "one, or give ranges=",
+        )
+    for refusal, names in refused.items():
+        goal = f"input {some_of(names)}"
+        goals.miss(goal, f"{goal} was probed with no other values", refusal)
+
+
+def _has_other_values(search: Search, name: str) -> bool:
+    example = search.example[name]
+    return bool(example.numel()) and any(
+        not repeats(example, tensor)
+        if tensor.shape == example.shape
+        else bool((tensor != example.flatten()[0]).any())
+        for tensor in (trial.tensors[name] for trial in (*search.trials, *search.doubtful))
+    )
+
+
+def _filled(side: int, domain: Floats, draw: Draw) -> torch.Tensor:
+    return domain.conformed(torch.full(draw.shape, domain.limits[side], dtype=torch.float64))
+
+
+def _whole_ranges(search: Search) -> None:
+    domains, spread = _ranged(search), partial(_over_range, search)
+    ranges = {name: _range_to_visit(search, domain) for name, domain in domains.items()}
 
     def planted(domain: Integers | Floats, draw: Draw) -> torch.Tensor | None:
         if isinstance(domain, Floats):
@@ -92,12 +151,34 @@ def _whole_ranges(search: Search) -> None:
         left = {n: d for n, d in domains.items() if not _has_seen(search, n, ranges[n][end])}
         origin = Origin(f"the {label} of the range", leaves_range=True)
         _probe(search, label, origin, left, [partial(spread, end)])
-    search.unchecked += [
-        f"input '{name}' was not probed at {end:g}, an end of its declared range: {REFUSED}"
-        for name, domain in domains.items()
-        for end in domain.declared or ()
-        if end in ranges[name] and not _has_seen(search, name, end)
-    ]
+
+
+def _ranged(search: Search) -> dict[str, Integers | Floats]:
+    """The inputs with ends to visit: integers, and floats that are declared or constant."""
+    domains: dict[str, Integers | Floats] = {**_of_kind(search, Integers)}
+    for name, floats in _of_kind(search, Floats).items():
+        is_blank = floats.is_constant and floats.example.numel() > 1
+        if floats.declared or (is_blank and search.may_leave_range(name)):
+            domains[name] = floats
+    return domains
+
+
+def _over_range(
+    search: Search, end: int, domain: Integers | Floats, draw: Draw
+) -> torch.Tensor | None:
+    low, high = _range_to_visit(search, domain)
+    if isinstance(domain, Floats):
+        return _spread(domain, draw, low, high, end)
+    return domain.between(draw, int(low), int(high), end)
+
+
+def _known_ends(search: Search, domain: Integers | Floats) -> dict[int, float]:
+    """The ends that are declared or belong to a table, as 0 for the low and -1 for the high one."""
+    ends = dict(zip((0, -1), _range_to_visit(search, domain), strict=True))
+    has_table = isinstance(domain, Integers) and domain.context.lookups and not domain.declared
+    if has_table and search.leaves_range:
+        return ends
+    return {side: end for side, end in ends.items() if end == domain.limits[side]}
 
 
 def _paddings(search: Search) -> None:
@@ -139,7 +220,7 @@ def _range_to_visit(search: Search, domain: Integers | Floats) -> tuple[float, f
         (low, high), reach = domain.limits, domain.magnitude
         least, most = domain.span[0] - reach, domain.span[1] + reach
         return low if math.isfinite(low) else least, high if math.isfinite(high) else most
-    return domain.whole_range() if search.may_leave_range(domain.context.name) else domain.span
+    return domain.whole_range() if search.leaves_range or domain.declared else domain.span
 
 
 def _has_seen(search: Search, name: str, value: float) -> bool:
@@ -157,7 +238,7 @@ def _probe(
     domains: Mapping[str, D],
     changes: Sequence[_Change[D]],
     start: Tensors | None = None,
-) -> None:
+) -> bool:
     """Try each change on all these inputs, then on fewer, and keep the first that is admitted."""
     start = start or search.example
     by_size = sorted(domains, key=lambda name: -domains[name].example.numel())[:_ALONE]
@@ -172,7 +253,7 @@ def _probe(
             draws = {name: replace(draws[name], shape=tuple(start[name].shape)) for name in names}
             yield _with(start, {name: change(domains[name], draws[name]) for name in names})
 
-    search.first_of(label, origin, attempts())
+    return search.first_of(label, origin, attempts()) is not None
 
 
 def _with(start: Tensors, changed: Mapping[str, torch.Tensor | None]) -> Tensors:

@@ -45,10 +45,12 @@ class Reporter:
         return bool(self.recorder.note(self.kind, source, decision, column_of(frame)))
 
     def compute(self, frame: FrameType, function: _Operator, left: float, right: float) -> Any:
-        result, is_size = function(left, right), self.kind is Kind.SIZE
-        if is_size and function is operator.mod and type(right) is int and right > 1:
+        result, of_size = function(left, right), self.kind is Kind.SIZE
+        if of_size and function is operator.mod and type(right) is int and right > 1:
             self.recorder.seen.divisors.add(right)
-        is_count = is_size and function in (operator.floordiv, operator.truediv) and right > 1
+            remainder = Decision(not result, margin=left, against=right)
+            self.recorder.note(Kind.REMAINDER, line_of(frame), remainder, column_of(frame))
+        is_count = of_size and function in (operator.floordiv, operator.truediv) and right > 1
         if is_count and math.isfinite(left + right) and (source := line_of(frame)):
             # A count of chunks, such as `length // 64`, changes at the next multiple of 64.
             step = (left // right + 1) * right
@@ -60,6 +62,10 @@ class Reporter:
         for other in comparands(frame) if (source := line_of(frame)) else ():
             guess = replace(self.origin, outcome=own > other, margin=own - other, against=other)
             self.recorder.note(Kind.LIMIT, source, guess)
+
+
+def is_size(number: Any) -> bool:
+    return isinstance(number, _Int) and number.reporter.kind is Kind.SIZE
 
 
 class _Int(int):

@@ -15,6 +15,17 @@ class Kind(Enum):
     LIMIT = auto()  # a threshold or the end of a slice: `x.clamp(max=6)`, `x[:, :512]`
     OVERFLOW = auto()  # an exponential, which a graph may compute with less care: `x.softmax(-1)`
     SIZE = auto()  # Python compared a size: `if x.shape[1] > 8`
+    REMAINDER = auto()  # Python divided a size: `x.shape[1] % 7`
+    TABLE = auto()  # positions, which end with their table: `table[: x.shape[1]]`
+    EDGE = auto()  # an operator that jumps at certain values: `x.round()`
+
+
+class Use(Enum):
+    """What a model does with an input of all ones or all zeros."""
+
+    SWITCH = auto()  # it is tested, or added to the scores of a softmax
+    FACTOR = auto()  # it multiplies what comes from other inputs
+    DATA = auto()  # it meets weights, or a function that no mask goes through
 
 
 class DecisionPoint(NamedTuple):
@@ -39,6 +50,7 @@ class Decision:
     against: float | None = None
     depends_on_weights: bool = False
     is_equality: bool = False
+    period: float = 0  # of an edge that repeats. The margin is then its operand's maximum
     can_be_forced: bool = True
     is_settled: bool = False  # a limit that this run has crossed needs no run that stays within it
 
@@ -63,6 +75,7 @@ class Observation:
     decisions: dict[DecisionPoint, Decision] = field(default_factory=dict)
     lookups: dict[str, set[Lookup]] = field(default_factory=dict)  # by input
     sought: dict[str, set[int]] = field(default_factory=dict)  # as in `ids == image_token`
+    uses: dict[str, set[Use]] = field(default_factory=dict)  # by input
     hazards: set[str] = field(default_factory=set)  # uses whose result torch leaves undefined
     has_masked_rows: bool = False  # whether an attention's mask hid every key from some query
     operators: list[str] = field(default_factory=list)

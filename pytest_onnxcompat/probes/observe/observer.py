@@ -16,10 +16,12 @@ from ...model.eager.hooks import Args, FunctionHook, Kwargs, tracking_modules
 from ...model.eager.limits import Cost, attention_scores
 from ...model.eager.runs import Eager
 from ...model.eager.tensors import dense_tensors, is_dense, is_integer, tensor_leaves
+from .edges import Edge, edge_of
 from .hazards import fully_masked_rows, hazard_of, indices_of
 from .limits import CLAMPS, limits_of
+from .masks import MaskUses
 from .negligible import is_within, negligible_operands
-from .observation import DecisionPoint, Kind, Observation
+from .observation import Decision, DecisionPoint, Kind, Observation
 from .python_reads import PythonReads
 from .recorder import Margins, Recorder, Taint, joined
 from .source import calling_line
@@ -42,10 +44,16 @@ def observe(eager: Eager, tensors: Tensors, limit: Cost | None = None) -> Observ
 
 
 class Observer(Recorder):
-    """Observes one run. The branch at `forced` is made to go the other way."""
+    """Observes one run. The branch at `forced` is made to go the other way.
 
-    def __init__(self, eager: Eager, forced: DecisionPoint | None = None) -> None:
+    It ends before an operator meets a hazard that is not `allowed`, since that may crash torch.
+    """
+
+    def __init__(
+        self, eager: Eager, forced: DecisionPoint | None = None, allowed: set[str] | None = None
+    ) -> None:
         super().__init__(forced)
+        self._allowed = allowed
         self._root = eager.root
         self._weights = {n: w for n, w in self._root.named_parameters() if is_dense(w)}
         names = [*dict(self._root.named_modules()), *self._weights]
@@ -67,6 +75,7 @@ class Observer(Recorder):
             self.set_taint(tensor, Taint(frozenset([name]), copied=frozenset([name])))
         self.inputs = tensors
         self.integers = {n: t.long().clone() for n, t in tensors.items() if is_integer(t)}
+        self._masks = MaskUses(tensors, self.taint_of, self.seen.uses)
         modules = tracking_modules(self._root, self._running, self.seen.called)
         with modules, FunctionHook(self._reads.call):
             yield
@@ -92,6 +101,7 @@ class Observer(Recorder):
         if taint.inputs:
             self._note_uses(name, args, kwargs)
         self._note_limits(name, args)
+        self._note_tables(name, args)
         result = func(*args, **kwargs)
         if name in ("local_scalar_dense", "equal", "allclose"):
             # `PythonReads` notes the branches of Python code, but does not see TorchScript's.
@@ -134,6 +144,11 @@ class Observer(Recorder):
             self._note_sought(args[1], args[0])
         if hazard := hazard_of(name, args, kwargs):
             self.seen.hazards.add(hazard)
+            if self._allowed is not None and hazard not in self._allowed:
+                raise ValueError(hazard)
+        self._masks.note(name, args, kwargs)
+        if found := edge_of(name, args, kwargs):
+            self._note_edge(*found)
         if (masked := fully_masked_rows(name, args, kwargs)) is not None:
             self.seen.has_masked_rows |= bool(masked.any())
         if name == "cond":
@@ -152,6 +167,27 @@ class Observer(Recorder):
             is_crossed = limit.is_crossed_by(margin := limit.margin())
             found = replace(found, outcome=is_crossed, is_settled=is_crossed, margin=margin)
             self.note(limit.kind, calling_line(), replace(found, against=limit.against))
+
+    def _note_edge(self, values: torch.Tensor, edge: Edge) -> None:
+        # Behind weights, no input gives exactly one value in every runtime.
+        if (found := self.decision(None, values)).inputs and not found.depends_on_weights:
+            is_on_it = edge.is_reached_by(values)
+            found = replace(found, outcome=is_on_it, is_settled=is_on_it, against=edge.at)
+            found = replace(found, period=edge.period, margin=float(values.max()))
+            self.note(Kind.EDGE, calling_line(), found)
+
+    def _note_tables(self, name: str, args: Args) -> None:
+        """Note how far positions are from the end of their table. Ids are no positions."""
+        if (
+            name not in ("embedding", "index", "index_select")
+            or self.decision(None, args[0]).inputs
+        ):
+            return
+        for indices, rows in indices_of(name, args):
+            taint = self.taint_of(indices) or Taint()
+            if indices.numel() and not (taint.copied or taint.has_weights):
+                end = Decision(False, taint.inputs, int(indices.max()) + 1 - rows, rows)
+                self.note(Kind.TABLE, calling_line(), end)
 
     def _note_sought(self, values: Any, wanted: Any) -> None:
         """Note the constants that an input's own integers are matched against."""

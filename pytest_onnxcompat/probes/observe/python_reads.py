@@ -12,7 +12,7 @@ import torch
 
 from ...model.eager.hooks import Args, Kwargs
 from ...model.eager.tensors import is_dense
-from .numbers import Reporter
+from .numbers import Reporter, is_size
 from .observation import Decision, Kind
 from .recorder import Recorder
 from .source import column_of, line_of
@@ -53,9 +53,19 @@ class PythonReads:
                     if margin < 0 and (line := line_of(_caller())):
                         decision = Decision(False, margin=margin, against=bound)
                         recorder.note(Kind.LIMIT, line, decision)
+            if name == "__getitem__" and is_dense(args[0]):
+                self._sliced_table(_caller(), args)
             if name == "one_hot":
                 recorder.note_lookup(args[0], result.shape[-1])
         return result
+
+    def _sliced_table(self, frame: FrameType, args: Args) -> None:
+        """Note `table[:length]`, which ends where the table does. Sliced inputs are not tables."""
+        taint = self.recorder.taint_of(args[0])
+        for axis, piece in _slices(args[1]) if not (taint and taint.inputs) else ():
+            if is_size(piece.stop) and piece.stop.real < (rows := args[0].shape[axis]):
+                end = Decision(False, margin=piece.stop.real - rows, against=rows)
+                self.recorder.note(Kind.TABLE, line_of(frame), end)
 
     def _number(self, frame: FrameType, name: str, tensor: torch.Tensor, result: Any) -> Any:
         decision = self.recorder.decision(result, tensor)
@@ -87,17 +97,21 @@ def _bounds(name: str, args: Args, kwargs: Kwargs) -> dict[int, int]:
     if name == "split":
         axis = args[2] if len(args) > 2 else kwargs.get("dim", 0)
         return {axis: args[1]} if type(args[1]) is int else {}
-    index = args[1] if isinstance(args[1], tuple) else (args[1],)
+    ends = ((axis, end) for axis, piece in _slices(args[1]) for end in (piece.start, piece.stop))
+    return {axis: abs(end) for axis, end in ends if type(end) is int}
+
+
+def _slices(index: Any) -> list[tuple[int, slice]]:
+    """The slices in an index, each with its axis."""
+    index = index if isinstance(index, tuple) else (index,)
     items = [item for item in index if item is not None and not isinstance(item, bool)]
     # After an ellipsis, axes are counted from the end.
     gap = next((place for place, item in enumerate(items) if item is ...), len(items))
-    return {
-        place if place < gap else place - len(items): abs(end)
+    return [
+        (place if place < gap else place - len(items), item)
         for place, item in enumerate(items)
         if isinstance(item, slice)
-        for end in (item.start, item.stop)
-        if type(end) is int
-    }
+    ]
 
 
 def _caller() -> FrameType:

@@ -17,6 +17,7 @@ from ...model.arguments.call import Tensors
 from ...model.eager.limits import NO_LIMIT, UNCOUNTED, Cost
 from ...model.eager.runs import tolerating_failure
 from ...model.reference import Reference
+from ..goals import UNSTEADY, Refusal, Why
 from ..observe.observation import Kind, Observation
 from .perturbation import perturbed_outputs, with_masked_rows_scrambled
 
@@ -30,13 +31,19 @@ def rounding_allowance(expected: Array) -> float:
     return 0.3 * default_factor(expected)
 
 
+_HALF_ALLOWANCE = rounding_allowance(np.zeros(0, np.float16))
+
+
 @dataclass(frozen=True)
 class Admission:
     reference: Reference
     can_perturb: bool
+    is_coarse: bool = False  # whether the graph computes in less than float32
 
-    def case(self, name: str, origin: Origin, tensors: Tensors, seen: Observation) -> Case | None:
-        """None unless eager torch accepts the inputs, and is steady and free of ties on them."""
+    def case(
+        self, name: str, origin: Origin, tensors: Tensors, seen: Observation
+    ) -> Case | Refusal:
+        """A case if eager torch accepts the inputs, and is steady and free of ties on them."""
         reference, case = self.reference, None
         limit = self._limit(tensors, len(seen.operators) + len(seen.decisions))
         # Unless Python reads a tensor's values, it goes the way that it went when it was observed.
@@ -47,11 +54,11 @@ class Admission:
                 outputs = reference.eager.call_again(reference.call.copies(tensors), limit)
             case = self._bounded(lambda: reference.case(name, tensors, outputs))
         if case is None:
-            return None
+            return Refusal(Why.REJECTED, "the model or its postprocess fails on it")
         # A NaN is how most operators reject an input, and an infinity how they overflow.
         for test in (np.isnan, np.isinf) if origin.is_wide else (np.isnan,):
             if _has(case.outputs, test) and not _has(reference.example.outputs, test):
-                return None
+                return Refusal(Why.REJECTED, "eager torch gives NaN or infinity for it")
         case = replace(case, origin=origin)
         if not self.can_perturb:
             return case
@@ -60,7 +67,7 @@ class Admission:
         case, differences = self._perturbed(case, tensors, limit)
         is_steady = all(self._is_steady(case, origin, *found) for found in differences.items())
         is_void = all(name in case.undecided and case.undecided[name].all() for name in differences)
-        return case if is_steady and not is_void else None
+        return case if is_steady and not is_void else UNSTEADY
 
     def _padding_by_experiment(self, case: Case, tensors: Tensors) -> Arrays:
         """The elements that depend on fully masked queries. Compare `left_padding_by_name`."""
@@ -81,7 +88,7 @@ class Admission:
         # Near the example only jumps count: there, the run in float64 later excuses rounding.
         expected = case.compared[output]
         limit = rounding_allowance(expected) if origin.is_wide and is_float(expected) else _JUMP
-        if difference <= limit:
+        if difference <= max(limit, _HALF_ALLOWANCE if self.is_coarse else 0):
             return True
         usual = self._example_differences.get(output, 0)
         # Where the example itself has ties, the user has chosen to live with them.

@@ -1,0 +1,160 @@
+"""Inputs that break what the other probes assume from the example, such as that it is sorted.
+
+One example cannot tell whether they are legal. So a graph that differs on one earns a star.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ...core.recording import Origin
+from ...core.text import some_of
+from ..domains.fields import Fields
+from ..domains.integers import Integers
+from ..domains.kinds import Causal, Domain, Floats, Mask, row_axis
+from ..goals import SPENT, Why
+from ..search import Search
+
+_FAR = 4099  # float16 cannot tell whole numbers apart from 2048 on
+_ALONE = 4  # up to this many inputs get a probe each, so that a star can name the one at fault
+
+
+class _Doubt(NamedTuple):
+    what: str
+    tensors: Sequence[torch.Tensor]
+    is_in: Callable[[torch.Tensor], object]  # whether a tensor has what is doubted
+    ranges: tuple[tuple[int, int], tuple[int, int]] | None = None  # with and without it
+
+
+def probe_doubts(search: Search) -> None:
+    alike: dict[str, dict[str, _Doubt]] = {}
+    for name, in_graph in search.recording.inputs.items():
+        domain = search.domains[name]
+        if in_graph not in search.recording.graph.values_read or not domain.example.numel():
+            continue
+        for doubt in _doubts(domain) if domain.limits[0] != domain.limits[1] else ():
+            goal, (example, *others) = f"{doubt.what} in '{name}'", search.trials
+            given = [trial.tensors[name] for trial in others if not trial.case.origin]
+            if any(t.tensors[name].numel() and doubt.is_in(t.tensors[name]) for t in others):
+                search.goals.meet(goal)
+            elif not doubt.ranges and any(not torch.equal(t, example.tensors[name]) for t in given):
+                search.goals.rule_out(goal, "the test's other inputs have the example's structure")
+            else:
+                alike.setdefault(doubt.what, {})[name] = doubt
+    for doubts in alike.values():
+        for names in [list(doubts)] if len(doubts) > _ALONE else [[name] for name in doubts]:
+            _probe(search, {name: doubts[name] for name in names})
+
+
+def _probe(search: Search, doubts: dict[str, _Doubt]) -> None:
+    """Change all these inputs at once, or each half of them if that is refused."""
+    names, first = list(doubts), next(iter(doubts.values()))
+    goal, refusals = f"{first.what} in {some_of(names)}", []
+    origin = Origin(goal, leaves_range=True, goal=goal, doubt=_how_to_settle(doubts))
+    for variant in zip(*(doubt.tensors for doubt in doubts.values()), strict=False):
+        tensors = {**search.example, **dict(zip(names, variant, strict=True))}
+        if not search.has_calls_left:
+            refusals.append(SPENT)
+        elif search.first_of(search.free_name(first.what), origin, [tensors]):
+            search.goals.meet(goal)
+        else:
+            refusals.append(search.refusal)
+    if goal in search.goals:
+        return
+    if len(names) > 1 and SPENT not in refusals:
+        for half in (names[: len(names) // 2], names[len(names) // 2 :]):
+            _probe(search, {name: doubts[name] for name in half})
+    else:
+        search.goals.refuse(goal, f"no probe had {goal}", max(refusals), Why.STOPPED)
+
+
+def _how_to_settle(doubts: dict[str, _Doubt]) -> str:
+    ranges = {name: doubt.ranges for name, doubt in list(doubts.items())[:3] if doubt.ranges}
+    if not ranges:
+        return (
+            "Give such an input in probes= if the model can meet it, or else a second input "
+            "with the example's structure"
+        )
+    wider, narrower = ({name: pair[which] for name, pair in ranges.items()} for which in (0, 1))
+    return f"If the model can meet them, give ranges={wider}, or else ranges={narrower}"
+
+
+def _doubts(domain: Domain) -> Iterator[_Doubt]:
+    # On a GPU, an index out of range is an error that the process does not recover from.
+    if isinstance(domain, Integers) and domain.example.is_cpu:
+        yield from _of_range(domain)
+        yield from _of_rows(domain) if not isinstance(domain, Fields) else ()
+    elif isinstance(domain, Floats) and domain.example.dim() and not domain.is_constant:
+        yield from _of_floats(domain)
+    elif isinstance(domain, Causal):
+        full = torch.full_like(domain.example, domain.below)
+        yield _Doubt("a mask that is not triangular", [full], lambda t: not domain.fits(t))
+    elif isinstance(domain, Mask):
+        yield from _of_mask(domain)
+
+
+def _of_range(domain: Integers) -> Iterator[_Doubt]:
+    example, (low, high) = domain.example, domain.span
+    if domain.declared or not example.dtype.is_signed:
+        return
+    most = max(high, domain.whole_range()[1])
+    if low >= 0:
+        # Every other value stays, so that both signs meet. A small dummy gets some variety first.
+        places = torch.arange(example.numel()).view(example.shape)
+        mirrored = (-1 - example - (places // 2 % 4 if high < 4 else 0)).clamp(
+            min=-1 - max(most, 3)
+        )
+        mixed = domain.ordered(mirrored.where(places % 2 == 0, example))
+        ranges = (min(int(mixed.min()), -most), most), (0, most)
+        yield _Doubt("negative values", [mixed], lambda t: (t < 0).any(), ranges)
+    if not domain.is_bounded and high < _FAR:
+        ranges = (low, high + _FAR), (low, most)
+        yield _Doubt("far larger values", [example + _FAR], lambda t: (t >= _FAR).any(), ranges)
+
+
+def _of_rows(domain: Integers) -> Iterator[_Doubt]:
+    example, axis = domain.example, domain.axis_of_rows
+    if domain.is_distinct:
+        width = example.shape[axis]
+        pairs = example.index_select(axis, torch.arange(width) // 2 * 2)
+        yield _Doubt("repeated values", [pairs], lambda t: not t.sort(axis)[0].diff(1, axis).all())
+    yield from _of_order(example, axis, domain.order)
+
+
+def _of_floats(domain: Floats) -> Iterator[_Doubt]:
+    example = domain.example
+    yield from _of_order(example, -1, domain.order)
+    if domain.are_boxes and not domain.order:
+        swapped = example.roll(2, -1)
+        yield _Doubt("swapped corners", [swapped], lambda t: (t[..., -2:] < t[..., :2]).any())
+    if domain.norm:
+        halved = domain.cast(example / 2)
+        what = "rows that are not normalised"
+        yield _Doubt(what, [halved], lambda t: t.shape[-1] > 1 and not Floats(t).norm)
+
+
+def _of_order(example: torch.Tensor, axis: int, order: int) -> Iterator[_Doubt]:
+    def is_unsorted(tensor: torch.Tensor) -> bool:
+        return bool((tensor.double().diff(1, axis) * order < 0).any())
+
+    if order:  # a reversed row is still monotonic, and a rotated one is not
+        yield _Doubt("unsorted values", [example.flip(axis), example.roll(1, axis)], is_unsorted)
+
+
+def _of_mask(domain: Mask) -> Iterator[_Doubt]:
+    example, axis = domain.example, row_axis(domain.example.shape)
+
+    def has_holes(tensor: torch.Tensor) -> bool:
+        return bool(((tensor == domain.kept).int().diff(1, axis).abs().sum(axis) > 1).any())
+
+    if example.shape[axis] > 2 and not has_holes(example):
+        is_kept = torch.ones(example.shape, dtype=torch.bool).index_fill(
+            axis, torch.tensor(1), False
+        )
+        yield _Doubt("holes", [domain.of(is_kept)], has_holes)
+    if domain.may_be_weights:
+        shares = torch.linspace(0.25, 2, example.numel()).view(example.shape)
+        yield _Doubt("values other than 0 and 1", [domain.cast(shares)], lambda t: t.frac().any())

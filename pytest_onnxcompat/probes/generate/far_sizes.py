@@ -1,0 +1,240 @@
+"""Sizes that an axis should reach: its ends, and the other side of each threshold on it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...model.eager.limits import ALWAYS_ALLOWED
+from ..domains.kinds import Mask
+from ..goals import NOT_FOUND, SPENT, Why, too_costly
+from ..observe.observation import Decision, DecisionPoint, Kind
+from ..search import Search
+from .axis_groups import AxisGroup
+from .decisions import open_points
+from .forcing import OtherSide, other_side
+from .sizes import AFFORDABLE, FAR_PROBES, SizeProbes
+
+_PRODUCTION = 2e8  # elements that one call may make for a goal: about BERT-base's on 512 tokens
+_NO_LIMIT = 2**24  # a threshold beyond this is there to catch overflow
+_CORRECTIONS = 3  # of an estimated size, where a stride or a curve makes the first one fall short
+_MAXIMUM, _TABLE = "its declared maximum", "the end of its table"
+_SPECIAL = {
+    Kind.SIZE: "where the branch at {source} goes the other way",
+    Kind.BRANCH: "where the branch at {source} goes the other way",
+    Kind.LIMIT: "past a limit at {source}",
+    Kind.REMAINDER: "where the remainder at {source} changes to or from 0",
+    Kind.TABLE: _TABLE,
+}
+
+
+class _Target(NamedTuple):
+    n: int
+    special: str
+    point: DecisionPoint | None = None  # the decision that is to change there
+
+    @property
+    def is_end(self) -> bool:
+        return self.special in (_MAXIMUM, _TABLE)
+
+    def goal(self, group: AxisGroup) -> str:
+        if self.point and not self.is_end:  # its size is only an estimate
+            return f"a size {self.special}"
+        return f"{group.label} at {self.n}, {self.special}"
+
+    def nearby(self) -> list[int]:
+        """A stride or a window may forbid the size itself, so multiples of 2, 8 and 32 follow."""
+        step = -1 if self.is_end else 1
+        return list(dict.fromkeys(-(-self.n * step // u) * u * step for u in (1, 2, 8, 32)))
+
+
+def probe_far(sizes: SizeProbes) -> None:
+    """The first round: a few cheap sizes for each axis, with the other axes as in the example."""
+    search = sizes.search
+    for group in sizes.moving_with:
+        found = {target.n: target for target in _narrowed(search, group)}
+        for target in _crossings(sizes, group, (Kind.SIZE, Kind.BRANCH, Kind.LIMIT)):
+            if len(found) < FAR_PROBES and group.allows(target.n) and _is_legal(search, target):
+                found.setdefault(target.n, target)
+        for divisor in sorted(search.usual.divisors)[:FAR_PROBES]:
+            rests = {n % divisor == 0 for n in sizes.visited(group)}
+            if len(rests) == 1 and divisor <= 8 * group.n:
+                n = (group.n // divisor + 1) * divisor + rests.pop()
+                found.setdefault(n, _Target(n, f"and the model divides a size by {divisor}"))
+        found |= {t.n: t for t in _ends(sizes, group) if t.n in found or t.special == _MAXIMUM}
+        for n, target in sorted(found.items()):
+            is_new = group.allows(n) and n not in sizes.visited(group)
+            if is_new and search.has_calls_left and _effort(sizes, group, n, AFFORDABLE) <= 1:
+                any(sizes.probe(group, size, target.special) for size in target.nearby())
+
+
+def reach_far(sizes: SizeProbes) -> None:
+    """The second round: every target that is left, at the cost of a call in production."""
+    search = sizes.search
+    for group in sizes.moving_with:
+        ends = list(_ends(sizes, group))
+        for target in [*ends, *_narrowed(search, group)]:
+            _reach(sizes, group, target)
+        for _ in range(_CORRECTIONS):
+            for target in list(_crossings(sizes, group, tuple(_SPECIAL)[:-1])):
+                if not _is_legal(search, target):
+                    search.goals.rule_out(target.goal(group), "the model raises there")
+                elif any(target.n > end.n for end in ends) or not group.allows(target.n):
+                    search.goals.rule_out(target.goal(group), "the axis has no such size")
+                else:
+                    _reach(sizes, group, target)
+
+
+def settle_far(sizes: SizeProbes) -> None:
+    """Settle the goals that were reached along the way, or that `reach_far` could not aim at."""
+    search, goals = sizes.search, sizes.search.goals
+    for group in filter(sizes.has_moved, sizes.layout.free):
+        visited = sizes.visited(group)
+        for n, special in ((group.least, "its least size"), (group.most, _MAXIMUM)):
+            goal = f"{group.label} at {n}, {special}"
+            if n in visited:
+                goals.meet(goal)
+            elif n is not None:
+                goals.refuse(goal, f"{group} was not probed with {goal}", sizes.refusal(group, n))
+    for kind in (Kind.SIZE, Kind.LIMIT, Kind.REMAINDER):
+        still_open = open_points(search, kind)
+        margins: dict[DecisionPoint, set[float | None]] = {}
+        for point, decision in (p for t in search.trials for p in t.seen.decisions.items()):
+            if point.kind is kind and point.source and not decision.inputs:
+                margins.setdefault(point, set()).add(decision.margin)
+        # A place counts as reached only if every one of its turns that follows a size was.
+        moving = [point for point in margins if len(margins[point]) > 1]
+        for source in {p.source for p in moving} - {p.source for p in moving if p in still_open}:
+            goals.meet(f"a size {_SPECIAL[kind].format(source=source)}")
+        for point in (point for point in moving if point in still_open and kind is Kind.SIZE):
+            goal = f"a size {_SPECIAL[kind].format(source=point.source)}"
+            if goal not in goals:
+                _miss_threshold(search, goal, point)
+
+
+def _reach(sizes: SizeProbes, group: AxisGroup, target: _Target) -> None:
+    search, goal = sizes.search, target.goal(group)
+    point = None if target.is_end else target.point
+    if (point and point not in open_points(search, point.kind)) or not group.allows(target.n):
+        return
+    if not point and target.n in sizes.visited(group):
+        search.goals.meet(goal)
+        return
+    others, needed = dict[AxisGroup, int](), _effort(sizes, group, target.n, AFFORDABLE)
+    if needed > 1:
+        others, share = _smallest_others(sizes, group)
+        needed = _effort(sizes, group, target.n, _PRODUCTION / share)
+    if needed > 1 or not search.has_calls_left:
+        refusal = too_costly(needed * search.effort) if needed > 1 else SPENT
+        sizes.refusals |= {(member, target.n): refusal for member in sizes.moving_with[group]}
+    else:
+        # The last rows of a table may be out of reach, as where positions start at 2.
+        nearby = target.nearby()
+        nearby[1:1] = [target.n - 1, target.n - 2] if target.is_end else []
+        tries = (sizes.probe(group, n, target.special, goal, others=others) for n in nearby)
+        trial, refusal = next(filter(None, tries), None), sizes.refusal(group, target.n)
+        if trial and (point or group.n_in(trial.tensors) == target.n):
+            # Whether a decision changed is settled once the estimate has been corrected.
+            if not point:
+                search.goals.meet(goal)
+            return
+    star = f"{group} was probed up to {max(sizes.visited(group))}, and not with {goal}"
+    if point and refusal.why > Why.REJECTED and _is_harmless(search, point):
+        search.goals.rule_out(goal, "the other way does the same, or the exporter guards it")
+    else:
+        search.goals.refuse(goal, star, refusal)
+
+
+def _miss_threshold(search: Search, goal: str, point: DecisionPoint) -> None:
+    if _is_harmless(search, point):
+        search.goals.rule_out(goal, "the other way does the same, or the exporter guards it")
+    else:
+        search.goals.miss(goal, f"the model was not probed with {goal}", NOT_FOUND)
+
+
+def _is_harmless(search: Search, point: DecisionPoint) -> bool:
+    """Where dynamo bakes in a branch on a size, it makes a guard, which is a target of its own."""
+    if point.kind not in (Kind.SIZE, Kind.BRANCH):
+        return False
+    trial = next(trial for trial in search.trials if point in trial.seen.decisions)
+    return search.is_dynamo or other_side(search, point, trial) is not OtherSide.DIFFERS
+
+
+def _is_legal(search: Search, target: _Target) -> bool:
+    trial = next(trial for trial in search.trials if target.point in trial.seen.decisions)
+    return not target.point or other_side(search, target.point, trial) is not OtherSide.RAISES
+
+
+def _effort(sizes: SizeProbes, group: AxisGroup, n: int, allowance: float) -> float:
+    """How many times the present effort it takes for a call at this size to be allowed."""
+    if n <= max(sizes.along[group]):
+        return 0
+    work, operators = sizes.cost(group, n)
+    return max(work / allowance, operators / ALWAYS_ALLOWED.operators) / sizes.search.effort
+
+
+def _smallest_others(sizes: SizeProbes, group: AxisGroup) -> tuple[dict[AxisGroup, int], float]:
+    """The other axes at their least, and the share of the work that this leaves."""
+    others, share, usual = dict[AxisGroup, int](), 1.0, sum(sizes.search.usual.work) or 1
+    for other, moving in sizes.moving_with.items():
+        n, trial = min(sizes.along[other].items())
+        # Only a batch is made small. At a length or a height of 1, a model does little of its work.
+        if group not in moving and other not in others and n < other.n and not other.axes[0].index:
+            others |= {member: member.n_in(trial.tensors) or n for member in moving}
+            share *= max(sum(trial.seen.work) / usual, n / other.n)
+    return others, share
+
+
+def _ends(sizes: SizeProbes, group: AxisGroup) -> Iterator[_Target]:
+    """The declared maximum, and the end of the shortest table of positions if that comes first."""
+    table = min(_crossings(sizes, group, (Kind.TABLE,)), default=None, key=lambda end: end.n)
+    if table and table.n >= group.n and (group.most is None or table.n < group.most):
+        yield table
+    if group.most is not None:
+        yield _Target(group.most, _MAXIMUM)
+
+
+def _narrowed(search: Search, group: AxisGroup) -> Iterator[_Target]:
+    for axis in group.axes:
+        if (most := search.recording.graph.narrowed.get((axis.input, axis.index))) is not None:
+            beyond = (most - axis.offset) // axis.factor + 1
+            yield _Target(beyond, f"past the {most} that the exporter limited it to")
+
+
+def _crossings(sizes: SizeProbes, group: AxisGroup, kinds: tuple[Kind, ...]) -> Iterator[_Target]:
+    """For each open point, the size at which it changes, going by its margins at two sizes."""
+    search, (size, far) = sizes.search, max(sizes.along[group].items())
+    for kind in kinds:
+        for point in search.usual.decisions if kind is Kind.TABLE else open_points(search, kind):
+            first, second = search.usual.decisions.get(point), far.seen.decisions.get(point)
+            if point.kind is not kind or not (first and second):
+                continue
+            # The margin must follow from the size. Among values, only positions and masks do.
+            domains = [search.domains[name] for name in first.inputs]
+            is_by_size = all(
+                isinstance(d, Mask) or getattr(d, "is_consecutive", False) for d in domains
+            )
+            if kind is Kind.TABLE or (point.source and is_by_size):
+                n = _crossing(kind, (group.n, first), (size, second))
+                if n is not None and abs(n) < _NO_LIMIT:
+                    yield _Target(n, _SPECIAL[kind].format(source=point.source), point)
+
+
+def _crossing(kind: Kind, near: tuple[int, Decision], far: tuple[int, Decision]) -> int | None:
+    (n, first), (size, second) = near, far
+    if first.margin is None or second.margin is None or first.margin == second.margin:
+        return None
+    margin, slope = first.margin, (second.margin - first.margin) / (size - n)
+    if kind is Kind.TABLE and (slope < 0 or (first.inputs and not 0.75 <= slope <= 1)):
+        return None  # positions that are counted from ids or a mask rise by one for each token
+    if kind is Kind.TABLE and first.inputs:
+        n, margin, slope = size, second.margin, 1
+    if kind is Kind.REMAINDER and first.against:  # its margin is the number that is divided
+        margin = -(-margin % first.against or 1)
+        return n + math.ceil(-margin / slope) if slope > 0 else None
+    if not math.isfinite(root := n - margin / slope):
+        return None
+    if first.is_equality or kind is Kind.TABLE:
+        return round(root)
+    return math.floor(root) + 1 if root >= n else math.ceil(root) - 1

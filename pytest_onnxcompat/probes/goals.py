@@ -1,0 +1,86 @@
+"""The search's goals, and why a candidate input did not reach one. Its stars come from here."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from ..core.result import Goal, GoalState
+
+
+class Why(IntEnum):
+    """Where several candidates fail, the one that got furthest gives the reason."""
+
+    NO_CANDIDATE = auto()
+    REJECTED = auto()  # so the input is illegal
+    NOT_FOUND = auto()
+    UNSTEADY = auto()
+    STOPPED = auto()  # its values made the model do far more work than the example's
+    TOO_COSTLY = auto()
+    SPENT = auto()
+
+
+class Refusal(NamedTuple):
+    why: Why
+    reason: str
+
+
+NO_CANDIDATE = Refusal(Why.NO_CANDIDATE, "no such input keeps the example's structure and range")
+NOT_FOUND = Refusal(Why.NOT_FOUND, "no input that was tried gets there")
+UNSTEADY = Refusal(
+    Why.UNSTEADY, "eager torch takes such input, but its own result turns on ties or rounding there"
+)
+SPENT = Refusal(Why.SPENT, "the search had spent its calls of the model")
+
+
+def too_costly(effort: float) -> Refusal:
+    return Refusal(Why.TOO_COSTLY, f"that is too much work. {_advice(effort)}")
+
+
+def _advice(effort: float) -> str:
+    return f"Give effort={2 ** max(0, math.ceil(math.log2(effort)))} to try it"
+
+
+@dataclass
+class Goals:
+    """Several attempts may share a goal, which is met if any of them reaches it."""
+
+    _goals: dict[str, Goal] = field(default_factory=dict)
+    _starved: set[str] = field(default_factory=set)  # unmet for lack of calls
+
+    def __contains__(self, goal: str) -> bool:
+        return goal in self._goals
+
+    def meet(self, goal: str) -> None:
+        self._goals[goal] = Goal(goal)
+
+    def rule_out(self, goal: str, reason: str) -> None:
+        self._goals.setdefault(goal, Goal(goal, GoalState.RULED_OUT, reason))
+
+    def miss(self, goal: str, star: str, refusal: Refusal | None = None) -> None:
+        """`star` is a sentence that names the goal. The refusal's reason is added to it."""
+        if goal in self._goals and self._goals[goal].state is not GoalState.RULED_OUT:
+            return
+        reason = f"{star}: {refusal.reason}" if refusal else star
+        self._goals[goal] = Goal(goal, GoalState.UNMET, reason)
+        if refusal is SPENT:
+            self._starved.add(goal)
+
+    def refuse(self, goal: str, star: str, refusal: Refusal, excused: Why = Why.REJECTED) -> None:
+        """Up to `excused`, it is the model itself that keeps the goal out of reach."""
+        if refusal.why <= excused:
+            self.rule_out(goal, refusal.reason)
+        else:
+            self.miss(goal, star, refusal)
+
+    def all(self, effort: float, effort_for_one: float) -> tuple[Goal, ...]:
+        """The goals that lacked calls share one budget, so each names the effort for them all."""
+        advice = _advice(effort + len(self._starved) * effort_for_one)
+        return tuple(
+            Goal(goal.goal, goal.state, f"{goal.reason}. {advice}")
+            if goal.goal in self._starved and goal.state is GoalState.UNMET
+            else goal
+            for goal in self._goals.values()
+        )

@@ -1,0 +1,169 @@
+"""Goals, effort, and the advice in a star, each followed to its end."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from pytest_onnxcompat.probes import search
+from pytest_onnxcompat.probes.generate import far_sizes, sweep
+from pytest_onnxcompat.report.account import account
+from tests.blind_spots import FAULTY, STARRED, differs
+from tests.fakes import StaticOrt
+from tests.harness import open_resources
+from tests.helpers import TS, module, verdict
+
+
+def states(cell):
+    return {goal.goal: goal.state for goal in cell.goals}
+
+
+def sweeps(cell):
+    return {goal.state for goal in cell.goals if goal.goal.endswith("further sizes")}
+
+
+def advised_effort(cell):
+    return max(int(effort) for effort in re.findall(r"Give effort=(\d+)", " ".join(cell.unchecked)))
+
+
+def positioned(rows):
+    def forward(self, tokens):
+        return self.words(tokens) + self.places(torch.arange(tokens.shape[1]))
+
+    model = module(forward, words=nn.Embedding(30, 4), places=nn.Embedding(rows, 4))
+    shapes = ({0: "batch", 1: "length"},)
+    return {"model": model, "args": torch.randint(30, (2, 5)), "dynamic_shapes": shapes}
+
+
+def test_goals_of_a_healthy_model(check):
+    cell = check(**positioned(512), exporter=TS)
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
+    assert states(cell).items() >= {
+        ("length at 512, the end of its table", "met"),
+        ("length at 1, its least size", "met"),
+        ("batch up to 1025, the largest size that was tried", "met"),
+        ("'tokens' at 29, an end of its table", "met"),
+        ("negative values in 'tokens'", "ruled out"),
+    }
+    lengths = {o.probe for o in cell.outputs if o.probe.startswith("length=")}
+    assert len(lengths) > 30
+
+
+@pytest.mark.parametrize(
+    "name", ["maximum_at_which_rounding_decides", "branch_that_no_input_takes"]
+)
+def test_a_star_is_the_reason_of_an_unmet_goal(check, name):
+    cell = check(**STARRED[name][0]())
+    [goal] = [goal for goal in cell.goals if goal.state == "unmet"]
+    assert cell.unchecked == (goal.reason,)
+    assert goal.goal in goal.reason
+    assert "rejects" not in goal.reason
+
+
+def test_star_for_cost_names_the_effort_that_removes_it(check, monkeypatch):
+    monkeypatch.setattr(far_sizes, "AFFORDABLE", 1e4)
+    monkeypatch.setattr(far_sizes, "_PRODUCTION", 1e4)
+    monkeypatch.setattr(sweep, "_SWEEP_WORK", 0)
+    arguments = {**positioned(4000), "exporter": TS}
+    cell = check(**arguments)
+    assert states(cell)["length at 4000, the end of its table"] == "unmet"
+    effort = advised_effort(cell)
+    assert check(**arguments, effort=effort / 2).unchecked
+    assert check(**arguments, effort=effort).unchecked == ()
+
+
+def test_star_for_a_spent_budget_names_the_effort_that_removes_it(check, monkeypatch):
+    def picky(x):
+        for at in range(9):
+            x = x + (x[at] >= 1000.3 + at)
+        return x
+
+    monkeypatch.setattr(search, "_CALLS", 40)
+    cell = check(picky, torch.rand(9), exporter=TS, effort=0.25)
+    assert "the search had spent its calls" in cell.unchecked[0]
+    assert check(picky, torch.rand(9), exporter=TS, effort=advised_effort(cell)).unchecked == ()
+
+
+@pytest.mark.parametrize("effort", [0, -1, "4", float("inf"), float("nan"), True])
+def test_effort_is_a_positive_number(check, effort):
+    cell = check(torch.neg, torch.rand(2), effort=effort)
+    assert (verdict(cell), cell.message[:14]) == ("fail reference error", "effort must be")
+
+
+def test_effort_of_a_run_and_goals_in_the_report(project):
+    project.tests("""
+        def test_run(onnx_compat): quick(onnx_compat, dynamic_shapes=({0: "n"},))
+        def test_own(onnx_compat): quick(onnx_compat, dynamic_shapes=({0: "n"},), effort=1)
+    """)
+    cells = project.run("--onnx-effort=2").cells
+    for test, size in {"test_run": 2049, "test_own": 1025}.items():
+        goal = f"n up to {size}, the largest size that was tried"
+        assert {"goal": goal, "state": "met", "reason": None} in cells[test, "ort"]["goals"]
+    assert "must be a positive number" in project.run("--onnx-effort=0").text
+
+
+@pytest.mark.parametrize("name", ["signed_shift_as_a_division", "undeclared_positions_in_float16"])
+def test_ranges_that_a_doubt_advises_settle_it_either_way(check, name):
+    arguments = STARRED[name][0]()
+    wider, narrower = map(eval, re.findall(r"ranges=(\{.*?\})", check(**arguments).unchecked[0]))
+    assert verdict(check(**arguments, ranges=wider)) == "fail compare mismatch"
+    cell = check(**arguments, ranges=narrower)
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
+
+
+def test_probes_settle_a_doubt_about_order_either_way(check):
+    arguments = STARRED["last_value_for_the_largest"][0]()
+    x = arguments["args"]
+    assert verdict(check(**arguments, probes=[(x.flip(1),)])) == "fail compare mismatch"
+    cell = check(**arguments, probes=[(x * x,)])
+    assert (cell.unchecked, states(cell)["unsorted values in 'x'"]) == ((), "ruled out")
+
+
+def test_second_round_ends_at_its_first_fault_and_never_follows_one(check):
+    cell = check(**FAULTY["shift_longer_than_the_series"][0]())
+    assert [fault.probe for fault in cell.faults] == ["time=5"]
+    cell = check(lambda x: x / len(x), torch.rand(2), dynamic_shapes=({0: "n"},), exporter=TS)
+    assert [fault.probe for fault in cell.faults] == ["n=1", "n=5"]
+    assert sweeps(cell) == {"unmet"}
+
+
+def test_backend_that_compiles_each_shape_is_spared_the_sweep(check):
+    with open_resources({"ort": StaticOrt()}, diagnose_seconds=0) as resources:
+        cell = check(**positioned(64), exporter=TS, resources=resources)
+    assert (cell.unchecked, sweeps(cell)) == ((), {"ruled out"})
+    lengths = {o.probe for o in cell.outputs if o.probe.startswith("length=")}
+    assert lengths == {"length=1", "length=11", "length=64"}
+
+
+def test_both_ends_of_a_range_that_float16_cannot_hold_exactly(check):
+    cell = check(lambda x: x / 2, torch.rand(3).half() + 1, ranges={"x": (0.1, 1e5)}, exporter=TS)
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
+    assert states(cell)["'x' at 65504, an end of its declared range"] == "met"
+
+
+def test_constant_example_is_never_advised_as_a_range(check):
+    text = account(check(**FAULTY["state_of_zeros_hides_a_sign"][0]()))
+    assert "ranges={'h': (low, high)}" in text
+    assert "(0, 0)" not in text
+
+
+def test_calls_do_not_grow_with_the_number_of_axes(check):
+    def calls(count):
+        made = []
+        model = module(lambda self, xs: made.append(1) or torch.cat(xs) * 2)
+        shapes = ([{0: f"n{at}"} for at in range(count)],)
+        xs = [torch.rand(2 + at % 5) for at in range(count)]
+        cell = check(model, (xs,), dynamic_shapes=shapes, exporter=TS, effort=0.25)
+        assert (verdict(cell), cell.unchecked) == ("pass", ())
+        return len(made)
+
+    assert calls(60) < 1.5 * calls(20)
+
+
+def test_fault_on_one_axis_of_a_crowd(check):
+    scale = differs(lambda xs: xs[19].shape[0], lambda xs: xs[18].shape[0])
+    shapes = ([{0: f"n{at}"} for at in range(20)],)
+    xs = [torch.rand(3) for _ in range(20)]
+    cell = check(lambda xs: torch.cat(xs) * scale(xs), (xs,), dynamic_shapes=shapes, exporter=TS)
+    assert verdict(cell) == "fail compare mismatch"
