@@ -61,6 +61,7 @@ def _on_other_backends(trial: Trial, trials: Trials) -> Iterator[tuple[str, Cost
 
 
 def _counts(trial: Trial) -> tuple[int, int]:
-    """The number of nodes, and of cases beside the example."""
+    """The number of nodes, and of cases beside the example and before the second round."""
     nodes = sum(len(read_model(part.graph.path).graph.node) for part in trial.parts)
-    return nodes, sum(len(part.cases) + len(part.second_round) for part in trial.parts) - 1
+    origins = (case.origin for part in trial.parts for case in part.cases)
+    return nodes, sum(not (origin and origin.goal) for origin in origins) - 1
