@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -78,7 +79,11 @@ def compare_outputs(
         blank = OutputResult(name, probe, elements=wanted.size)
         with np.errstate(all="ignore"):
             tolerance, coarse = tolerance_for(name, tolerances), (types or {}).get(name)
-            found = _compare(blank, actual.get(name), wanted, tolerance, in_float64, coarse)
+            if name in actual:
+                found = _compare(blank, actual[name], wanted, tolerance, in_float64, coarse)
+            else:
+                hint = f"if it is left out on purpose, pass outputs={json.dumps(list(actual))}"
+                found = _mismatch(blank, f"output '{name}' is missing", hint=hint, about="missing")
         results += found.results
         faults += found.faults
         only_rounding += found.only_rounding
@@ -107,7 +112,7 @@ def _are_equal(actual: Array, expected: Array) -> bool:
 
 def _compare(
     blank: OutputResult,
-    actual: Array | None,
+    actual: Array,
     expected: Array,
     tolerance: Tolerance | None,
     in_float64: Callable[[], Arrays],
@@ -115,9 +120,6 @@ def _compare(
 ) -> Comparison:
     """Compare one output. `blank` is its result so far, which has names and no figures."""
     name = blank.name
-    if actual is None:
-        hint = "if it is left out on purpose, select the outputs to compare with postprocess="
-        return _mismatch(blank, f"output '{name}' is missing", hint=hint, about="missing")
     if actual.shape != expected.shape:
         shapes = f"got {list(actual.shape)}, expected {list(expected.shape)}"
         return _mismatch(blank, f"wrong shape of '{name}': {shapes}", about="shape")

@@ -43,6 +43,7 @@ class Cause(StrEnum):
 class Symptom(StrEnum):
     NON_FINITE = "non-finite"  # a NaN or infinity that the other side does not have
     INVALID = "invalid"  # the ONNX checker rejects the graph
+    UNMATCHED = "unmatched"  # its inputs or outputs cannot be paired with the model's
     OVERFLOW = "overflow"  # float16 cannot hold one of its values
 
 
@@ -100,8 +101,13 @@ class TensorInfo:
     def __str__(self) -> str:
         if self.shape is None:
             return f"{self.dtype or '?'}[...]"
-        sizes = ",".join("?" if size is None else str(size) for size in self.shape)
+        sizes = ",".join("?" if size is None else _brief(str(size)) for size in self.shape)
         return f"{self.dtype or '?'}[{sizes}]"
+
+
+def _brief(size: str) -> str:
+    """Shape inference may name a size by a formula of hundreds of characters."""
+    return size if len(size) <= 60 else f"{size[:20]}..."
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ from ..core.text import plural, some_of
 from ..core.time_limit import TimeIsUp, time_limit
 from ..graph.nodes import WRAPPED
 from ..model.arguments.axes import Axis
-from ..model.arguments.containers import containers, leaves, map_leaves, unique_names
+from ..model.arguments.containers import Path as Place
+from ..model.arguments.containers import containers, leaves, split, unique_names
+from ..model.arguments.outputs import in_graph_order, picked
 from ..model.eager.runs import Eager
 from ..model.reference import Reference
 from ..model.request import ExportSettings
@@ -55,7 +57,7 @@ class _Wrapper(nn.Module):
         call = self.eager.call
         inputs = call.with_tensors(dict(zip(call.tensors, tensors, strict=True)))
         outputs = self.eager.model(*inputs.args, **inputs.kwargs)
-        numbers = [leaf for _, leaf in leaves(outputs) if not isinstance(leaf, str | None)]
+        numbers = in_graph_order(call.outputs, picked(call.outputs, outputs)).values()
         return tuple(n if isinstance(n, torch.Tensor) else torch.tensor(n) for n in numbers)
 
 
@@ -77,6 +79,8 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
     if axes and not is_dynamo:
         graph_names = dict(zip(eager.call.tensors, names[0], strict=True))
         options["dynamic_axes"] = _dynamic_axes(axes, graph_names)
+        given = reference.request.dynamic_axes or {}  # torchscript names an output's axes too
+        options["dynamic_axes"].update({name: given[name] for name in names[1] if given.get(name)})
     complaints: list[str] = []  # held back, since warnings are silenced during an export
     cache = settings.cache and replace(settings.cache, warn=complaints.append)
 
@@ -86,11 +90,12 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
         call, tensors = eager.call, eager.call.for_export()
         if why_wrapped:
             model, args, kwargs = _Wrapper(eager), tuple(tensors.values()), {}
-            shapes = (tuple(map(declared.get, tensors)),)
+            shapes: Any = (tuple(map(declared.get, tensors)),)
         else:
             inputs = call.with_tensors(tensors)
             args, kwargs = tuple(inputs.args), dict(inputs.kwargs)
-            shapes = map_leaves(lambda at, _: declared.get(call.names.get(at, "")), call.arguments)
+            by_place = {place: declared.get(name) for place, name in call.names.items()}
+            shapes = _shapes_like(call.arguments, by_place) if axes and is_dynamo else None
         if is_dynamo:
             options.update(kwargs=kwargs, dynamic_shapes=shapes if axes else None)
         elif not why_wrapped:  # torchscript passes every argument by position
@@ -169,6 +174,8 @@ def _why_wrapped(eager: Eager, outputs: Any, is_dynamo: bool, is_dynamic: bool) 
     call = eager.call
     if not isinstance(eager.model, nn.Module):
         return "the model is a function"
+    if call.outputs:
+        return "outputs= picks some of what the model returns"
     for kind, is_known in containers((call.arguments, outputs)):
         if not is_known:
             return f"torch.onnx.export cannot take a {kind.__name__} apart"
@@ -179,6 +186,9 @@ def _why_wrapped(eager: Eager, outputs: Any, is_dynamo: bool, is_dynamic: bool) 
             return "torch.onnx.export takes only tensors, numbers and strings"
         if is_dynamic and call.uses_variadics:
             return "its dynamic inputs are *args or **kwargs"
+        for kind, _ in containers(call.arguments) if is_dynamic else ():
+            if hasattr(kind, "_fields") and "_fields" not in vars(kind):  # it may check its items
+                return f"torch.onnx.export would put the dynamic axes into a {kind.__name__}"
         return None
     for kind, _ in containers(call.arguments):
         if kind not in (tuple, list, dict):
@@ -193,6 +203,15 @@ def _why_wrapped(eager: Eager, outputs: Any, is_dynamo: bool, is_dynamic: bool) 
     if call.uses_variadics and call.with_tensors(call.tensors).kwargs:
         return "torchscript cannot pass **kwargs"
     return None
+
+
+def _shapes_like(value: Any, declared: Mapping[Place, Any], place: Place = ()) -> Any:
+    """`dynamic_shapes` for these arguments. torch wants a list in place of a registered class."""
+    if (branch := split(value)) is None:
+        return declared.get(place)
+    entries = [_shapes_like(child, declared, (*place, k)) for k, child in branch.children.items()]
+    is_plain = type(value).__module__ in ("builtins", "collections") or hasattr(value, "_fields")
+    return branch.rebuild(entries) if is_plain else entries
 
 
 def _dynamic_axes(

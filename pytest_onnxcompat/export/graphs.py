@@ -9,6 +9,7 @@ from ..core.machine import gc_paused
 from ..core.recording import Graph, Recording
 from ..graph.binding import bind_export, bind_foreign
 from ..model.arguments.arrays import output_leaves
+from ..model.arguments.axes import Axis, read_named_axes
 from ..model.reference import Reference
 from ..model.request import ExportSettings, OwnExporter
 from .exporters import Written, export, requested_names
@@ -31,11 +32,25 @@ def _write_graph(reference: Reference, folder: Path) -> Written:
         return export(reference, source, folder / "model.onnx")
 
 
+def named_axes(reference: Reference, recording: Recording | None = None) -> list[Axis]:
+    """Those of `dynamic_axes=`. For a graph of the user's own, its `recording` has the names."""
+    request, outputs = reference.request, list(reference.example.outputs)
+    if recording:
+        inputs, theirs = recording.inputs, [info.name for info in recording.graph.outputs]
+    else:
+        assert request.settings is not None
+        names, theirs = requested_names(reference, request.settings)
+        inputs = dict(zip(reference.call.tensors, names, strict=True))
+    return read_named_axes(request.dynamic_axes, reference.call, inputs, [*outputs, *theirs])
+
+
 def bind(reference: Reference, graph: Graph) -> Recording:
     if settings := reference.request.settings:
         return bind_export(graph, reference.given, requested_names(reference, settings)[0])
     paths = {name: path for name, (path, _) in output_leaves(reference.structure).items()}
     paths.update({name: path for path, name in reference.call.names.items()})
     unnamed = [name for name, path in paths.items() if path and isinstance(path[-1], int)]
-    part = reference.request.part
-    return bind_foreign(graph, reference.given, unnamed, part.spellings if part else {})
+    part, call = reference.request.part, reference.call
+    spellings = part.spellings if part else {}
+    unused = [name for name in call.signature.parameters if name not in call.tensors]
+    return bind_foreign(graph, reference.given, unnamed, spellings, unused, bool(call.outputs))

@@ -10,6 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..core.recording import Arrays
+from .arguments.caches import is_by_token
 
 LEFT_OUT = "what the model gives for the padding on the left was not compared: it sees no token"
 _BY_TOKEN = ("logits", "last_hidden_state")
@@ -27,7 +28,7 @@ def left_padding_by_name(inputs: Arrays, outputs: Arrays, *, is_decoder: bool) -
     for name, output in outputs.items():
         if name in _BY_TOKEN and output.ndim == 3 and output.shape[1] <= mask.shape[1]:
             found[name] = is_padding[:, mask.shape[1] - output.shape[1] :, None]
-        elif name in cached and output.ndim == 4:
+        elif name in cached and is_by_token(name) and output.ndim == 4:
             # A sliding cache has the last tokens, and a static one has room after them.
             room = np.pad(is_padding, [(0, 0), (0, max(0, output.shape[2] - mask.shape[1]))])
             found[name] = room[:, None, room.shape[1] - output.shape[2] :, None]

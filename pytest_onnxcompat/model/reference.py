@@ -14,6 +14,7 @@ from ..core.result import EXAMPLE, mistake
 from .arguments.arrays import output_arrays, postprocessed_arrays, to_array, to_tensor
 from .arguments.axes import read_axes
 from .arguments.call import Tensors
+from .arguments.outputs import in_graph_order, picked, read_outputs
 from .arguments.ranges import read_ranges
 from .carry import call_with_caches, read_carry
 from .eager.runs import Eager, cloned
@@ -32,6 +33,8 @@ class Reference:
         )
         if request.steps is not None and request.carry is None and not request.part:
             raise mistake("steps= needs carry=. For calls that share no state, use probes=")
+        if request.dynamic_axes is not None and request.dynamic_shapes is not None:
+            raise mistake("dynamic_axes= and dynamic_shapes= say the same thing: give one of them")
         self.axes = read_axes(request.dynamic_shapes, call)
         self.ranges = read_ranges(request.ranges, call)
         if not isinstance(request.probes, list | tuple):
@@ -48,8 +51,10 @@ class Reference:
             call.exported_with = probes.get(part.exported_from or "")
         self.eager = eager = Eager(request.model, call, seed)
         eager.effort = max(1, request.effort)
+        results = eager.run(call.tensors)
+        call.outputs = read_outputs(request.outputs, results)
         #: The example's outputs as the model returns them.
-        self.structure = eager.run(call.tensors)
+        self.structure = picked(call.outputs, results)
         case = partial(self.case, copy=not borrows)
         self.example = case(part.example if part else EXAMPLE, call.tensors, self.structure)
         self.carry = read_carry(request.carry, call, self.structure)
@@ -62,7 +67,7 @@ class Reference:
         __tracebackhide__ = True
         inputs = {key: to_array(tensor, copy=copy) for key, tensor in tensors.items()}
         postprocessed = self.compared(outputs, tensors) if self.request.postprocess else None
-        arrays = output_arrays(outputs, copy=False)
+        arrays = output_arrays(in_graph_order(self.call.outputs, outputs), copy=False)
         padding = left_padding_by_name(inputs, arrays, is_decoder=bool(self.request.part))
         return Case(name, inputs, arrays, postprocessed, undecided={} if postprocessed else padding)
 

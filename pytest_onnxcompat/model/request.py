@@ -21,7 +21,7 @@ _OWN_PARAMETERS = {
     "dynamo": "exporter",
     "opset_version": "opset",
     "dynamic_shapes": "dynamic_shapes",
-    "dynamic_axes": "dynamic_shapes",
+    "dynamic_axes": "dynamic_axes",
     "args": "args",
     "kwargs": "kwargs",
     "model": "model",
@@ -94,6 +94,8 @@ class Request:
     kwargs: Mapping[str, Any] | None
     dynamic_shapes: Any
     source: ExportSettings | OwnExporter | Any  # or the user's own graph, from `onnx_model=`
+    dynamic_axes: Any = None
+    outputs: Any = None
     probes: Sequence[Any] = ()
     auto_probes: bool | None = None  # None for a test with its own assertions
     postprocess: Callable[[Any, Inputs], Any] | None = None

@@ -43,7 +43,7 @@ class BareGraph:
         recording = Recording(self.graph, inputs, outputs, tuple(self.cases))
         with Tracker(Outcome(opset=graph.opset)) as tracker:
             with tracker.stage(Stage.VALIDATE):
-                check_graph(graph)
+                tracker.add(notes=check_graph(graph, is_users=True))
             if not inputs:
                 note = "the graph has no inputs, so it always computes the same result"
                 tracker.add(notes=(note,))

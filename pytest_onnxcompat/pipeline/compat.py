@@ -31,6 +31,8 @@ class Compat:
         kwargs: Mapping[str, Any] | None = None,
         *,
         dynamic_shapes: Any = None,
+        dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+        outputs: Sequence[str] | None = None,
         probes: Sequence[Any] = (),
         auto_probes: bool = True,
         exporter: str | Callable[..., Any] | None = None,

@@ -13,7 +13,7 @@ from ..core.recording import Case, Graph, Recording
 from ..core.result import BackendUnavailable, Stage
 from ..core.tolerance import Tolerance
 from ..execute.backend import Prepared
-from ..export.graphs import bind, write_graph
+from ..export.graphs import bind, named_axes, write_graph
 from ..graph.validate import check_graph
 from ..model.data import data_cases
 from ..model.padding import LEFT_OUT
@@ -98,6 +98,8 @@ class _Preparation:
         # These keep the given cases, while the test goes on and may write to its tensors.
         is_kept = context.chain or request.carry or request.part or request.auto_probes is None
         reference = self.reference = Reference(request, context.seed, borrows=not is_kept)
+        if request.settings and request.dynamic_axes is not None:
+            reference.axes += named_axes(reference)
         self.output_names = tuple(reference.example.compared)
         self.shared = self.shared.identified(reference.fingerprint)
         if not reference.carry and request.steps is None:
@@ -122,15 +124,18 @@ class _Preparation:
             graph = replace(graph, baked_at=written.baked_at, narrowed=dict(written.narrowed))
             graph = self.graph = replace(graph, modules=reference.eager.module_classes)
             tracker.add(opset=graph.opset)
-            shared.remember("checker", lambda: check_graph(graph))
+            is_users = self._request.settings is None
+            unknown = shared.remember("checker", lambda: check_graph(graph, is_users=is_users))
             recording = bind(reference, graph)
+            if not self._request.settings:
+                reference.axes += named_axes(reference, recording)
             harmless = shared.remember(
                 "inputs", lambda: check_graph_against_model(reference, recording)
             )
         padding = [LEFT_OUT] if reference.example.undecided else []
         return replace(
             recording,
-            notes=(*written.notes, *recording.notes, *harmless, *padding),
+            notes=(*written.notes, *unknown, *recording.notes, *harmless, *padding),
             unchecked=(*written.unchecked, *repairs, *recording.unchecked),
         )
 

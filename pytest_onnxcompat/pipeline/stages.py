@@ -14,7 +14,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..core.progress import Progress
-from ..core.result import Cause, Cell, Stage, Status
+from ..core.result import EXPORTERS, Cause, Cell, Stage, Status, Symptom
 from ..execute.backend import Executed, Prepared, execute
 from ..verdict.judge import Judge
 from .resources import Resources
@@ -36,6 +36,9 @@ def diagnosed(cell: Cell, prepared: Prepared, executed: Executed, resources: Res
     fault = cell.faults[0]
     if (fault.stage, fault.cause, fault.probe) == (Stage.COMPARE, Cause.ERROR, None):
         return cell  # it is about what was not compared, so there is nothing to locate
+    is_users_graph = fault.stage is Stage.VALIDATE and cell.exporter not in EXPORTERS
+    if is_users_graph and fault.symptom is Symptom.UNMATCHED:
+        return cell  # the user's graph may well be sound, and the message says what differs
     from ..diagnose.diagnosis import diagnose  # a green run never needs it
     from ..diagnose.failed_check import FailedCheck
 

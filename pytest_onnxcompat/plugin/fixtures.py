@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -27,6 +27,8 @@ class Exporter:
         kwargs: Mapping[str, Any] | None = None,
         *,
         dynamic_shapes: Any = None,
+        dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+        outputs: Sequence[str] | None = None,
         exporter: str | Callable[..., Any] | None = None,
         opset: int | None = None,
         export_options: Mapping[str, Any] | None = None,

@@ -54,7 +54,8 @@ def transformed(
         reuse_or_apply(cache, transform, path, feeds, own, job)
         try:
             graph, repairs = read_in_order(own / "model.onnx", own)
-            check_graph(graph := replace(graph, modules=source.graph.modules))
+            graph = replace(graph, modules=source.graph.modules)
+            check_graph(graph, is_users=source.casts)  # only the user's own graphs are cast
             recording = bind_transformed(recording, graph)
         except StageError as error:
             raise StageError(*(_of(transform, fault) for fault in error.faults)) from None

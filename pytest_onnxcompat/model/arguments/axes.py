@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
@@ -12,7 +12,7 @@ from torch.export import Dim
 
 from ...core.result import mistake
 from ...core.text import plural, unknown_name
-from .caches import cache_tensors, is_cache
+from .caches import cache_tensors, is_by_token, is_cache
 from .call import Call
 from .containers import Path, name_of, split
 
@@ -50,6 +50,25 @@ def read_axes(dynamic_shapes: Any, call: Call) -> list[Axis]:
     return list(_walk(dynamic_shapes, call.arguments, (), call))
 
 
+def read_named_axes(
+    dynamic_axes: Any, call: Call, inputs: Mapping[str, str], outputs: Collection[str]
+) -> list[Axis]:
+    """For `dynamic_axes=`, whose keys are names in the graph. `inputs` has those by the model's."""
+    if not isinstance(dynamic_axes, Mapping | None):
+        raise mistake(f"dynamic_axes must be like {{'x': {{0: 'batch'}}}}, not {dynamic_axes!r}")
+    ours = {name: name for name in call.tensors} | {theirs: name for name, theirs in inputs.items()}
+    axes: list[Axis] = []
+    for key, spec in (dynamic_axes or {}).items():
+        if key not in ours and key not in outputs:
+            raise mistake(f"dynamic_axes: {unknown_name('name', key, [*ours, *outputs])}")
+        if isinstance(spec, list | tuple) and all(isinstance(index, int) for index in spec):
+            spec = dict.fromkeys(spec, Dim.DYNAMIC)
+        if key in ours and spec is not None:  # an output's sizes follow from those of the inputs
+            rank = call.tensors[ours[key]].dim()
+            axes += _tensor_axes(spec, ours[key], rank, f"dynamic_axes for '{key}'")
+    return axes
+
+
 def _spread_variadics(spec: Any, call: Call) -> Any:
     """torch nests the entries for *args and **kwargs. Flatten them, as `Call.arguments` is."""
     if isinstance(spec, Mapping):
@@ -73,7 +92,9 @@ def _walk(spec: Any, value: Any, path: Path, call: Call) -> Iterator[Axis]:
         return
     # One entry, such as {0: "batch"}, may stand for all of a cache's keys and values.
     if is_cache(value) and isinstance(spec, Mapping) and all(isinstance(k, int) for k in spec):
-        spec = {key: spec for key, tensor in cache_tensors(value).items() if tensor.dim()}
+        names = [key for key, tensor in cache_tensors(value).items() if tensor.dim()]
+        # Other state, such as a recurrent layer's, has only the batch in common with those.
+        spec = {key: spec if is_by_token(key) else {0: spec.get(0)} for key in names}
     branch, entries = split(value), split(spec)
     if branch is None:
         raise mistake(f"{where}: only tensors can vary, so pass it as a tensor, or put None here")

@@ -60,6 +60,8 @@ class Call:
         #: Tensors to export with instead, if the example has sizes of 0 or 1, which torch would
         #: fix.
         self.exported_with: Tensors | None = None
+        #: The patterns of `outputs=`. Without any, all of the model's outputs count.
+        self.outputs: Sequence[str] = ()
         first: dict[int, str] = {}
         #: For `model(x, x)`: the second input's name, mapped to the first one's.
         self.aliases = {
@@ -79,6 +81,7 @@ class Call:
         arguments = map_leaves(
             lambda path, leaf: tensors[self.names[path]] if path in self.names else leaf,
             self.arguments,
+            is_strict=True,
         )
         return self._as_inputs(arguments)
 

@@ -62,12 +62,23 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from leaves(child, (*path, key))
 
 
-def map_leaves(function: Callable[[Path, Any], Any], value: Any, path: Path = ()) -> Any:
+def map_leaves(
+    function: Callable[[Path, Any], Any], value: Any, path: Path = (), *, is_strict: bool = False
+) -> Any:
+    """With `is_strict`, a container may refuse its new leaves, as a PackedSequence does None."""
     branch = split(value)
     if branch is None:
         return function(path, value)
-    children = branch.children.items()
-    return branch.rebuild([map_leaves(function, child, (*path, key)) for key, child in children])
+    children = {
+        key: map_leaves(function, child, (*path, key), is_strict=is_strict)
+        for key, child in branch.children.items()
+    }
+    try:
+        return branch.rebuild(list(children.values()))
+    except Exception:
+        if is_strict:
+            raise
+        return _without_its_checks(value, children)
 
 
 def containers(value: Any) -> Iterator[tuple[type, bool]]:
@@ -105,6 +116,16 @@ def _keys(container: Any, count: int) -> list[Any]:
     else:
         keys = list(getattr(container, "__match_args__", ()))  # named tuples, and torch's own
     return keys if len(keys) == count else list(range(count))
+
+
+def _without_its_checks(container: Any, children: dict[Any, Any]) -> Any:
+    """A container like this one, made without its constructor. A dict where we know no way."""
+    if isinstance(container, tuple):
+        return tuple.__new__(type(container), children.values())
+    are_fields = dataclasses.is_dataclass(container) and all(isinstance(k, str) for k in children)
+    if are_fields and not isinstance(container, Mapping):
+        return _replaced(container, children, list(children.values()), object.__setattr__)
+    return children
 
 
 def _replaced(

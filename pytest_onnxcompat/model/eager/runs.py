@@ -19,6 +19,7 @@ from ...core.stopwatch import sample
 from ..arguments.arrays import output_arrays
 from ..arguments.call import Call, Tensors
 from ..arguments.containers import map_leaves
+from ..arguments.outputs import picked
 from .hooks import Args, Kwargs
 from .limits import NO_LIMIT, Cost, Meter, TooCostly
 from .randomness import derive_seed, generator_states, seeded
@@ -248,8 +249,9 @@ class Eager:
 
         def call() -> Any:
             __tracebackhide__ = True
+            results = call_users(self.model, *inputs.args, **inputs.kwargs)
             # Copied, because an output may be a buffer that is about to be restored.
-            return cloned(call_users(self.model, *inputs.args, **inputs.kwargs))
+            return cloned(picked(self.call.outputs, results))
 
         with self.inference(tensors):
             outputs = through(call)
