@@ -9,8 +9,9 @@ from typing import Any
 
 from ..core.attribution import call_users
 from ..core.result import mistake
+from ..graph.binding import BRANCH, KEPT_LOGITS
 from ..model.arguments.arrays import output_leaves
-from ..model.arguments.caches import emptied, is_cache
+from ..model.arguments.caches import carriable, emptied, is_cache
 from ..model.arguments.call import Tensors
 from ..model.eager.runs import Eager, cloned
 
@@ -23,11 +24,11 @@ SPELLINGS = {
 }
 
 
-def decoder_of(model: Any, returned: Collection[str]) -> Callable[..., Any]:
+def decoder_of(model: Any, returned: Collection[str], kept_logits: int = 0) -> Callable[..., Any]:
     """The decoder as a function that returns the logits, and whatever else `returned` names.
 
     That may be "decoder" or "encoder" for those caches, and `ECHOED_STATES` for the encoder's
-    result.
+    result. `kept_logits` is the number of tokens, from the end, that have logits, or 0 for all.
     """
 
     def decoder(
@@ -37,10 +38,14 @@ def decoder_of(model: Any, returned: Collection[str]) -> Callable[..., Any]:
         encoder_attention_mask: Any = None,
         encoder_hidden_states: Any = None,
         past_key_values: Any = None,
+        **controls: Any,
     ) -> dict[str, Any]:
+        if not controls.get(BRANCH, True):  # a merged decoder's prefill ignores its cache
+            past_key_values = None
         given = (input_ids, attention_mask, position_ids, encoder_attention_mask)
         result = _forward(model, *given, encoder_hidden_states, past_key_values)
-        outputs = {"logits": result.logits}
+        kept = next((int(controls[name]) for name in KEPT_LOGITS if name in controls), kept_logits)
+        outputs = {"logits": result.logits[:, -kept:] if kept else result.logits}
         for name, (_, tensor) in output_leaves(_cache_in(result)).items():
             if ("encoder" if ".encoder." in name else "decoder") in returned:
                 outputs[name] = tensor
@@ -60,7 +65,9 @@ def encoder_of(model: Any) -> Callable[..., Any]:
     return encode
 
 
-def with_eager_caches(eager: Eager, calls: Sequence[Tensors]) -> list[dict[str, Any]]:
+def with_eager_caches(
+    eager: Eager, calls: Sequence[Tensors], is_merged: bool = False
+) -> list[dict[str, Any]]:
     """Each call with the cache that eager torch has by then. The first gets one of length 0."""
     caches: list[Any] = []
     for call in calls[:-1] or calls:
@@ -68,7 +75,7 @@ def with_eager_caches(eager: Eager, calls: Sequence[Tensors]) -> list[dict[str, 
         with running(eager) as model:
             result = call_users(_forward, model, **call, past_key_values=before, last_only=True)
         caches.append(_cache_in(result))
-    caches.insert(0, emptied(caches[0]))
+    caches.insert(0, emptied(caches[0], has_encoder_side=is_merged))
     return [{**call, CACHE: cache} for call, cache in zip(calls, caches, strict=False)]
 
 
@@ -95,14 +102,10 @@ def _forward(
     *,
     last_only: bool = False,
 ) -> Any:
-    from transformers import DynamicCache, EncoderDecoderCache
     from transformers.modeling_outputs import BaseModelOutput
 
-    # Without a config the cache keeps every token, and a sliding window is left to the mask.
-    cache: Any = DynamicCache()
     given = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
     if model.config.is_encoder_decoder:
-        cache = EncoderDecoderCache(cache, DynamicCache())
         given = {
             "decoder_input_ids": input_ids,
             "attention_mask": encoder_attention_mask,
@@ -111,8 +114,20 @@ def _forward(
     parameters = inspect.signature(model.forward).parameters
     if last_only and "logits_to_keep" in parameters:
         given["logits_to_keep"] = 1
-    # Some releases of transformers 5 have another name for this parameter.
-    keyword = "cache" if "cache" in parameters else CACHE
-    given[keyword] = cache if past_key_values is None else past_key_values
+    # Some models and releases of transformers have another name for this parameter.
+    keyword = next((name for name in ("cache", "cache_params") if name in parameters), CACHE)
+    given[keyword] = _new_cache(model) if past_key_values is None else past_key_values
     given = {name: value for name, value in given.items() if value is not None}
     return model(**given, use_cache=True, return_dict=True)
+
+
+def _new_cache(model: Any) -> Any:
+    """One that keeps every token, and leaves a sliding window to the mask."""
+    from transformers import DynamicCache, EncoderDecoderCache
+
+    if model.config.is_encoder_decoder:
+        return EncoderDecoderCache(DynamicCache(), DynamicCache())
+    # `generate` asks the same private method. Such a model makes a cache of its own class.
+    if not model._supports_default_dynamic_cache():
+        return None
+    return carriable(DynamicCache(config=model.config))

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, cast
 
 import torch
+from torch.export import Dim
 
 from ..core.attribution import call_users
 from ..core.recording import Graph
 from ..core.result import EXAMPLE, mistake
 from ..core.text import some_of
-from ..model.arguments.caches import cache_tensors, without_encoder_side
+from ..graph.binding import KEPT_LOGITS
+from ..model.arguments.caches import cache_tensors, is_by_token, without_encoder_side
 from ..model.arguments.call import Call, Tensors
 from ..model.eager.runs import Eager
 from ..model.request import GenerationPart, Request
@@ -39,13 +42,21 @@ class Generation:
             raise mistake(f"onnx_model has an encoder, but {type(model).__name__} has none")
         if self._has_encoder and "input_ids" in inputs:  # the padded probes will need this input
             inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
-        ours = Layout(frozenset({"decoder", "encoder"})) if self._has_encoder else Layout()
-        self._layout = layout_of(graphs["decode"]) if graphs else ours
         # It has no example, since the model is called in many ways.
         self._eager = Eager(self._model, Call(lambda: None, (), {}), seed)
         self._trace = trace_generate(self._eager, inputs, tokens)
+        is_recurrent = not all(map(is_by_token, self._trace.cache_shapes))
+        # Recurrent layers treat one token otherwise than several, so they need two graphs. They
+        # go through a prompt in a Python loop or in chunks, whose number an export would bake in.
+        self._is_split = self._has_encoder or is_recurrent
+        self._has_fixed_prompt = is_recurrent and not graphs
+        ours = Layout(frozenset({"decoder", "encoder"})) if self._has_encoder else Layout()
+        self._layout = layout = layout_of(graphs["decode"]) if graphs else ours
+        if layout.is_merged and self._has_encoder:  # only its prefill returns the encoder's cache
+            self.graphs = {"prefill": graphs["decode"], **graphs}
+            self._layout = replace(layout, gives=layout.gives - {"encoder"})
         self._calls = self._decoder_calls(self._trace)
-        self._first_calls = with_eager_caches(self._eager, self._calls[:2])
+        self._first_calls = with_eager_caches(self._eager, self._calls[:2], layout.is_merged)
         self._window = None if self._has_encoder else _unreached_window(self._model, self._calls)
         lacks = () if self._has_encoder else self._layout.lacks
         # The inputs that a padded batch needs, and that the user's graph does not have.
@@ -58,6 +69,7 @@ class Generation:
         layout, own, length = self._layout, self.graphs, self._calls[0]["input_ids"].shape[1]
         takes_prompt = layout.tokens in (None, length) and not layout.past
         needs_prefill = "encoder" in layout.takes or (layout.takes and not takes_prompt)
+        needs_prefill = needs_prefill or (self._is_split and not own)
         if self._has_encoder and (not own or "encoder" in own):
             yield self._encoder()
         if "prefill" in own or (needs_prefill and not own):
@@ -83,21 +95,29 @@ class Generation:
         graph = self.graphs.get("prefill")
         ours = Layout(takes=frozenset(), gives=frozenset({"decoder", "encoder"}))
         layout = layout_of(graph) if graph else ours
-        example = _with_caches(self._first_calls[0], layout)
+        example = _for_graph(self._first_calls[0], layout)
         name, probe = next(iter(self._probes.items()))
-        probes, handed = {name: _with_caches(probe, layout)}, _handed(example, first=0)
+        probes = {name: _for_graph(probe, layout), **_last_logits_probe(probe, layout)}
+        handed = _handed(example, first=0)
         part = GenerationPart("prefill", probes=probes, exported_from=name, handed=handed)
-        decoder = decoder_of(self._model, layout.gives)
+        decoder = decoder_of(self._model, layout.gives, layout.kept_logits)
         return self._request("prefill", decoder, example, self._shapes(example), part)
 
     def _decode(self, first: int) -> Request:
         """`first` is 0 if this graph also takes the prompt, and 1 if it starts after a prefill."""
         layout, calls = self._layout, self._calls
-        probes = {n: _with_caches(c, layout) for n, c in list(self._probes.items())[first:]}
-        example, steps = _with_caches(self._first_calls[first], layout), calls[first + 1 :]
+        probes = {n: _for_graph(c, layout) for n, c in list(self._probes.items())[first:]}
+        example, steps = _for_graph(self._first_calls[first], layout), calls[first + 1 :]
+        if not first:
+            probes.update(_last_logits_probe(self._first_calls[0], layout))
         if not layout.takes:  # without a cache, each step takes the whole text so far
             steps = [_joined(calls[: end + 1]) for end in range(1, len(calls))]
             probes = dict(list(probes.items())[:1])
+        pasts = list(accumulate(call["input_ids"].shape[1] for call in calls))[first:-1]
+        steps = [
+            {**step, **layout.control_inputs(past, step["input_ids"].shape[1])}
+            for step, past in zip(steps, pasts, strict=True)
+        ]
         names = cache_tensors(example[CACHE]) if CACHE in example else ()
         carry = {f"{CACHE}.{n}": f"present.{n}" for n in names if ".encoder." not in n}
         if carry and "decoder" not in layout.gives:
@@ -114,7 +134,7 @@ class Generation:
             notes=(_NO_ENCODER,) if lacks_encoder else (),
             unchecked=tuple(self._unchecked(first)),
         )
-        decoder = decoder_of(self._model, layout.gives)
+        decoder = decoder_of(self._model, layout.gives, layout.kept_logits)
         request = self._request("decode", decoder, example, self._shapes(example), part)
         return replace(request, carry=carry or None, steps=steps)
 
@@ -131,26 +151,41 @@ class Generation:
     def _shapes(self, example: Mapping[str, Any]) -> dict[str, Any]:
         is_text = "input_ids" in self._trace.encoder_inputs
         encoded = "encoder_length" if is_text else None
+        length = None if self._is_split else "length"
         lengths = {
-            "input_ids": None if self._has_encoder else "length",
-            "attention_mask": "past+length",
-            "position_ids": "length",
+            "input_ids": length,
+            "attention_mask": "past+length" if CACHE in example else length,
+            "position_ids": length,
             "encoder_attention_mask": encoded,
             STATES: encoded,
         }
-        shapes: dict[str, Any] = {n: {0: "batch", 1: lengths[n]} for n in example if n != CACHE}
-        if CACHE in example:
+        shapes: dict[str, Any] = {n: {0: "batch", 1: lengths[n]} for n in example if n in lengths}
+        if CACHE in example and not self.graphs:
             shapes[CACHE] = {
                 key: {0: "batch", 2: encoded if ".encoder." in key else "past"}
+                if is_by_token(key)
+                else self._axes_of_state(key)
                 for key in cache_tensors(example[CACHE])
             }
         return shapes
+
+    def _axes_of_state(self, name: str) -> dict[int, Any]:
+        """Each kind of layer has a layout of its own, so go by the axes that were seen to vary."""
+        seen = [*self._trace.cache_shapes[name], *self._other_batch.cache_shapes[name]]
+        varying = [axis for axis, sizes in enumerate(zip(*seen, strict=True)) if len({*sizes}) > 1]
+        return {axis: Dim.DYNAMIC if axis else "batch" for axis in varying}
 
     def _unchecked(self, first: int) -> Iterator[str]:
         if first and self.graphs and "prefill" not in self.graphs:
             yield (
                 "the prefill was not checked, since this decoder cannot do it: it starts from "
                 "eager torch's cache. Give onnx_model={'prefill': ..., 'decode': ...}"
+            )
+        if self._has_fixed_prompt:
+            yield (
+                f"the prefill was exported for {self._calls[0]['input_ids'].shape[1]} tokens only, "
+                "as recurrent layers loop over a prompt. Check other lengths with dynamic_shapes="
+                " in check(), or with graphs of your own"
             )
         is_padded = not self._calls[0].get("attention_mask", torch.ones(1)).all()
         if self._unpaddable and not is_padded:
@@ -167,19 +202,20 @@ class Generation:
     @cached_property
     def _other_batch(self) -> GenerateTrace:
         on_left = None if self._unpaddable else not self._has_encoder
-        inputs = prompts.padded(self._inputs, self._layout.rows, on_left=on_left)
+        inputs = prompts.padded(
+            self._inputs, self._layout.rows, on_left=on_left, keeps_length=self._has_fixed_prompt
+        )
         return trace_generate(self._eager, inputs, 3)
 
     @cached_property
     def _probes(self) -> dict[str, dict[str, Any]]:
         """The probes' calls by name, a prefill first. Each has its cache from eager torch."""
         calls = self._decoder_calls(self._other_batch)
-        prefill, _, step = with_eager_caches(self._eager, calls)[:3]
+        prefill, _, step = with_eager_caches(self._eager, calls, self._layout.is_merged)[:3]
         probes = {f"prefill of {self._batch}": prefill}
-        if self._has_encoder:
-            return {**probes, self._continued: step}
-        probes[f"a step of {self._batch}"] = step
-        if not self.graphs:  # for our export: a call with no size of 0 or 1, which torch would fix
+        probes[self._continued if self._is_split else f"a step of {self._batch}"] = step
+        # For our export: a call with no size of 0 or 1, which torch would fix.
+        if not (self.graphs or self._is_split):
             _, probes[self._continued] = with_eager_caches(self._eager, _halves(calls[0]))
         if self._window and self._window <= _LONGEST_WINDOW:
             inputs = prompts.resized(self._inputs, self._layout.rows or 1, self._window + 1)
@@ -198,7 +234,9 @@ class Generation:
             ids = call["input_ids"]
             length += ids.shape[1]
             ones = ids.new_ones(len(ids), length)
-            calls.append({"input_ids": ids, "attention_mask": ones, **call})
+            # Without attention, a mask is for the call's own tokens, and a step needs none.
+            is_masked = not calls or any(map(is_by_token, trace.cache_shapes))
+            calls.append({**({"attention_mask": ones} if is_masked else {}), **call})
         return calls
 
 
@@ -214,12 +252,21 @@ def _unreached_window(model: Any, calls: list[Tensors]) -> int | None:
     return window if window and is_used and reached <= window < most - 2 else None
 
 
-def _with_caches(call: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
+def _for_graph(call: Mapping[str, Any], layout: Layout, logits: int = 0) -> dict[str, Any]:
+    """The call with the caches and the control inputs that this graph takes."""
     others = {name: value for name, value in call.items() if name != CACHE}
+    past = int(call[CACHE].get_seq_length()) if layout.controls else 0
+    others.update(layout.control_inputs(past, call["input_ids"].shape[1], logits))
     if not layout.takes:
         return others
     cache = call[CACHE] if "encoder" in layout.takes else without_encoder_side(call[CACHE])
     return {**others, CACHE: cache}
+
+
+def _last_logits_probe(prefill: Mapping[str, Any], layout: Layout) -> dict[str, dict[str, Any]]:
+    """The other calls ask such a graph for all the logits, while a deployment asks for the last."""
+    can_choose = any(info.name in KEPT_LOGITS for info in layout.controls)
+    return {"only the last logits": _for_graph(prefill, layout, logits=1)} if can_choose else {}
 
 
 def _handed(example: Mapping[str, Any], first: int) -> dict[str, str]:

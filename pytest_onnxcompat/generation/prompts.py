@@ -8,13 +8,16 @@ from typing import Any
 import torch
 
 
-def padded(inputs: Mapping[str, Any], rows: int | None, *, on_left: bool | None) -> dict[str, Any]:
+def padded(
+    inputs: Mapping[str, Any], rows: int | None, *, on_left: bool | None, keeps_length: bool
+) -> dict[str, Any]:
     """A batch of another length, with one more row by default. The last row is half padding.
 
     If `on_left` is None, nothing is padded.
     """
     count, width = _sizes(inputs)
-    new = resized(inputs, rows or count + 1, width - 1 if width > 4 else width + 3)
+    other = width - 1 if width > 4 else width + 3
+    new = resized(inputs, rows or count + 1, width if keeps_length else other)
     if on_left is not None and "input_ids" in new:
         mask = new["attention_mask"] = torch.ones_like(new["input_ids"])
         mask[-1, : mask.shape[1] // 2] = 0

@@ -16,7 +16,7 @@ from ..core.recording import Array
 from ..core.result import mistake
 from ..core.text import describe_error, some_of
 from ..model.arguments.arrays import to_array
-from ..model.arguments.caches import is_cache
+from ..model.arguments.caches import cache_tensors, check_transformers, is_cache, is_unshaped
 from ..model.arguments.call import Tensors
 from ..model.eager.runs import Eager
 from ..model.request import Request
@@ -32,6 +32,7 @@ class GenerateTrace:
     calls: list[Tensors]  # the prefill, and then each step; without the cache
     encoder_inputs: Tensors
     last_logits: Array
+    cache_shapes: Mapping[str, set[torch.Size]]  # all that each of the cache's tensors has had
 
 
 def check_can_generate(model: Any, inputs: Any, tokens: Any) -> None:
@@ -41,6 +42,7 @@ def check_can_generate(model: Any, inputs: Any, tokens: Any) -> None:
             f"a {type(model).__name__} cannot generate. Load the model with AutoModelForCausalLM, "
             "AutoModelForSeq2SeqLM or AutoModelForSpeechSeq2Seq, or use check() with carry="
         )
+    check_transformers()
     if not isinstance(inputs, Mapping) or not any(map(torch.is_tensor, inputs.values())):
         raise mistake(
             "inputs must be a dict of what generate() takes as keywords, such as a tokenizer "
@@ -69,15 +71,19 @@ def trace_generate(eager: Eager, inputs: Mapping[str, Any], tokens: int) -> Gene
     calls: list[Tensors] = []
     encoder_inputs: dict[str, torch.Tensor] = {}
     logits: list[torch.Tensor] = []
+    shapes: dict[str, set[torch.Size]] = {}
 
     def on_call(module: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
         cache = next(filter(is_cache, kwargs.values()), None)
-        if cache is None or not cache.get_seq_length():  # drop Whisper's language detection
+        if cache is None or is_unshaped(cache):  # drop Whisper's language detection
             calls.clear()
         calls.append(_tensors(module, args, kwargs))
 
     def on_result(module: Any, args: Any, result: Any) -> None:
         logits[:] = [result.logits[:, -1].clone()]
+        for cache in filter(is_cache, result.values()):
+            for name, tensor in cache_tensors(cache).items():
+                shapes.setdefault(name, set()).add(tensor.shape)
 
     def on_encoding(module: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
         encoder_inputs.update(_tensors(module, args, kwargs))
@@ -99,7 +105,7 @@ def trace_generate(eager: Eager, inputs: Mapping[str, Any], tokens: int) -> Gene
             "once for each token. Use check() with carry="
         )
     named = [_renamed(model, call) for call in calls]
-    return GenerateTrace(named, encoder_inputs, to_array(logits[0]))
+    return GenerateTrace(named, encoder_inputs, to_array(logits[0]), shapes)
 
 
 def _tensors(module: Any, args: Any, kwargs: Mapping[str, Any]) -> Tensors:
