@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api import check as check
     from .backends.base import Backend as Backend
     from .backends.ort import OrtBackend as OrtBackend
     from .backends.tensorrt.backend import TrtBackend as TrtBackend
@@ -28,6 +29,7 @@ _MODULES = {
     "Runtime": ".core.result",
     "TrtBackend": ".backends.tensorrt.backend",
     "TvmBackend": ".backends.tvm",
+    "check": ".api",
 }
 __all__ = list(_MODULES)
 
@@ -36,3 +38,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -45,6 +45,15 @@ def backend_named(name: str, backends: Mapping[str, Backend]) -> Backend:
     return replace(backend, version=version, python=None)
 
 
+def backend_names(text: str, backends: Mapping[str, Backend]) -> tuple[str, ...]:
+    """Read a list such as "tvm,all". Raises ValueError for an unknown name, or for none."""
+    names = text.replace(",", " ").split()
+    for name in names or [""]:
+        if name != "all":
+            backend_named(name, backends)
+    return expand_all(sorted(names, key=lambda name: name == "all"), backends)  # named ones first
+
+
 def expand_all(names: Iterable[str], backends: Mapping[str, Backend]) -> tuple[str, ...]:
     """Replace "all" with the installed backends, or with "ort", which then says what is missing."""
     expanded = []

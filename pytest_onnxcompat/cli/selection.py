@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from ..backends import pool
 from ..backends.base import Backend
-from ..backends.pool import backend_named, expand_all
 from ..backends.registry import Registry
 from ..core.result import Cell
 from ..core.text import describe_error, one_line
@@ -60,14 +60,10 @@ def report_unmet(cells: Sequence[Cell], required: Sequence[str]) -> bool:
 
 
 def backend_names(text: str, known: Mapping[str, Backend]) -> tuple[str, ...]:
-    names = text.replace(",", " ").split()
     try:
-        for name in names or [""]:
-            if name != "all":
-                backend_named(name, known)
+        return pool.backend_names(text, known)
     except ValueError as error:
         raise BadInput(str(error)) from None
-    return expand_all(sorted(names, key=lambda name: name == "all"), known)  # named ones first
 
 
 def _imported(file: Path, name: str) -> ModuleType:

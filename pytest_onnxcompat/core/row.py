@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from .result import EXPORTERS, Cell
 
+_CALL = "check()"  # stands in place of a file
 _STORED = (
     r"(?P<test>.*?)(?P<opening>[\[-])(?=\w)(?P<exporter>{exporters})?"
     r"(?:-?opset(?P<opset>\d+))?\](?:::(?P<name>.*))?"
@@ -24,6 +25,11 @@ class Row:
     @staticmethod
     def of(cell: Cell) -> Row:
         return Row.from_key(cell.model, cell.name, cell.transform, cell.exporter)
+
+    @staticmethod
+    def of_call(model: str) -> Row:
+        """For `pytest_onnxcompat.check`, which has a model but no test."""
+        return Row(f"{_CALL}::{model}")
 
     @staticmethod
     def from_key(
@@ -71,5 +77,10 @@ class Row:
         return self.key.partition("::")[2] or self.key
 
     @property
-    def is_from_test(self) -> bool:
+    def has_model(self) -> bool:
+        """False for a bare graph."""
         return self.file != self.test
+
+    @property
+    def is_from_test(self) -> bool:
+        return self.has_model and self.file != _CALL

@@ -70,7 +70,7 @@ def _advice(cell: Cell) -> Iterator[tuple[str, str]]:
         yield "note", note
     yield from _remedies(cell)
     # Advice on exporters and markers is of no use for a bare file.
-    if not cell.faults[0].is_excusable or not Row.of(cell).is_from_test:
+    if not cell.faults[0].is_excusable or not Row.of(cell).has_model:
         return
     if not any(remedy.works for remedy in cell.remedies):
         for hint in dict.fromkeys(filter(None, (fault.hint for fault in cell.faults))):
@@ -78,7 +78,7 @@ def _advice(cell: Cell) -> Iterator[tuple[str, str]]:
     rule_out = next((fault.rule_out for fault in cell.faults if fault.rule_out), None)
     if rule_out and not any(r.works and "dynamic_shapes=" in r.change for r in cell.remedies):
         yield "or", rule_out
-    if any(fault.probe not in (None, EXAMPLE) for fault in cell.faults):
+    if Row.of(cell).is_from_test and any(f.probe not in (None, EXAMPLE) for f in cell.faults):
         yield "replay", f"the probes are the same on every run with --onnx-seed={cell.seed}"
 
 

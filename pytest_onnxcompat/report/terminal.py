@@ -112,7 +112,7 @@ def _by_column(rows: Sequence[MatrixRow]) -> Iterator[tuple[Cell | None, ...]]:
 
 def _with_short_paths(matrix: Matrix, width: int) -> Matrix:
     """Shorten long paths to ".../folder/model.onnx", as far as they stay distinct."""
-    if not (paths := [row.label for row in matrix.rows if not Row(row.model).is_from_test]):
+    if not (paths := [row.label for row in matrix.rows if not Row(row.model).has_model]):
         return matrix
     taken = sum(
         GUTTER + max(map(width_of, [column.heading, *map(cell_text, cells)]))

@@ -40,3 +40,6 @@ def seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[2])
         if cuda_states is not None:
             torch.cuda.set_rng_state_all(cuda_states)
+        elif torch.backends.cuda.is_built():
+            # A seed for CUDA waits until it starts, and ours has taken the place of the caller's.
+            torch.cuda.manual_seed_all(torch.initial_seed())

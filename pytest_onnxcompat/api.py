@@ -1,0 +1,105 @@
+"""`pytest_onnxcompat.check`: the front for a script or a notebook, which needs no pytest run."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .backends.pool import backend_names
+from .backends.registry import Registry
+from .core.result import Cell, Party, Status
+from .core.row import Row
+from .core.settings import Settings
+from .core.text import function_name, one_line
+from .model.eager.randomness import seeded
+from .pipeline.compat import Compat
+from .pipeline.item import Item
+from .pipeline.plan import Plan, Variant
+from .pipeline.resources import Resources
+from .report.formats import check_report_path, write_report
+from .report.notebook import to_html_fragment, to_text
+
+
+@dataclass(frozen=True, repr=False)
+class Matrix:
+    """What `check` found, with a cell for each backend."""
+
+    cells: tuple[Cell, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no cell failed, and at least one backend ran and matched."""
+        statuses = {cell.status for cell in self.cells}
+        return Status.PASS in statuses and not any(status.is_red for status in statuses)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a .json, .md or .html report."""
+        check_report_path(Path(path))
+        write_report(Path(path), self.cells)
+
+    def __bool__(self) -> bool:  # or `assert check(...)` could never fail
+        return self.ok
+
+    def __repr__(self) -> str:
+        return to_text(self.cells, shutil.get_terminal_size().columns)
+
+    def _repr_html_(self) -> str:
+        return to_html_fragment(self.cells)
+
+
+def check(
+    model: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backends: str | Sequence[str] = "ort",
+    **keywords: Any,
+) -> Matrix:
+    """Export the model, run it on each backend, and compare with eager torch.
+
+    `keywords` are those of the fixture's `onnx_compat.check`. A failure does not raise.
+    """
+    known = Registry().backends
+    listed = backends if isinstance(backends, str) else ",".join(backends)
+    settings = Settings(backends=backend_names(listed, known))
+    test, cells = Row.of_call(function_name(model)).test, []
+    # Each backend makes a check of its own, and must not find `data=` or `steps=` used up.
+    copies = {
+        key: iter(itertools.tee(value, len(settings.backends)))
+        for key, value in keywords.items()
+        if isinstance(value, Iterator)
+    }
+    with contextlib.closing(Resources(settings, known, _show_progress)) as resources:
+        resources.pool.install(_show_progress)
+        for worker in resources.pool.selected.values():
+            worker.launch()
+        for backend in settings.backends:
+            item = Item(Plan(test, Variant(backend)), resources)
+            own = {**keywords, **{key: next(copy) for key, copy in copies.items()}}
+            with seeded(settings.seed):
+                cells.append(_cell(item, model, args, kwargs, **own))
+    return Matrix(tuple(cells))
+
+
+def _cell(item: Item, /, *args: Any, **keywords: Any) -> Cell:
+    if skip := item.cells.early_skip(Row(item.plan.test, name=keywords.get("name"))):
+        return skip
+    try:
+        return Compat(item).check(*args, **keywords)
+    except Exception:
+        # Without a cell it is an unknown keyword, say. A bug of ours is of no use without its
+        # traceback. All else, such as a model that raises, is told by the cell.
+        if not item.cells.all or item.cells.all[0].faults[0].party is Party.PLUGIN:
+            raise
+        return item.cells.all[0]
+
+
+def _show_progress(line: str) -> None:
+    print(one_line(line), file=sys.stderr)
