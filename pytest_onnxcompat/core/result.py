@@ -45,6 +45,7 @@ class Symptom(StrEnum):
     INVALID = "invalid"  # the ONNX checker rejects the graph
     UNMATCHED = "unmatched"  # its inputs or outputs cannot be paired with the model's
     OVERFLOW = "overflow"  # float16 cannot hold one of its values
+    TIES = "ties"  # eager torch differs as much if it orders equal scores otherwise
 
 
 class Party(StrEnum):

@@ -50,6 +50,9 @@ class Investigation:
         if fault.stage.order < Stage.LOAD.order:
             self._explain_export()
             return
+        if fault.symptom is Symptom.TIES:
+            self.update(evidence="the scores tie, so the mismatch says nothing of the conversion")
+            return
         if fault.is_drift and not failed.recording.graph.precision:
             self._explain_drift()
             return

@@ -12,9 +12,9 @@ from ..core.recording import Arrays, Case, LiveModel, Trace
 from ..core.result import Fault
 from ..core.stopwatch import latency_of
 from ..model.arguments.arrays import restructure
-from ..model.eager.ties import differ_by_ties
 from ..model.eager.trace import record_trace
 from ..model.reference import Reference
+from ..probes.steadiness.ties import Ties
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class TorchModel:
     reference: Reference
     before: LiveModel | None = None
     _in_float64: dict[str, Arrays] = field(default_factory=dict)
+    _ties: dict[tuple[str, ...], Ties] = field(default_factory=dict)
 
     @property
     def is_random(self) -> bool:
@@ -47,16 +48,12 @@ class TorchModel:
     def explained(self, fault: Fault, case: Case, actual: Arrays) -> Fault:
         if fault.output is None or fault.output not in actual:
             return fault
-        eager, tensors = self.reference.eager, self.reference.tensors(case)
-        if eager.is_random:
+        if self.is_random:
             return blamed_on_randomness(fault)
-        expected = case.compared[fault.output]
-        if differ_by_ties(eager, tensors, actual[fault.output], expected):
-            return fault.with_line(
-                "the indices differ only because their scores tie",
-                hint="either order is right: use postprocess= to compare the scores, or to sort",
-            )
-        return fault
+        if (key := (case.name, *case.compared)) not in self._ties:
+            self._ties.clear()  # only the case at hand is asked about again
+            self._ties[key] = Ties(self.reference, case)
+        return self._ties[key].explained(fault, actual)
 
     def median_seconds(self, case: Case) -> float | None:
         # A model that keeps state may refuse to be called again and again.

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from ..core.files import BadFile, read_json, write_atomically
-from ..core.result import EXPORTERS, Cause, Cell, Fault, Stage, Status, largest_error
+from ..core.result import EXPORTERS, Cause, Cell, Fault, Stage, Status, Symptom, largest_error
 from ..core.row import Row
 from ..core.text import natural_order
 
@@ -45,7 +45,8 @@ class Failure:
         failure = Failure(fault.stage, fault.cause, probe, fault.output, fault.operator, about)
         if fault.cause is not Cause.MISMATCH or not (fault.symptom or fault.size):
             return failure
-        return replace(failure, kind=str(fault.symptom or "values"), size=fault.size)
+        symptom = None if fault.symptom is Symptom.TIES else fault.symptom  # a cause, not a kind
+        return replace(failure, kind=str(symptom or "values"), size=fault.size)
 
     def worsening(self, now: Failure) -> str | None:
         if self.kind and now.kind and self.kind != now.kind:

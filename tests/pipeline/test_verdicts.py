@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.nn import functional as F
 
 from pytest_onnxcompat.model.eager.runs import without_tf32
+from tests.harness import open_resources
 from tests.helpers import TS, module, needs_tvm, verdict
 
 
@@ -46,6 +47,38 @@ def test_tie_is_recognised_and_postprocess_resolves_it(check):
         return inputs["scores"].gather(1, outputs.indices)
 
     assert verdict(check(model, scores, exporter=TS, postprocess=picked)) == "pass"
+
+
+def detector(gain, fault=0.0):
+    """With a tiny gain it is like an untrained one, whose signal dies before its head."""
+
+    def forward(self, x):
+        scores = (self.head(x) * self.gain).sigmoid()[:, 0]
+        best = scores.topk(40)
+        return x[best.indices] + fault * torch.onnx.is_in_onnx_export(), best.values
+
+    return module(forward, head=nn.Linear(4, 1), gain=nn.Parameter(torch.full((1,), gain)))
+
+
+def test_ties_in_an_untrained_detector_are_not_blamed_on_the_exporter(check):
+    boxes = torch.randn(300, 4)
+    with open_resources() as resources:
+        cell = check(detector(1e-12), boxes, exporter=TS, resources=resources, auto_probes=False)
+    assert "scores tie in topk at " in cell.message
+    assert "redraw_weights=True" in cell.faults[0].hint
+    assert cell.diagnosis.blame == "unknown"
+    assert "the scores tie" in cell.diagnosis.evidence
+    assert verdict(check(detector(1e-12), boxes, exporter=TS, redraw_weights=True)) == "pass"
+
+
+def test_one_tie_does_not_excuse_a_wrong_detector(check):
+    model, boxes = detector(1.0, fault=0.1), torch.randn(300, 4)
+    with torch.no_grad():
+        model.head.weight.copy_(torch.eye(1, 4))
+    boxes[:4, 0] = 5
+    cell = check(model, boxes, exporter=TS, auto_probes=False)
+    assert verdict(cell) == "fail compare mismatch"
+    assert "tie" not in cell.message
 
 
 def test_wrong_index_is_no_tie(check):
@@ -99,8 +132,10 @@ def test_tf32_is_off_for_the_reference_and_then_restored():
 
 
 def test_slight_noise_is_not_rounding_but_unused_noise_is_harmless(check):
-    noisy = check(lambda x: x + 2e-3 * torch.randn_like(x), torch.randn(64), exporter=TS)
-    assert "the model is random" in noisy.message
+    def dithered(x):
+        return x + 0 if torch.onnx.is_in_onnx_export() else x + 2e-3 * torch.randn_like(x)
+
+    assert "the model is random" in check(dithered, torch.randn(64), exporter=TS).message
     model = module(lambda self, x: (torch.rand(()), self.norm(x))[1], norm=nn.LayerNorm(8))
     cell = check(model, torch.randint(-4, 5, (2, 8)) + 16384.0, auto_probes=False)
     assert verdict(cell) == "pass"

@@ -33,6 +33,8 @@ def likely_changes(
     live = trials.failed.live
     if live and live.is_random and trial.cell.cause is Cause.MISMATCH:  # no graph can agree
         return []
+    if trial.cell.faults[0].symptom is Symptom.TIES:  # another graph would agree only by luck
+        return []
     offered = [*_of_graph(trials, trial, found), *_of_backend(trials, trial)]
     offered += trials.retry.changes(trial, suspects) if trials.retry else ()
     order = _order(trial.cell.faults[0], found.blame).split()

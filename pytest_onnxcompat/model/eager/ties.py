@@ -25,10 +25,10 @@ _RANKINGS = {
 }
 
 
-def differ_by_ties(eager: Eager, tensors: Tensors, actual: Array, expected: Array) -> bool:
-    """Whether `expected` came from a ranking in which `actual` picks scores that are as good."""
+def differ_by_ties(eager: Eager, tensors: Tensors, actual: Array, expected: Array) -> bool | None:
+    """Whether `actual` picks scores that are as good. None unless `expected` is from a ranking."""
     if expected.dtype.kind != "i" or actual.shape != expected.shape:
-        return False
+        return None
     rankings: list[tuple[Array, int | None]] = []  # the scores, and the axis
 
     def record(name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -43,6 +43,8 @@ def differ_by_ties(eager: Eager, tensors: Tensors, actual: Array, expected: Arra
 
     with tolerating_failure(), FunctionHook(record):
         eager.run(tensors)
+    if not rankings:
+        return None
     return any(_picks_equal_scores(scores, axis, actual, expected) for scores, axis in rankings)
 
 

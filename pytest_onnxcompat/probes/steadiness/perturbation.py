@@ -17,8 +17,9 @@ from ...model.arguments.call import Tensors
 from ...model.eager.hooks import Args, Kwargs
 from ...model.eager.limits import Cost
 from ...model.eager.runs import Eager
-from ...model.eager.tensors import dense_tensors, is_integer
+from ...model.eager.tensors import dense_tensors, is_integer, is_same
 from ..observe.hazards import RANKINGS, fully_masked_rows
+from ..observe.source import calling_line
 from ..observe.taint import TaintTracker
 
 # These move or select values, and are exact in every runtime. `x == x.max()` relies on that.
@@ -44,7 +45,7 @@ _PATTERN = 4099  # the length of the noise: a prime, so that it does not repeat 
 def perturbed_outputs(eager: Eager, tensors: Tensors, limit: Cost) -> Iterator[Any | None]:
     """The outputs of one run. A model with thresholds gets a second, with each error reversed."""
     for sign in (1, -1):
-        perturber = _Perturber(sign)
+        perturber = Perturber(sign)
         yield perturber.run(eager, tensors, limit)
         if perturber.error or not perturber.is_discontinuous:
             break
@@ -64,7 +65,7 @@ class _Scrambler(TaintTracker[None]):
         return result
 
 
-class _Perturber(TaintTracker[bool]):
+class Perturber(TaintTracker[bool]):
     """Taints what depends on the inputs: True once it has been rounded, and False until then."""
 
     def __init__(self, sign: int) -> None:
@@ -136,6 +137,28 @@ class _Perturber(TaintTracker[bool]):
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
         self._count += 1
         return _noise(like, self._count, self._sign)
+
+
+class TieBreaker(Perturber):
+    """Puts scores that are all but equal in another order, and changes nothing else."""
+
+    def __init__(self) -> None:
+        super().__init__(sign=1)
+        self.first_tie: str | None = None  # the operator, and the line that called it
+
+    def taint_of(self, value: Any) -> bool:
+        return True  # any score may have been rounded
+
+    def on_operator(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        result = other = func(*args, **kwargs)
+        if name in RANKINGS:
+            other = self._with_ties_broken(name, func, args, kwargs, result)
+        elif name == "nms" and args[1].numel():  # torchvision's, which sorts the scores itself
+            other = func(args[0], args[1] + self._noise(args[1]) * _margin(args[1]), *args[2:])
+        if other is not result and not all(map(is_same, *map(dense_tensors, (result, other)))):
+            line = calling_line()
+            self.first_tie = self.first_tie or (f"{name} at {line}" if line else name)
+        return other
 
 
 def _noise(like: torch.Tensor, number: int, sign: int = 1) -> torch.Tensor:
