@@ -47,13 +47,13 @@ def bisect(options: Namespace) -> int:
     versions = _versions_between(package, options.old, options.new, pip)
     _say(f"{plural(len(versions), 'release')} of {package} from {versions[0]} to {versions[-1]}")
     old, new = search(versions, cache(partial(_run, package, options.command, pip)))
-    if old.passes == new.passes:
-        if not new.passes:
-            print(printable(new.last_words))
-        both = f"{package} {old.version} and {new.version}"
-        raise BadInput(f"the command {'passes' if new.passes else 'fails'} with both {both}")
+    if not old.passes and not new.passes:  # perhaps for a reason that has nothing to do with them
+        print(f"with {new.version}, the command's output ends:", printable(new.last_words), sep="\n")
     if old.cells and new.cells:
         print(*diff_lines({**diff(old.cells, new.cells), Section.VERSIONS: []}), sep="\n")
+    if old.passes == new.passes:
+        both = f"{package} {old.version} and {new.version}"
+        raise BadInput(f"the command {'passes' if new.passes else 'fails'} with both {both}")
     if between := versions[versions.index(old.version) + 1 : versions.index(new.version)]:
         _say(f"the change may also have come with a skipped release: {', '.join(between)}")
     _say(f"{package} {old}, and {new}")
