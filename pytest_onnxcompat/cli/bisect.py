@@ -48,7 +48,9 @@ def bisect(options: Namespace) -> int:
     _say(f"{plural(len(versions), 'release')} of {package} from {versions[0]} to {versions[-1]}")
     old, new = search(versions, cache(partial(_run, package, options.command, pip)))
     if not old.passes and not new.passes:  # perhaps for a reason that has nothing to do with them
-        print(f"with {new.version}, the command's output ends:", printable(new.last_words), sep="\n")
+        print(
+            f"with {new.version}, the command's output ends:", printable(new.last_words), sep="\n"
+        )
     if old.cells and new.cells:
         print(*diff_lines({**diff(old.cells, new.cells), Section.VERSIONS: []}), sep="\n")
     if old.passes == new.passes:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
+from ..backends.builtin import alike_but_for_release
 from ..backends.isolation.worker import Worker
 from ..backends.ort import OrtBackend
 from ..backends.pool import family_of
@@ -143,8 +144,13 @@ def blame_as_a_whole(failed: FailedCheck, runner: Runner, party: str) -> Blame:
 
 def _release_evidence(failed: FailedCheck, working: Sequence[Worker]) -> str | None:
     """Names the other releases of the failing runtime that manage the same file, if any do."""
-    cell = failed.cell
+    cell, workers = failed.cell, failed.pool.workers
     runtimes = [worker.runtime() for worker in working]
+    runtimes += [
+        runtime
+        for name, runtime in failed.prepared.passed_on.items()
+        if name in workers and alike_but_for_release(workers[name].backend, failed.worker.backend)
+    ]
     versions = {r.version for r in runtimes if r.distribution == cell.runtime} - {
         cell.runtime_version
     }

@@ -12,7 +12,7 @@ from ..compare.cases import Comparer
 from ..core.outcome import Outcome, Tracker
 from ..core.progress import Progress
 from ..core.recording import Array, Graph, Recording
-from ..core.result import Goal, GoalState, Stage, StageError, TensorInfo
+from ..core.result import Goal, GoalState, Runtime, Stage, StageError, TensorInfo
 from ..graph.validate import misfit
 from ..transforms.chain import Transform
 from ..verdict.judge import Judge
@@ -31,6 +31,7 @@ class Prepared:
     output_names: tuple[str, ...] = ()  # of the model, as they are compared
     chain: Sequence[Transform] = ()
     shared: Shared | None = None
+    passed_on: Mapping[str, Runtime] = field(default_factory=dict)  # when recorded, by backend
     retry: Any = None  # where there is a model, the `Retry` with which remedies prepare it again
 
 

@@ -13,7 +13,7 @@ from ..core.environment import current_environment, installed_version
 from ..core.files import BadFile
 from ..core.outcome import Outcome
 from ..core.recording import Arrays, LiveModel, Recording
-from ..core.result import Stage, StageError
+from ..core.result import Runtime, Stage, StageError, Status
 from ..core.row import Row
 from ..core.text import describe_error
 from ..execute.backend import Prepared
@@ -82,13 +82,22 @@ class Recorder:
         skipped = self.skipped
         if not (self._writers or faults or skipped):
             skipped = OWN_ASSERTIONS if plan.has_own_assertions else plan.skip_reason
+        passes = {
+            cell.model: {
+                cell.backend.partition("==")[0]: Runtime(cell.runtime, cell.runtime_version)
+            }
+            for cell in cells.all
+            if cell.status is Status.PASS and cell.runtime and cell.runtime_version
+        }
         names = []
         with self._writing():
             if (faults or skipped or not self._writers) and plan.row not in self._writers:
                 self._writers[plan.row] = RowWriter(self._root)
             for position, (row, writer) in enumerate(self._writers.items()):
                 manifest = replace(self._manifest(row), position=position, rows=len(self._writers))
-                manifest = replace(manifest, has_finished=has_finished)
+                manifest = replace(
+                    manifest, has_finished=has_finished, passed_on=passes.get(row.key, {})
+                )
                 if row == plan.row:
                     manifest = replace(manifest, faults=faults, skipped=skipped)
                 names.append(writer.finish(manifest))

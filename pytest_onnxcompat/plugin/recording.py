@@ -42,7 +42,8 @@ def recording_items(
         skip_reasons = (narrowed(plan.markers, name)[2] for name in backends)
         return plan.makes_checks and not all(skip_reasons)
 
-    for item in sorted(plans, key=is_idle):
+    # A recording notes the release that passed it, and the installed one is the likeliest to.
+    for item in sorted(plans, key=lambda i: (is_idle(i), "==" in plans[i].variant.backend)):
         if (plan := plans[item]).has_cells:
             # A test with `onnx_backend` can act differently on each backend, so each is recorded.
             backend = plan.variant.backend if plan.has_own_assertions else None

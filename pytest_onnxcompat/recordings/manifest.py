@@ -19,7 +19,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..core.recording import Arrays, Graph, Recording
-from ..core.result import Fault, Stage
+from ..core.result import Fault, Runtime, Stage
 from ..core.row import Row
 from ..verdict.markers import Marker
 
@@ -66,6 +66,8 @@ class Manifest:
     backend: str | None = None  # set for a test with `onnx_backend`: the one that the row is for
     markers: tuple[Marker, ...] = ()
     check: Check | None = None
+    # The backend that passed the check as it was recorded, with its release. It can settle blame.
+    passed_on: Mapping[str, Runtime] = field(default_factory=dict)
     # How the test failed or was skipped outside any check. Set only on the item's own row.
     faults: tuple[Fault, ...] = ()
     skipped: str | None = None

@@ -98,7 +98,7 @@ class _Item:
         if self._skip or not manifest.check or manifest.backend not in (None, self._backend):
             return
         if (key := (manifest.row, self._backend)) not in done:
-            done[key] = self._cell(manifest.row, manifest.check, metrics)
+            done[key] = self._cell(manifest, manifest.check, metrics)
         self._cells.add_check(done[key], manifest.check.output_names)
 
     def concluded(self, manifests: Sequence[Manifest]) -> Replayed:
@@ -121,14 +121,16 @@ class _Item:
                     cells.add_skip(manifest.skipped)
         return Replayed(Row(self._plan.test, transform=self._plan.variant.id).key, cells.all)
 
-    def _cell(self, row: Row, check: Check, metrics: Metrics) -> Cell:
+    def _cell(self, manifest: Manifest, check: Check, metrics: Metrics) -> Cell:
         outcome = Outcome(**{name: getattr(check, name) for name in KEPT_OF_OUTCOME})
         prepared = Prepared(outcome, graph=check.graph)
         if recording := check.recording:
             tolerances = self._plan.tolerances_for(check.transform)
             comparer = comparer_for(recording, RecordedModel(check.answers), tolerances, metrics)
             prepared = Prepared(outcome, comparer, recording.graph)
-        judge = replace(self._cells.judge(row), gaps=gaps_for(prepared.comparer, self._plan.gaps))
+        prepared = replace(prepared, passed_on=manifest.passed_on)
+        gaps = gaps_for(prepared.comparer, self._plan.gaps)
+        judge = replace(self._cells.judge(manifest.row), gaps=gaps)
         cell, executed = stages.check(prepared, judge, self._resources)
         # A damaged recording ends the run. As in pytest, any other exception costs one cell.
         if isinstance(executed.outcome.error, BadFile):

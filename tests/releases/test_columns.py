@@ -103,6 +103,15 @@ def test_failed_baseline_run_says_how_to_bisect(project, run):
     assert "--onnx-backends=ort==1.20.*" in words[words.index("--") :]
 
 
+def test_release_that_made_the_recording_settles_blame(project, run, environments):
+    project.tests(SINE)
+    assert run("ort==1.21.0", "--onnx-record=rec").ret == 0
+    options = ["--backends=ort==1.20.*", f"--environments={environments}", "--report=r.json"]
+    assert main(["replay", "rec", *options]) == 1
+    [cell] = read_report(Path("r.json"))
+    assert f"onnxruntime 1.21.0 and {INSTALLED}" in cell.diagnosis.evidence
+
+
 def test_release_outweighs_a_witness_that_shares_the_bug(check, environments):
     variants = {"kernel": OrtBackend(version="1.20.*"), "optimiser": OrtBackend(version="1.19.0")}
     with open_resources({"ort": OrtBackend(), **variants}, environments=environments) as resources:
@@ -160,7 +169,7 @@ def test_old_runtime_in_doctor_check_and_advice(project, run, environments, caps
     project.tests("def test_a(onnx_compat): onnx_compat.check(torch.neg, X, onnx_model='m.onnx')")
     result = run("ort==1.17.3", "--onnx-transforms=none,ir9")
     result.assert_outcomes(passed=1, failed=1)
-    assert 'try: transform="ir9"' in result.text
+    assert 'guess: transform="ir9"' in result.text
 
 
 def test_ready_interpreter_needs_only_its_runtime_and_gets_nothing_of_ours(
