@@ -11,7 +11,7 @@ from pytest_onnxcompat.report.html import to_html
 from pytest_onnxcompat.report.json_report import read_report
 
 PICTURE = Path(__file__).parents[1] / "docs/report.png"
-WIDTH, TALLEST = 1100, 1200
+WIDTH, TALLEST = 1280, 1600
 
 
 def photograph(report, view, picture):

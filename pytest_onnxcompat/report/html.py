@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..core.result import Cell
+from ..core.result import Cell, Diagnosis, Status
 from ..core.text import printable
 from .figures import LATENCY_KEY, latency_text
 from .matrix import (
@@ -76,7 +76,7 @@ def to_html(cells: Sequence[Cell]) -> str:
     return templates.get_template("page.html").render(
         kinds=_STYLES,
         present={status_word(cell) for row in matrix.rows for cell in row.cells if cell},
-        metrics={metric.name for cell in cells for metric in cell.metrics},
+        has_metrics=any(cell.metrics for cell in cells),
         latency_key=LATENCY_KEY if any(row.is_timed for row in matrix.rows) else None,
         unchecked=list(unchecked(matrix)),
         blockers=_blockers(matrix),
@@ -97,8 +97,11 @@ def _row(row: MatrixRow) -> dict[str, Any]:
 
 
 def _cell(cell: Cell) -> dict[str, Any]:
+    found = cell.diagnosis or Diagnosis()
+    # A message is searched as it is, except that of a failure, which is shown with advice.
+    findings = [*(fault.message for fault in cell.faults), found.node, found.module, found.source]
     asides = [
-        operator_text(cell),
+        operator_text(cell) or (found.op_type and f"({found.op_type})"),
         *side_texts(cell),
         cell.latency and latency_text(cell.latency, with_p95=False),
         cell.warnings and "(warning)",
@@ -108,6 +111,7 @@ def _cell(cell: Cell) -> dict[str, Any]:
         "text": verdict_text(cell),
         "asides": list(filter(None, asides)),
         "operators": sorted(_operators(cell)),
+        "findings": cell.status is Status.FAIL and list(filter(None, dict.fromkeys(findings))),
         **opened_cell(cell),
     }
     return {name: value for name, value in fields.items() if value}

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from ..core.result import Cell, GoalState, Metric, OutputResult, Status
+from ..core.result import Cell, Goal, GoalState, Metric, OutputResult, Status
 from ..core.text import plural
 from .account import account
 from .figures import duration, metric_figure
 from .plots import is_incomparable, is_over_limit, layers_plot, steps_plot
+from .wording import remedy_in_short, remedy_lines
 
 _SERIES = re.compile(r"(step)=\d+|(data)\[\d+\]")
 _SHORT_SERIES = 3  # up to this many steps or batches are listed one by one
 _MOST_RESULTS = 24
 _MOST_MAPS = 4
+_MOST_GOALS = 40  # of each state
 
 
 def opened_cell(cell: Cell) -> dict[str, Any]:
@@ -25,14 +28,8 @@ def opened_cell(cell: Cell) -> dict[str, Any]:
         cell.transform and f"transform {cell.transform}",
         f"seed {cell.seed}",
     ]
-    met = [goal.goal for goal in cell.goals if goal.state is GoalState.MET]
-    met[_MOST_RESULTS:] = [f"and {len(met) - _MOST_RESULTS} more"] if met[_MOST_RESULTS:] else []
     remarks = {
         "Unchecked": cell.unchecked,
-        "Goals met": ["; ".join(met)] if met else (),
-        "Ruled out": [
-            f"{g.goal}: {g.reason}" for g in cell.goals if g.state is GoalState.RULED_OUT
-        ],
         "Gap": cell.reasons,
         "Baseline": cell.warnings,
         "Note": () if cell.status is Status.FAIL else cell.notes,  # the account has them
@@ -41,22 +38,48 @@ def opened_cell(cell: Cell) -> dict[str, Any]:
         "facts": ", ".join(fact for fact in facts if fact),
         "message": account(cell) if cell.status.is_red else cell.message,
         "remarks": [[kind, text] for kind, texts in remarks.items() for text in texts],
-        "metrics": list(map(_metric, cell.metrics)),
+        "remedies": _remedies(cell),
+        "inVain": [remedy_in_short(remedy) for remedy in cell.remedies if not remedy.works],
+        "goals": _goals(cell.goals),
+        "metrics": [_metric(metric, cell) for metric in cell.metrics],
         "timings": _timings(cell),
-        **_outputs(cell.outputs),
+        **_outputs(cell),
         "steps": steps_plot(cell.outputs),
         "layers": cell.diagnosis and layers_plot(cell.diagnosis),
         "seconds": ", ".join(f"{stage} {spent:.2f} s" for stage, spent in cell.seconds.items()),
     }
 
 
-def _metric(metric: Metric) -> list[Any]:
+def _remedies(cell: Cell) -> list[list[str]]:
+    """Those that work, the best first. Only that one has its code and graph in the artifacts."""
+    folder = cell.diagnosis.artifacts if cell.diagnosis else None
+    shown = [r if r.is_best or not r.has_code else replace(r, change="") for r in cell.remedies]
+    working = sorted((r for r in shown if r.works), key=lambda remedy: not remedy.is_best)
+    return [list(remedy_lines(r, cell, folder if r.is_best else None)) for r in working]
+
+
+def _goals(goals: Sequence[Goal]) -> list[list[Any]]:
+    """For each state, from the worst on: how many goals have it, and the first of them."""
+    groups = {state: [g for g in goals if g.state is state] for state in reversed(GoalState)}
+    return [
+        [state.value, len(own), [[g.goal, g.reason or ""] for g in own[:_MOST_GOALS]]]
+        for state, own in groups.items()
+        if own
+    ]
+
+
+def _metric(metric: Metric, cell: Cell) -> list[Any]:
     value, limit = (
         "" if figure is None else metric_figure(metric.name, figure, more_digits=2)
         for figure in (metric.value, metric.limit)
     )
-    is_short = metric.limit is not None and not metric.value >= metric.limit
-    return [int(is_short), metric.name, metric.output or "all", value, limit]
+    return [int(_has_failed(metric, cell)), metric.name, metric.output or "all", value, limit]
+
+
+def _has_failed(metric: Metric, cell: Cell) -> bool:
+    """A cosine can reach its limit, and still fail for the length of its vectors."""
+    has_fault = any((f.about, f.output) == (metric.name, metric.output) for f in cell.faults)
+    return has_fault or (metric.limit is not None and not metric.value >= metric.limit)
 
 
 def _timings(cell: Cell) -> list[str]:
@@ -66,14 +89,14 @@ def _timings(cell: Cell) -> list[str]:
     return ["" if seconds is None else duration(seconds) for seconds in figures]
 
 
-def _outputs(outputs: Sequence[OutputResult]) -> dict[str, Any]:
-    groups = _grouped(outputs)
+def _outputs(cell: Cell) -> dict[str, Any]:
+    groups = _grouped(cell.outputs)
     worst = [max(group, key=_severity) for group in groups]
     ranked = sorted(range(len(groups)), key=lambda index: _severity(worst[index]), reverse=True)
     mapped = [worst[index] for index in ranked if worst[index].error_map]
     listed = sorted(ranked[:_MOST_RESULTS], key=lambda i: (not is_over_limit(worst[i]), i))
     return {
-        "outputs": [_result(worst[index], groups[index]) for index in listed],
+        "outputs": [_result(worst[index], groups[index], cell) for index in listed],
         "moreOutputs": len(ranked[_MOST_RESULTS:]),
         "maps": [[output.name, output.probe, output.error_map] for output in mapped[:_MOST_MAPS]],
     }
@@ -101,19 +124,32 @@ def _severity(output: OutputResult) -> tuple[bool, bool, float, float]:
     )
 
 
-def _result(output: OutputResult, group: Sequence[OutputResult]) -> list[Any]:
+def _result(output: OutputResult, group: Sequence[OutputResult], cell: Cell) -> list[Any]:
     probe = output.probe
     if len(group) > 1:
         over = sum(map(is_over_limit, group))
         count = plural(len(group), "step" if probe.startswith("step") else "call")
         probe += f" (worst of {count}{f', {over} over the limit' if over else ''})"
     figures = (output.max_abs_error, output.max_scaled_error, output.share_of_limit)
+    metrics = [m for m in cell.metrics if m.output == output.name and m.limit is not None]
+    is_pooled = output.share_of_limit is None  # so this call has no verdict of its own
     return [
-        int(is_over_limit(output)),
+        int(is_over_limit(output) or (is_pooled and any(_has_failed(m, cell) for m in metrics))),
         output.name,
         probe,
         *("" if figure is None else f"{figure:.2g}" for figure in figures),
-        f"{output.differing} of {output.elements}"
-        if output.differing or figures[0] is not None
-        else "not comparable",
+        _judgement(output, metrics),
     ]
+
+
+def _judgement(output: OutputResult, metrics: Sequence[Metric]) -> str:
+    """What the output was held to. Under a metric, its elements may have no limit of their own."""
+    count = f"{output.differing} of {output.elements}"
+    if output.max_abs_error is None and not output.differing:
+        return "not comparable"
+    if metrics:
+        judges = " and ".join(metric.name for metric in metrics)
+        return f"{judges}; {count} differ" if output.differing else judges
+    if output.max_abs_error and output.share_of_limit is None and not output.differing:
+        return "shape, type and NaNs only"
+    return f"elements: {count} over the limit"

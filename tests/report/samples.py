@@ -59,6 +59,16 @@ def large_suite():
     ]
 
 
+def merged(rows):
+    """Five columns, of which no row has all. Every other row fails in one of the last two."""
+    groups = (("openvino", "ort", "trt"), ("ort-cuda",), ("ort", "tvm"), ("openvino",))
+    return [
+        (failed_cell if backend in ("trt", "tvm") else make_cell)(f"t.py::m{row}", backend)
+        for row in range(rows)
+        for backend in groups[row % 4]
+    ]
+
+
 def _cell(n, model, backend):
     if backend == "tvm" and n % 12 == 1:
         operator = LONG_OPERATOR if n % 24 == 1 else "Resize"

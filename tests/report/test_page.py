@@ -5,11 +5,22 @@ import shutil
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
+import torch
 
-from pytest_onnxcompat.core.result import Diagnosis, LayerError, Metric, OutputResult
+from pytest_onnxcompat.core.result import (
+    Diagnosis,
+    Goal,
+    GoalState,
+    Latency,
+    LayerError,
+    Metric,
+    OutputResult,
+    Remedy,
+)
+from pytest_onnxcompat.core.tolerance import Tolerance
 from pytest_onnxcompat.report.html import to_html
-from tests.helpers import failed_cell, make_cell, shard
-from tests.report.samples import LONG_OPERATOR, drifting, large_suite, overflowing, result
+from tests.helpers import TS, failed_cell, make_cell, shard
+from tests.report.samples import LONG_OPERATOR, drifting, large_suite, merged, overflowing, result
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium")
@@ -100,7 +111,7 @@ def test_failures_first_filters_and_details_by_keyboard(show):
 def test_arrows_move_between_cells_and_tab_leaves_the_table(show):
     page = show([*shard("a", 3), *shard("b", 2)])
     page.locator("#key summary").focus()
-    for key in ("Tab", "ArrowRight", "ArrowDown", "ArrowDown", "Enter"):
+    for key in ("Tab", "ArrowRight", "ArrowDown", "Enter"):
         page.keyboard.press(key)
     assert view(page) == {"model": "test_all.py::test_model[1]", "on": "b"}
     for key in ("Tab", "Enter"):  # the panel's own button closes it
@@ -276,3 +287,182 @@ def test_plots_take_any_name_and_errors_that_are_zero_or_not_finite(show):
     page = show([cell], "#model=m&on=ort")
     assert {"0", "inf/NaN"} <= set(page.locator(".plot text").all_text_contents())
     assert (page.inner_text(".legend"), page.locator("img").count()) == (MARKUP, 0)
+
+
+def focused(page):
+    return page.evaluate("""() => {
+        const { row, column } = places.get(document.activeElement);
+        return `${row.label} ${column.name}`;
+    }""")
+
+
+@pytest.mark.parametrize(("width", "address"), [(1280, ""), (390, ""), (390, "#status=fail")])
+def test_arrows_reach_every_cell_of_a_merged_report(show, width, address):
+    cells = [cell for cell in merged(8) if cell.status == "fail" or not address]
+    page = show(merged(8), address, width)
+    page.locator("#key summary").focus()
+    while not page.locator(".chip:focus").count():
+        page.keyboard.press("Tab")
+    reached = set()
+    for _ in labels(page):
+        for key in ["ArrowLeft"] * 2 + ["ArrowRight"] * 2:
+            reached.add(focused(page))
+            page.keyboard.press(key)
+        reached.add(focused(page))
+        assert is_in_sight(page.locator(".chip:focus"))
+        page.keyboard.press("ArrowDown")
+    assert reached == {f"{cell.model[6:]} {cell.backend}" for cell in cells}
+
+
+def test_arrows_return_to_their_column_and_pass_the_last_drawn_row(show):
+    page = show([*shard("a", 202), *(c for c in shard("b", 202) if "[10]" not in c.model)])
+    page.locator(".model button").nth(1).focus()
+    visited = []
+    for key in ("ArrowDown", "ArrowDown", "End", "ArrowDown"):
+        page.keyboard.press(key)
+        visited.append(focused(page).removeprefix("test_model"))
+    assert visited == ["[10] a", "[20] b", "[198] b", "[199] b"]
+
+
+def test_on_a_phone_a_filter_shows_its_matches_and_no_other_cell(show):
+    page = show(merged(8), width=390)
+    assert page.locator(".model > th").first.get_attribute("data-red").endswith("trt")
+    page.check("input[value=fail]")
+    chips = page.locator(".model .chip:visible, .model .absent:visible").all()
+    texts = [chip.inner_text() for chip in chips]
+    assert [(text[:3], "FAIL load" in text) for text in texts] == [("trt", True), ("tvm", True)] * 2
+    assert all(map(is_in_sight, chips))
+    chips[1].click()
+    assert is_in_sight(page.locator(".panel h2", has_text="on tvm"))
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.locator("#matrix:not(.listed) .panel").wait_for()
+    assert len(headings(page)) == 5
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_a_new_filter_starts_at_the_top_and_back_returns(show, width):
+    page = show(merged(260), width=width)
+    page.click("#more")
+    place = "[scrollY, scroller.scrollTop, scroller.scrollLeft]"
+    page.locator(".model").nth(230).locator("button").last.scroll_into_view_if_needed()
+    before = page.evaluate(place)
+    page.locator("input[value=pass]").evaluate("box => box.click()")
+    assert page.evaluate(place)[1:] == [0, 0]
+    page.go_back()
+    assert (page.evaluate(place), max(before) > 5000) == (before, True)
+
+
+def test_search_reads_findings_and_not_advice(show):
+    diagnosed = Diagnosis("backend", op_type="If", module="decoder.gate")
+    page = show(
+        [
+            failed_cell("t.py::test_classifier", stage="compare", message="3 of 4 differ"),
+            dataclasses.replace(failed_cell("t.py::test_branch"), diagnosis=diagnosed),
+            failed_cell("t.py::test_known", status="gap"),
+            make_cell("t.py::test_own_half"),
+            make_cell("t.py::test_grown_half"),
+            make_cell("t.py::test_export", "own"),
+            make_cell("t.py::test_old", "ort==1.17.3"),
+        ]
+    )
+    assert "(If)" in page.inner_text(".model:has-text('test_branch') button")
+    for words, expected in {
+        "gap": ["test_known"],
+        "If": ["test_branch"],
+        "decoder.gate": ["test_branch"],
+        "differ": ["test_classifier"],
+        "own half": ["test_own_half"],
+        "own": ["test_export", "test_own_half"],
+        "ort old": ["test_old"],
+        "ort export": [],
+        "(if) \\ [": [],
+    }.items():
+        page.fill("#search", words)
+        assert labels(page) == expected, words
+
+
+def test_error_pictures_have_a_scale_and_show_in_the_dark(show):
+    output = OutputResult("y", "example", 0.5, 0.4, 4000.0, 2, 3, ("019",))
+    page = show([dataclasses.replace(failed_cell("m"), outputs=(output,))], "#model=m&on=ort")
+    assert {"within the limit", "100x"} < set(page.locator(".scale span").all_text_contents())
+    page.emulate_media(color_scheme="dark")
+    brightness = """x => Math.max(...document.querySelector("canvas").getContext("2d")
+        .getImageData(x, 0, 1, 1).data.slice(0, 3))"""
+    page.wait_for_function(f"() => ({brightness})(0) < 60")
+    assert 180 < page.evaluate(brightness, 1) < page.evaluate(brightness, 2)
+
+
+def test_fixed_and_ran_cells_and_their_latency(show):
+    mended = make_cell("t.py::mended", status="fixed", message="the gap 'no LSTM' did not occur")
+    own = make_cell("t.py::own", status="ran", latency=Latency(4.2e-4, 1.5, None))
+    page = show([make_cell("t.py::fine", latency=Latency(2e-3, 3e-3, 1e-3)), own, mended])
+    assert labels(page) == ["mended", "own", "fine"]
+    chips = [" ".join(text.split()) for text in page.locator(".model .chip").all_inner_texts()]
+    assert chips == ["! FIXED", "\N{CHECK MARK} ran 420 us", "\N{CHECK MARK} pass 2.0 ms, 0.5x"]
+    colour = "chip => getComputedStyle(chip).color"
+    fixed, ran, passed = (chip.evaluate(colour) for chip in page.locator(".model .chip").all())
+    assert fixed != ran == passed
+    page.get_by_label("1 fixed").check()
+    page.click(".model .chip")
+    assert (labels(page), "'no LSTM' did not occur" in page.inner_text(".panel")) == (
+        ["mended"],
+        True,
+    )
+    page.click("#clear")
+    page.get_by_label("1 ran").check()
+    page.click(".model .chip")
+    assert page.locator(".panel td").all_text_contents() == ["420 us", "1.5 s", ""]
+    assert "the speed-up over eager torch" in page.text_content("#key")
+
+
+def test_an_output_says_what_judged_it(show, check):
+    def flipped(x):
+        return -x.tanh() if torch.jit.is_tracing() else x.tanh(), x.sin()
+
+    tolerances = [Tolerance(min_cosine=0.99, axis=-1, min_agreement=0.9, output="output_0")]
+    cell = check(flipped, torch.randn(8, 8), exporter=TS, tolerances=tolerances, auto_probes=False)
+    cell = dataclasses.replace(
+        cell, model="m", metrics=(*cell.metrics, Metric("headroom", None, 9))
+    )
+    page = show([cell], "#model=m&on=ort")
+    outputs = page.locator("section", has=page.get_by_text("judged by"))
+    assert outputs.locator("td:last-child").all_text_contents() == [
+        "top-1 and cosine",
+        "elements: 0 of 64 over the limit",
+    ]
+    assert outputs.locator(".over td:first-child").all_text_contents() == ["output_0"]
+    assert "A probe is" in outputs.inner_text()
+    for place in (".panel", "#key"):
+        terms = page.locator(f"{place} dt").all_text_contents()
+        assert {"top-1", "cosine", "headroom"} <= set(terms)
+
+
+def test_remedies_and_goals(show):
+    remedies = (
+        Remedy("opset=23", False),
+        Remedy("exporter=other", True, what="rewrite it", has_code=True),
+        Remedy(f"exporter={MARKUP}", True, "5 more nodes", "decompose it", True, True, error=6e-7),
+    )
+    goals = (
+        *(Goal(f"size {n}") for n in range(50)),
+        Goal("length at 513", GoalState.RULED_OUT, MARKUP),
+        Goal("the branch at m.py:4", GoalState.UNMET, "no probe took it"),
+    )
+    cell = dataclasses.replace(
+        failed_cell("t.py::m"), remedies=remedies, goals=goals, diagnosis=Diagnosis(artifacts="at")
+    )
+    page = show([cell], "#model=t.py::m&on=ort", 390)
+    best, other = (" ".join(text.split()) for text in page.locator(".remedy").all_inner_texts())
+    assert best == (
+        "Remedy: decompose it: passes on ort (6e-07) Price: 5 more nodes "
+        f"exporter={MARKUP} # from at/remedy.py"
+    )
+    assert other == "Also works: rewrite it: passes on ort"  # its code was not kept
+    text = page.inner_text(".panel")
+    assert [text.count(part) for part in ("decompose it", "opset=23", "if known:")] == [1, 1, 1]
+    summaries = page.locator(".goals summary")
+    assert summaries.all_text_contents() == ["1 unmet", "1 ruled out", "50 met"]
+    assert (f"length at 513: {MARKUP}" in text, "size 7" in text) == (True, False)
+    summaries.last.click()
+    assert "size 39\nand 10 more" in page.inner_text(".goals")
+    assert page.locator(".panel").evaluate("panel => panel.scrollWidth <= panel.clientWidth")

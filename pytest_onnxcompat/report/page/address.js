@@ -16,3 +16,15 @@ function remember(view, { replace }) {
   if (addressOf(view) === addressOf(viewInAddress())) return;
   history[replace ? "replaceState" : "pushState"](null, "", addressOf(view));
 }
+
+// Each entry of the history also holds how far the page was scrolled, for Back to return there.
+function rememberPlace() {
+  const { scrollLeft, scrollTop } = byId("scroller");
+  history.replaceState({ rows: lines.length, scrollLeft, scrollTop, scrollY }, "");
+}
+
+function returnTo({ rows, scrollLeft, scrollTop, scrollY }) {
+  drawRows(rows);
+  byId("scroller").scrollTo(scrollLeft, scrollTop);
+  scrollTo(0, scrollY);
+}

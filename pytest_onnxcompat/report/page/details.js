@@ -1,6 +1,32 @@
 // The panel of an opened cell.
 const REMARK_STYLES = { Unchecked: "remark starred", Gap: "remark gap", Baseline: "remark gap" };
-const OUTPUT_TITLES = ["output", "probe", "largest error", "scaled", "error / limit", "over the limit"];
+const OUTPUT_TITLES = ["output", "probe", "largest error", "scaled", "error / limit", "judged by"];
+// These lines of a failure's text give way to a fuller display of the remedies.
+const REMEDY_LINES = /(?:\n {2}(?:remedy: {4}|in vain: {3}).*(?:\n {13}.*)*)+\n?/;
+const MEANINGS = {
+  cosine:
+    "How alike in direction the output and the reference's are: 1 is the same, 0 unrelated and -1 opposite. " +
+    "This is the least of any call, or of any slice along axis=. The length may be off by only as much as the direction.",
+  "cosine of the worst row": "The least cosine of any vector along the last axis.",
+  "top-1": "Agreement on the class: the share of rows whose highest score is in the same place as the reference's.",
+  agreement: "The share of integers that equal the reference's.",
+  tokens: "The share of greedy tokens that agree with eager torch's.",
+  headroom: "How many times float16's largest value is above the graph's largest. Below 1 it overflows.",
+};
+const OUTPUTS_NOTE =
+  "A probe is one input to the same graph: the example that it was exported with, a call of the test's own, " +
+  "or one that was made automatically and is named for what it changes. " +
+  "The scaled error is relative to the size of the output.";
+const METRICS_NOTE = " Under a metric, single elements may be far off. One that pools all the calls leaves out the automatic probes where there is data=.";
+const GOALS_NOTE =
+  "What the probes were to reach. Met: a probe got there, whatever the backend then made of it. " +
+  "Ruled out: the model or the test does not allow it. Unmet: it stayed unchecked.";
+
+// A metric of the user's own has no entry.
+const meanings = (names) =>
+  [...new Set(names)]
+    .filter((name) => Object.hasOwn(MEANINGS, name))
+    .map((name) => element("div", {}, element("dt", {}, name), element("dd", {}, MEANINGS[name])));
 
 // Each row starts with whether it is beyond its limit.
 function figures(titles, rows) {
@@ -17,15 +43,57 @@ function preformatted(text) {
   return element("pre", {}, lines);
 }
 
-function measurements({ metrics, timings, steps, layers, outputs, moreOutputs, maps }) {
+// Each remedy is its result, then perhaps its price, then the lines to paste.
+function remediesPart({ remedies = [], inVain }) {
+  const card = ([result, ...rest], place) => {
+    const price = rest[0]?.startsWith("price: ") && rest.shift();
+    return element(
+      "div",
+      { class: `remedy${place ? "" : " best"}` },
+      element("p", {}, element("b", {}, place ? "Also works: " : "Remedy: "), result),
+      price && element("p", { class: "quiet" }, `P${price.slice(1)}`),
+      rest.length > 0 && preformatted(rest.join("\n")),
+    );
+  };
+  const tried = inVain && [...new Set(inVain)].join("; ");
+  return [...remedies.map(card), tried && element("p", { class: "in-vain quiet" }, element("b", {}, "Tried in vain: "), tried)];
+}
+
+// Many met goals are folded away, since they need nothing done.
+function goalsPart(goals) {
+  const group = ([state, count, listed]) => {
+    const items = listed.map(([goal, reason]) => element("li", {}, goal, reason && element("span", { class: "quiet" }, `: ${reason}`)));
+    const more = count > listed.length && element("li", { class: "quiet" }, `and ${count - listed.length} more`);
+    return element("details", { open: state !== "met" || count <= 5 }, element("summary", {}, `${count} ${state}`), element("ul", {}, items, more));
+  };
+  return element(
+    "section",
+    { class: "goals" },
+    element("h3", {}, "Goals of the probes"),
+    goals.map(group),
+    element("p", { class: "quiet" }, GOALS_NOTE),
+  );
+}
+
+function measurements({ metrics, timings, steps, layers, outputs, moreOutputs, maps, goals }) {
   const part = (title, ...children) => element("section", {}, element("h3", {}, title), ...children);
   const plotted = (...contents) => Object.assign(part(...contents), { className: "plotted" });
   const note = (text) => element("p", { class: "quiet" }, text);
   const plain = (rows) => rows.map((row) => [false, ...row]);
   const groups = [
     [
-      metrics && part("Metrics", figures(["metric", "output", "value", "at least"], metrics)),
-      timings && part("Latency", figures(["median", "p95", "eager torch"], plain([timings]))),
+      metrics &&
+        part(
+          "Metrics",
+          figures(["metric", "output", "value", "at least"], metrics),
+          element("dl", { class: "quiet" }, meanings(metrics.map(([, name]) => name))),
+        ),
+      timings &&
+        part(
+          "Latency",
+          figures(["median", "p95", "eager torch"], plain([timings])),
+          note("For the example, on a warmed engine. 95% of the runs took no longer than p95."),
+        ),
     ],
     [
       steps && plotted("Error over steps", stepsPlot(steps)),
@@ -42,13 +110,16 @@ function measurements({ metrics, timings, steps, layers, outputs, moreOutputs, m
           "Outputs",
           figures(OUTPUT_TITLES, outputs),
           moreOutputs && note(`${moreOutputs} more, none of them worse, are in the JSON report.`),
+          note(OUTPUTS_NOTE + (metrics?.some((metric) => metric[4]) ? METRICS_NOTE : "")),
         ),
       maps &&
         part(
           "Where the errors lie",
           element("div", { class: "maps" }, maps.map(errorMap)),
-          note("Over the last two axes. White is within the limit; darker is further off."),
+          errorScale(),
+          note("Each element's error over its limit, along the last two axes."),
         ),
+      goals && goalsPart(goals),
     ],
   ];
   return groups.filter((parts) => parts.some(Boolean)).map((parts) => element("div", { class: "parts" }, parts));
@@ -63,6 +134,7 @@ function detailsPanel(row, column, cell) {
     element("div", {}, element("h2", {}, title), element("p", { class: "quiet" }, `${summary} \u00b7 ${cell.facts}`)),
     element("button", { type: "button", class: "close" }, "Close"),
   );
+  const [before, after] = cell.remedies || cell.inVain ? (cell.message ?? "").split(REMEDY_LINES) : [cell.message];
   const remarks = cell.remarks?.map(([kind, text]) =>
     element("p", { class: REMARK_STYLES[kind] }, element("b", {}, `${kind}: `), text),
   );
@@ -70,8 +142,11 @@ function detailsPanel(row, column, cell) {
     "div",
     { id: "panel", class: "panel", role: "region", "aria-label": title },
     heading,
-    remarks,
-    cell.message && preformatted(cell.message),
+    cell.status !== "fail" && remarks,
+    Boolean(before) && preformatted(before),
+    remediesPart(cell),
+    Boolean(after) && preformatted(after),
+    cell.status === "fail" && remarks, // the failure itself comes first
     measurements(cell),
     cell.seconds && element("p", { class: "quiet" }, `Stage times: ${cell.seconds}`),
   );

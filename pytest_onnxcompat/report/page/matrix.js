@@ -5,17 +5,31 @@ const body = table.tBodies[0];
 const places = new WeakMap(); // of each cell's button: its row and column
 let selection = null;
 let lines = []; // the table's rows so far, one for each of the selection's first rows
+let isListed = false; // whether each row lists its matches, in place of a column for each backend
+let detour = {}; // the button that an arrow last led to, and the column that it was meant to be in
 
 const openButton = () => body.querySelector('[aria-expanded="true"]');
+const buttonsOf = (line) => [...line.querySelectorAll(isListed ? "button:not(.unmatched), [aria-expanded=true]" : "button")];
+
+// Where the columns do not fit, a match could lie off screen, behind cells that are none.
+function needsList() {
+  const least = byId("ruler");
+  least.style.setProperty("--columns", selection.columns.length);
+  return selection.isSearch && selection.columns.length > 1 && least.offsetWidth > byId("scroller").offsetWidth + 1;
+}
 
 function drawMatrix(selected) {
   [selection, lines] = [selected, []];
+  isListed = needsList();
   const heading = (column) => element("th", { scope: "col" }, column.backend, " ", element("small", {}, column.details));
-  table.tHead.replaceChildren(element("tr", {}, element("th", { scope: "col" }, "model"), selection.columns.map(heading)));
-  table.style.setProperty("--columns", selection.columns.length);
+  const headings = isListed ? [element("th", { scope: "col" }, "matching cells")] : selection.columns.map(heading);
+  table.tHead.replaceChildren(element("tr", {}, element("th", { scope: "col" }, "model"), headings));
+  table.style.setProperty("--columns", headings.length);
+  table.classList.toggle("listed", isListed);
   body.replaceChildren();
   drawRows(PAGE);
-  makeTabStop(body.querySelector("button"));
+  makeTabStop(lines[0] && buttonsOf(lines[0])[0]);
+  byId("scroller").scrollTo(0, 0);
 }
 
 function drawRows(upTo) {
@@ -36,8 +50,13 @@ function rowElement(row) {
   // A long name breaks between its parts where it can.
   const parts = row.label.split(/(?<=[/_-])|(?=\[)/).flatMap((part) => [part, element("wbr", {})]);
   const tags = row.tags.flatMap((tag) => [" ", element("span", { class: "tag" }, tag)]);
-  const name = element("th", { scope: "row", title: row.model }, parts, tags);
-  return element("tr", { class: "model" }, name, selection.columns.map((column) => element("td", {}, chip(row, column))));
+  // Shown where the columns do not fit, so that a row whose failure is off screen does not look green.
+  const red = selection.columns.filter((column) => ["fail", "fixed"].includes(cellAt(row, column)?.status));
+  const redOn = red.length ? `\u00d7 ${red.map((column) => column.name).join(", ")}` : undefined;
+  const name = element("th", { scope: "row", title: row.model, "data-red": redOn }, parts, tags);
+  const chips = selection.columns.map((column) => chip(row, column));
+  const groups = isListed ? [chips] : chips;
+  return element("tr", { class: "model" }, name, groups.map((group) => element("td", {}, group)));
 }
 
 function chip(row, column) {
@@ -48,6 +67,7 @@ function chip(row, column) {
   const button = element(
     "button",
     { type: "button", class: classes, tabindex: -1, "aria-expanded": "false", title: cell.asides?.join(", ") },
+    isListed && element("b", {}, `${column.heading} `),
     element("span", {}, element("span", { "aria-hidden": "true" }, `${sign}\u00a0`), cell.text),
     cell.asides?.flatMap((aside) => [" ", element("small", {}, aside)]),
   );
@@ -64,10 +84,11 @@ function drawOpened(model, columnName) {
   const column = row && columnsNamed(columnName).find((c) => selection.columns.includes(c) && cellAt(row, c));
   if (!column) return null;
   if (index >= lines.length) drawRows(PAGE * Math.ceil((index + 1) / PAGE));
-  const button = lines[index].cells[selection.columns.indexOf(column) + 1].firstChild;
+  const button = [...lines[index].querySelectorAll("button")].find((other) => places.get(other).column === column);
   button.setAttribute("aria-expanded", "true");
   const panel = detailsPanel(row, column, cellAt(row, column));
-  lines[index].after(element("tr", { class: "details" }, element("td", { colspan: selection.columns.length + 1 }, panel)));
+  lines[index].after(element("tr", { class: "details" }, element("td", { colspan: lines[index].cells.length }, panel)));
+  paintErrorMaps();
   makeTabStop(button);
   return button;
 }
@@ -94,17 +115,21 @@ function makeTabStop(button) {
 }
 
 function neighbour(button, key) {
-  const [line, index] = [button.closest("tr"), button.parentNode.cellIndex];
-  const across = [...line.querySelectorAll("button")];
-  const down = lines.map((other) => other.cells[index].querySelector("button")).filter(Boolean);
-  return {
-    ArrowLeft: across[across.indexOf(button) - 1],
-    ArrowRight: across[across.indexOf(button) + 1],
-    ArrowUp: down[down.indexOf(button) - 1],
-    ArrowDown: down[down.indexOf(button) + 1],
-    Home: down[0],
-    End: down.at(-1),
-  }[key];
+  const index = lines.indexOf(button.closest("tr"));
+  const across = buttonsOf(lines[index]);
+  const step = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1 }[key];
+  const to = { ArrowUp: index - 1, ArrowDown: index + 1, Home: 0, End: lines.length - 1 }[key];
+  const beside = across[across.indexOf(button) + step];
+  // In a list, the cells of a row lie below one another.
+  if (to === undefined || (isListed && beside)) return beside;
+  if (to === lines.length) drawRows(lines.length + PAGE);
+  if (!lines[to]) return undefined;
+  if (isListed) return buttonsOf(lines[to]).at(key === "ArrowUp" || key === "End" ? -1 : 0);
+  // That row may have no cell in this column. Its nearest will do, and the next row goes back to it.
+  const column = button === detour.button ? detour.column : button.parentNode.cellIndex;
+  const distance = (other) => Math.abs(other.parentNode.cellIndex - column);
+  detour = { column, button: buttonsOf(lines[to]).sort((a, b) => distance(a) - distance(b))[0] };
+  return detour.button;
 }
 
 body.addEventListener("focusin", ({ target }) => places.has(target) && makeTabStop(target));
@@ -112,9 +137,8 @@ body.addEventListener("keydown", (event) => {
   // With a modifier, the arrows are the browser's Back and Forward.
   if (!places.has(event.target) || event.altKey || event.metaKey) return;
   const next = neighbour(event.target, event.key);
-  if (!next) return;
-  event.preventDefault();
-  reveal(next);
+  // At the end of a row, the browser would scroll the cell out of sight.
+  if (next || ["ArrowLeft", "ArrowRight"].includes(event.key)) event.preventDefault();
+  if (next) reveal(next);
 });
-byId("more").onclick = () => reveal(drawRows(lines.length + PAGE)[0].querySelector("button"));
-addEventListener("resize", fitToWindow);
+byId("more").onclick = () => reveal(buttonsOf(drawRows(lines.length + PAGE)[0])[0]);

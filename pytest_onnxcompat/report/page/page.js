@@ -12,6 +12,11 @@ function offerBackends() {
   }
 }
 
+function explainMetrics() {
+  const metrics = report.rows.flatMap((row) => row.cells.flatMap((cell) => cell?.metrics ?? []));
+  byId("keyboard").before(...meanings(metrics.map(([, name]) => name)));
+}
+
 function drawFilters() {
   const named = columnsNamed(view.backend);
   const statuses = view.status.split(",").filter(Boolean);
@@ -47,6 +52,7 @@ function draw() {
 }
 
 function change(changes, { typed = false } = {}) {
+  if (!(typed && isTyping)) rememberPlace();
   view = { ...view, section: "", model: "", on: "", ...changes };
   draw();
   remember(view, { replace: typed && isTyping });
@@ -57,10 +63,10 @@ function followAddress() {
   [view, isTyping] = [viewInAddress(), false];
   draw();
   const section = view.section && byId(view.section);
-  if (section) {
-    section.scrollIntoView();
-    section.focus({ preventScroll: true });
-  } else if (openButton()) reveal(openButton());
+  if (history.state) returnTo(history.state);
+  else if (section) section.scrollIntoView();
+  else if (openButton()) reveal(openButton());
+  (section || openButton())?.focus({ preventScroll: true });
 }
 
 function toggle(button) {
@@ -99,7 +105,18 @@ addEventListener("keydown", (event) => {
   }
 });
 addEventListener("popstate", followAddress);
+addEventListener("click", ({ target }) => target.closest("a") && rememberPlace(), true);
+// Only once the scrolling rests, since browsers limit how often the history may be written.
+let resting;
+addEventListener("scroll", () => (clearTimeout(resting), (resting = setTimeout(rememberPlace, 150))), true);
+addEventListener("resize", () => {
+  if (needsList() === isListed) return fitToWindow();
+  drawnFilters = null;
+  draw();
+});
 
 document.documentElement.style.setProperty("--all-columns", report.columns.length);
+history.scrollRestoration = "manual";
 offerBackends();
+explainMetrics();
 followAddress();

@@ -111,17 +111,42 @@ function layersPlot({ count, stride, bars }) {
   return element("figure", {}, drawing, element("figcaption", {}, caption));
 }
 
+// Level 0 is within the limit, and each level above it is further off by a factor of the root of ten.
+const levelColour = (level) =>
+  level ? `color-mix(in oklab, var(--map-1), var(--map-9) ${12.5 * (level - 1)}%)` : "var(--map-0)";
+
+function errorScale() {
+  const labels = { 0: "within the limit", 1: "up to 3x", 2: "10x", 4: "100x", 6: "1,000x", 9: "over 10,000x, NaN, or had to be equal" };
+  const entry = ([level, label]) => element("span", {}, element("i", { style: `background: ${levelColour(+level)}` }), label);
+  return element("div", { class: "legend scale" }, Object.entries(labels).map(entry));
+}
+
+// Each canvas with its levels. It is painted once it is in the page, which has the theme's colours.
+const errorMaps = new WeakMap();
+
 function errorMap([name, probe, map]) {
   const [height, width] = [map.length, map[0].length];
   const canvas = element("canvas", { width, height, role: "img", "aria-label": `Where ${name} differs on ${probe}` });
   const zoom = Math.min(24, 320 / width, 120 / height);
   Object.assign(canvas.style, { width: `${width * zoom}px`, height: `${height * zoom}px` });
-  const pen = canvas.getContext("2d");
-  map.forEach((levels, y) =>
-    [...levels].forEach((level, x) => {
-      pen.fillStyle = level === "0" ? "#fff" : `hsl(355 80% ${78 - 7 * level}%)`;
-      pen.fillRect(x, y, 1, 1);
-    }),
-  );
+  errorMaps.set(canvas, map);
   return element("figure", {}, canvas, element("figcaption", {}, `${name} on ${probe}`));
 }
+
+function paintErrorMaps() {
+  for (const canvas of document.querySelectorAll("canvas")) {
+    const colours = Array.from({ length: 10 }, (_, level) => {
+      canvas.style.color = levelColour(level);
+      return getComputedStyle(canvas).color;
+    });
+    const pen = canvas.getContext("2d");
+    errorMaps.get(canvas).forEach((levels, y) =>
+      [...levels].forEach((level, x) => {
+        pen.fillStyle = colours[level];
+        pen.fillRect(x, y, 1, 1);
+      }),
+    );
+  }
+}
+
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", paintErrorMaps);
