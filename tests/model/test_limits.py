@@ -27,6 +27,7 @@ GREEDY = {
     "bincount": lambda n: n[None].bincount(),
     "constant_pad_nd": lambda n: F.pad(ROW, (0, int(n))),
     "upsample_linear1d": lambda n: F.interpolate(ROW, size=int(n), mode="linear"),
+    "cat": lambda n: torch.cat([torch.ones(int(n**0.5 * 10))] * int(n**0.5 / 10 + 1)),
     "eye": lambda n: torch.eye(int(n**0.5)),
     "sub": lambda n: torch.arange(n**0.5) - torch.arange(n**0.5)[:, None],
     "mm": lambda n: torch.ones(int(n**0.5), 1) @ torch.ones(1, int(n**0.5)),
@@ -79,11 +80,19 @@ def branches_out(n):
     return n * fibonacci(int(n))
 
 
+def spins(n):
+    if n > 50:
+        while True: pass  # noqa: E701 # fmt: skip
+    return n
+
+
 def in_while_loop(n):
     return torch.while_loop(lambda n: n != 0, lambda n: (n - 2,), (n,))
 
 
-@pytest.mark.parametrize("model", [counts_down, counts_down_in_torch, tries_again, branches_out])
+@pytest.mark.parametrize(
+    "model", [counts_down, counts_down_in_torch, tries_again, branches_out, spins]
+)
 def test_an_endless_loop_is_stopped_off_the_main_thread_too(model):
     eager = eager_of(model, torch.tensor(4))
     eager.effort = 0.1

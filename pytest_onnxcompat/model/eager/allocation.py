@@ -24,6 +24,8 @@ def elements_to_make(name: str, func: Any, args: Args, kwargs: Kwargs, harmless:
     """The size of the operator's result. It may be given as 0 where it is at most `harmless`."""
     operands = list(_flattened([*args, *kwargs.values()]))
     tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
+    if name in ("cat", "stack"):
+        return sum(tensor.numel() for tensor in tensors)
     if tensors and (count := _from_values(name, func, tensors)) > harmless:
         return count
     # No result is larger than the product of its operands' sizes and of the numbers beside them.

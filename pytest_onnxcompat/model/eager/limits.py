@@ -6,6 +6,7 @@ Costs are counted and never timed, so that a call is stopped on every machine or
 from __future__ import annotations
 
 import ctypes
+import dis
 import functools
 import math
 import sys
@@ -27,6 +28,7 @@ T = TypeVar("T")
 Handler = Callable[[str, Any, Args, Kwargs], Any]
 # An exception in the midst of their code could leave it in disorder, so its lines do not count.
 _LIBRARIES = frozenset({__name__.partition(".")[0], "torch", *sys.stdlib_module_names})
+_JUMP_TO_ITSELF = bytes([dis.opmap["JUMP_BACKWARD"], 1])
 _THREAD_STATE = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
 _SUSPEND_TRACING, _RESUME_TRACING = (
     ctypes.PYFUNCTYPE(None, ctypes.c_void_p)((f"PyThreadState_{verb}Tracing", ctypes.pythonapi))
@@ -147,7 +149,12 @@ class Meter(TorchDispatchMode):
             self._stop(reason, elements / self._limit.largest)
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
-        return self._on_line if _is_counted(frame.f_globals.get("__name__")) else None
+        if not _is_counted(frame.f_globals.get("__name__")):
+            return None
+        # Python 3.11 reports no line for `while True: pass`, which is one jump to itself.
+        if sys.version_info < (3, 12) and _JUMP_TO_ITSELF in frame.f_code.co_code:
+            frame.f_trace_opcodes = True
+        return self._on_line
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
         self._lines += 1
