@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,15 @@ class Precision(StrEnum):
     FLOAT16 = "float16"
 
 
+class Guard(NamedTuple):
+    """A condition that the exporter assumed for an axis of a model's input."""
+
+    input: str
+    axis: int
+    size: int  # one that breaks it
+    condition: str
+
+
 @dataclass(frozen=True)
 class Graph:
     path: Path
@@ -42,6 +51,7 @@ class Graph:
     baked_at: tuple[str, ...] = ()  # the lines at which a trace turned a tensor into a constant
     # The most that the exporter allowed an axis of a model's input, where nobody asked it to.
     narrowed: Mapping[tuple[str, int], int] = field(default_factory=dict)
+    guards: tuple[Guard, ...] = ()
 
     @property
     def precision(self) -> Precision | None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from inspect import Parameter
@@ -15,6 +14,7 @@ import torch
 from torch import nn
 
 from ..cache.disk import show_once
+from ..core.recording import Guard
 from ..core.result import StageError, mistake
 from ..core.text import plural, some_of
 from ..core.time_limit import TimeIsUp, time_limit
@@ -26,12 +26,11 @@ from ..model.arguments.outputs import in_graph_order, picked
 from ..model.eager.runs import Eager
 from ..model.reference import Reference
 from ..model.request import ExportSettings
+from .guards import guards, narrowed
 from .messages import baked_constants, export_fault, overdue_fault, quietly
 from .reuse.cached import Translated, may_reuse, reuse_or_translate
 from .reuse.capture import capture
 from .reuse.patches import noting_imports
-
-_NO_LIMIT = 2**24  # larger limits only reflect what torch's kernels can index
 
 
 class Written(NamedTuple):
@@ -41,6 +40,7 @@ class Written(NamedTuple):
     narrowed: tuple[tuple[tuple[str, int], int], ...] = ()
     unchecked: tuple[str, ...] = ()
     is_reused: bool = False  # from the cache
+    guards: tuple[Guard, ...] = ()
 
 
 class _Wrapper(nn.Module):
@@ -116,7 +116,8 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
             return Translated()
         if renamed := _rename_clashes(program.model.graph):
             program.save(path, external_data=True)
-        return Translated(renamed, tuple(_narrowed(program, eager, axes)) if axes else ())
+        found = (program.exported_program, list(eager.call.tensors), axes)
+        return Translated(renamed, tuple(narrowed(*found)), tuple(guards(*found)))
 
     def attempt() -> tuple[Translated, tuple[str, ...]]:
         if cache and may_reuse(options):
@@ -129,7 +130,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
             return translate(*arguments(), path), baked_constants(warned)
 
     try:
-        (renamed, narrowed, is_reused), baked_at = attempt()
+        (renamed, limits, guarded, is_reused), baked_at = attempt()
     except TimeIsUp as interruption:
         raise StageError(overdue_fault(interruption, settings.timeout)) from None
     for complaint in complaints:
@@ -143,7 +144,9 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
         "which we changed. Your own export with these names would be invalid"
     )
     unchecked = (repair,) if renamed else ()
-    return Written(path, tuple(notes), baked_at, tuple(narrowed), unchecked, is_reused)
+    return Written(
+        path, tuple(notes), baked_at, tuple(limits), unchecked, is_reused, tuple(guarded)
+    )
 
 
 def baked_notes(places: Sequence[str]) -> tuple[str, ...]:
@@ -222,22 +225,6 @@ def _dynamic_axes(
         label = getattr(axis.declared, "__name__", axis.symbol) or f"{axis.input}_{axis.index}"
         dynamic.setdefault(graph_names[axis.input], {})[axis.index] = label
     return dynamic
-
-
-def _narrowed(
-    program: Any, eager: Eager, axes: Sequence[Axis]
-) -> Iterator[tuple[tuple[str, int], int]]:
-    """The upper limits that torch.export put on dynamic axes, which the ONNX file does not keep."""
-    exported = program.exported_program
-    limits = {str(symbol): limit.upper for symbol, limit in exported.range_constraints.items()}
-    values = {node.name: node.meta.get("val") for node in exported.graph.nodes}
-    given = (values.get(name) for name in exported.graph_signature.user_inputs)
-    tensors = [value for value in given if isinstance(value, torch.Tensor)]
-    by_input = dict(zip(eager.call.tensors, tensors, strict=False))
-    for axis in axes:
-        sizes = by_input[axis.input].shape[axis.index :] if axis.input in by_input else ()
-        if sizes and (most := float(limits.get(str(sizes[0]), math.inf))) < _NO_LIMIT:
-            yield (axis.input, axis.index), int(most)
 
 
 def _rename_clashes(graph: Any) -> list[str]:

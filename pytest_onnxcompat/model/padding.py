@@ -1,24 +1,47 @@
 """The outputs of a transformers decoder that belong to padding on the left, and are not compared.
 
 Such a token attends to nothing, so any result is right for it. This finds the elements from the
-names of inputs and outputs, and so serves every case at no cost. For automatic probes of any other
-model, `probes/steadiness/admission.py` finds them by experiment.
+mask that transformers is given, and so serves every case at no cost. For automatic probes of any
+other model, `probes/steadiness/admission.py` finds them by experiment.
 """
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Mapping
+
 import numpy as np
 
-from ..core.recording import Arrays
+from ..core.recording import Array, Arrays
 from .arguments.caches import is_by_token
+from .eager.runs import Eager, tolerating_failure
 
 LEFT_OUT = "what the model gives for the padding on the left was not compared: it sees no token"
 _BY_TOKEN = ("logits", "last_hidden_state")
 
 
-def left_padding_by_name(inputs: Arrays, outputs: Arrays, *, is_decoder: bool) -> Arrays:
+def attention_mask_of(eager: Eager) -> str | None:
+    """The input that the model hands to transformers as its mask, whatever it is called here."""
+    tensors, found = eager.call.copies(eager.call.tensors), list[str]()
+
+    def note(module: object, args: object, kwargs: Mapping[str, object]) -> None:
+        found.extend(name for name in tensors if tensors[name] is kwargs.get("attention_mask"))
+
+    with tolerating_failure(), eager.bounded_calls(), contextlib.ExitStack() as hooks:
+        for module in eager.root.modules():
+            if type(module).__module__.startswith("transformers."):
+                hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+        eager.call_again(tensors)
+    return next(iter(found), None)
+
+
+def has_cache(outputs: Arrays) -> bool:
+    return any(name.startswith("present.") for name in outputs)
+
+
+def left_padding(mask: Array | None, outputs: Arrays, *, is_decoder: bool) -> Arrays:
     """A mask for each output. A model that returns a cache of only its own tokens is a decoder."""
-    mask, cached = inputs.get("attention_mask"), [n for n in outputs if n.startswith("present.")]
+    cached = [name for name in outputs if name.startswith("present.")]
     if mask is None or mask.ndim != 2 or not (is_decoder or cached):
         return {}
     is_padding = np.cumsum(mask != 0, 1) == 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from .arguments.ranges import read_ranges
 from .carry import call_with_caches, read_carry
 from .eager.runs import Eager, cloned
 from .eager.tensors import tensor_digest
-from .padding import left_padding_by_name
+from .padding import attention_mask_of, has_cache, left_padding
 from .request import Request
 
 
@@ -68,8 +68,15 @@ class Reference:
         inputs = {key: to_array(tensor, copy=copy) for key, tensor in tensors.items()}
         postprocessed = self.compared(outputs, tensors) if self.request.postprocess else None
         arrays = output_arrays(in_graph_order(self.call.outputs, outputs), copy=False)
-        padding = left_padding_by_name(inputs, arrays, is_decoder=bool(self.request.part))
+        is_decoder = bool(self.request.part)
+        mask = inputs.get(self._mask or "") if is_decoder or has_cache(arrays) else None
+        padding = left_padding(mask, arrays, is_decoder=is_decoder)
         return Case(name, inputs, arrays, postprocessed, undecided={} if postprocessed else padding)
+
+    @cached_property
+    def _mask(self) -> str | None:
+        is_plain = self.request.part or "attention_mask" in self.call.tensors
+        return "attention_mask" if is_plain else attention_mask_of(self.eager)
 
     def tensors(self, case: Case) -> Tensors:
         """A case's inputs as tensors. They share its memory, so do not write to them."""

@@ -122,6 +122,7 @@ class _Preparation:
         with tracker.stage(Stage.VALIDATE):
             graph, repairs = shared.obtain("graph", lambda to: read_in_order(written.path, to))
             graph = replace(graph, baked_at=written.baked_at, narrowed=dict(written.narrowed))
+            graph = replace(graph, guards=written.guards)
             graph = self.graph = replace(graph, modules=reference.eager.module_classes)
             tracker.add(opset=graph.opset)
             is_users = self._request.settings is None

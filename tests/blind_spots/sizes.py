@@ -182,3 +182,26 @@ def maximum_that_needs_a_small_batch():
 @listed(FAULTY, "a large size")
 def logarithm_of_a_length_baked_in():
     return _over_time(lambda x: x * max(8, int(x.shape[1]).bit_length()))
+
+
+@listed(FAULTY, "against the exporter's guard")
+def branch_that_only_the_exporter_sees():
+    def scaled(x):
+        return x * (3 if abs(x.shape[1] - 3000) < 5 else 2)
+
+    return *_over_time(scaled)[:2], {"dynamic_shapes": (BT,), **DYNAMO}
+
+
+@listed(FAULTY, "where the branch at")
+def branch_on_a_size_behind_a_stride():
+    def forward(self, x):
+        frames = self.frames(x)
+        return frames * (2 if frames.shape[2] > 300 else 1)
+
+    model = module(forward, frames=torch.nn.Conv1d(1, 1, 16, 16))
+    return model, torch.rand(1, 1, 40), {"dynamic_shapes": ({2: "time"},)}
+
+
+@listed(FAULTY, "time=3001")
+def branch_on_a_size_inside_another():
+    return _over_time(lambda x: x * (2 if x.shape[1] > 100 and x.shape[1] > 3000 else 1))

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from pytest_onnxcompat.model.reference import Reference
+from pytest_onnxcompat.model.request import Request
 from tests.blind_spots import differs
 from tests.helpers import TS, module, verdict
 
@@ -63,3 +65,14 @@ def test_renaming_changes_nothing(check, body):
     [(word, _, probes)] = found
     assert word == expected
     assert probe is None or probe in probes
+
+
+def test_left_padding_is_left_out_under_any_name():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=9, n_layer=1, n_embd=4, n_head=1)
+    args = torch.ones(2, 3, dtype=torch.int64), torch.tensor([[0, 1, 1], [1, 1, 1]])
+    for name in ("attention_mask", "keep"):
+        forward = eval(f"lambda self, ids, {name}: self.net(ids, attention_mask={name})")
+        model = module(forward, net=transformers.GPT2LMHeadModel(config))
+        example = Reference(Request(model, args, None, None, None), seed=0).example
+        assert example.undecided["logits"][..., 0].tolist() == (args[1] == 0).tolist()

@@ -17,6 +17,7 @@ import onnx
 from torch.export import ExportedProgram
 
 from ...cache.disk import EngineCache, engine_key
+from ...core.recording import Guard
 from ...graph.model import subgraphs
 from .capture import can_capture
 from .patches import is_customised
@@ -36,7 +37,7 @@ _PLAIN_OPTIONS = (
     "dynamo",
 )
 _CAPTURED_OPTIONS = ("kwargs", "dynamic_shapes")
-_FACTS = "facts.json"
+_FACTS = "facts-2.json"  # part of the key, so give it a new name when its layout changes
 _STACK_TRACE = "pkg.torch.onnx.stack_trace"
 
 
@@ -45,6 +46,7 @@ class Translated(NamedTuple):
 
     renamed: Sequence[str] = ()
     narrowed: Sequence[tuple[tuple[str, int], int]] = ()
+    guards: Sequence[Guard] = ()
     is_reused: bool = False
 
 
@@ -71,7 +73,7 @@ def reuse_or_translate(
         return translate(path)
     try:
         plain = {name: options[name] for name in _PLAIN_OPTIONS if name in options}
-        key = engine_key(program_digest(program, plain, axes), "export", path.name, toolchain())
+        key = engine_key(program_digest(program, plain, axes), _FACTS, path.name, toolchain())
     except Exception:  # the program has no digest, or torch's internals have changed
         return translate(path)
     traces = stack_traces(program)
@@ -83,7 +85,8 @@ def reuse_or_translate(
             for file in folder.iterdir():
                 file.unlink()
             found = translate(folder / path.name)
-            (folder / _FACTS).write_text(json.dumps([found.renamed, found.narrowed, traces]))
+            facts = [found.renamed, found.narrowed, found.guards, traces]
+            (folder / _FACTS).write_text(json.dumps(facts))
             cache.put_folder(key, folder)
         (folder / _FACTS).unlink()
         for file in folder.iterdir():
@@ -92,11 +95,11 @@ def reuse_or_translate(
 
 
 def _reused(path: Path, traces: Sequence[str]) -> Translated | None:
-    renamed, narrowed, earlier = json.loads(path.with_name(_FACTS).read_text())
+    renamed, narrowed, guards, earlier = json.loads(path.with_name(_FACTS).read_text())
     if earlier != traces and not _move_lines(path, earlier, traces):
         return None
     limits = [((name, index), most) for (name, index), most in narrowed]
-    return Translated(renamed, limits, is_reused=True)
+    return Translated(renamed, limits, [Guard(*guard) for guard in guards], is_reused=True)
 
 
 def _move_lines(path: Path, earlier: Sequence[str], traces: Sequence[str]) -> bool:

@@ -20,6 +20,8 @@ _PRODUCTION = 2e8  # elements that one call may make for a goal: about BERT-base
 _NO_LIMIT = 2**24  # a threshold beyond this is there to catch overflow
 _CORRECTIONS = 3  # of an estimated size, where a stride or a curve makes the first one fall short
 _MAXIMUM, _TABLE = "its declared maximum", "the end of its table"
+_NO_SUCH_SIZE = "the axis has no such size"
+_HARMLESS = "the other way does the same, or the exporter has made a guard of it"
 _SPECIAL = {
     Kind.SIZE: "where the branch at {source} goes the other way",
     Kind.BRANCH: "where the branch at {source} goes the other way",
@@ -74,14 +76,19 @@ def reach_far(sizes: SizeProbes) -> None:
     search = sizes.search
     for group in sizes.moving_with:
         ends = list(_ends(sizes, group))
-        for target in [*ends, *_narrowed(search, group)]:
+        for target in ends:
             _reach(sizes, group, target)
+        for target in [*_narrowed(search, group), *_guarded(search, group)]:
+            if any(target.n > end.n for end in ends):
+                search.goals.rule_out(target.goal(group), _NO_SUCH_SIZE)
+            else:
+                _reach(sizes, group, target)
         for _ in range(_CORRECTIONS):
             for target in list(_crossings(sizes, group, tuple(_SPECIAL)[:-1])):
                 if not _is_legal(search, target):
                     search.goals.rule_out(target.goal(group), "the model raises there")
                 elif any(target.n > end.n for end in ends) or not group.allows(target.n):
-                    search.goals.rule_out(target.goal(group), "the axis has no such size")
+                    search.goals.rule_out(target.goal(group), _NO_SUCH_SIZE)
                 else:
                     _reach(sizes, group, target)
 
@@ -141,16 +148,16 @@ def _reach(sizes: SizeProbes, group: AxisGroup, target: _Target) -> None:
             return
     star = f"{group} was probed up to {max(sizes.visited(group))}, and not with {goal}"
     if point and refusal.why > Why.REJECTED and _is_harmless(search, point):
-        search.goals.rule_out(goal, "the other way does the same, or the exporter guards it")
+        search.goals.rule_out(goal, _HARMLESS)
     else:
         search.goals.refuse(goal, star, refusal)
 
 
 def _miss_threshold(search: Search, goal: str, point: DecisionPoint) -> None:
     if _is_harmless(search, point):
-        search.goals.rule_out(goal, "the other way does the same, or the exporter guards it")
+        search.goals.rule_out(goal, _HARMLESS)
     else:
-        search.goals.miss(goal, f"the model was not probed with {goal}", NOT_FOUND)
+        search.goals.miss(goal, f"no probe had {goal}", NOT_FOUND)
 
 
 def _is_harmless(search: Search, point: DecisionPoint) -> bool:
@@ -202,21 +209,33 @@ def _narrowed(search: Search, group: AxisGroup) -> Iterator[_Target]:
             yield _Target(beyond, f"past the {most} that the exporter limited it to")
 
 
+def _guarded(search: Search, group: AxisGroup) -> Iterator[_Target]:
+    axes = {(axis.input, axis.index): axis for axis in group.axes}
+    for guard in search.recording.graph.guards:
+        if axis := axes.get((guard.input, guard.axis)):
+            n = -((axis.offset - guard.size) // axis.factor)
+            yield _Target(n, f"against the exporter's guard {guard.condition}")
+
+
 def _crossings(sizes: SizeProbes, group: AxisGroup, kinds: tuple[Kind, ...]) -> Iterator[_Target]:
     """For each open point, the size at which it changes, going by its margins at two sizes."""
-    search, (size, far) = sizes.search, max(sizes.along[group].items())
+    search = sizes.search
+    trials = sorted({**sizes.along[group], group.n: search.trials[0]}.items())
+    # The example and the largest probe say most. A smaller probe serves only if there is no other.
+    trials = [(n, trial) for n, trial in trials if n >= min(group.n, max(sizes.along[group]))]
     for kind in kinds:
         for point in search.usual.decisions if kind is Kind.TABLE else open_points(search, kind):
-            first, second = search.usual.decisions.get(point), far.seen.decisions.get(point)
-            if point.kind is not kind or not (first and second):
+            met = [(n, t.seen.decisions[point]) for n, t in trials if point in t.seen.decisions]
+            if point.kind is not kind or len(met) < 2:
                 continue
+            near, far = (met[0], met[-1]) if met[-1][0] > group.n else (met[-1], met[0])
             # The margin must follow from the size. Among values, only positions and masks do.
-            domains = [search.domains[name] for name in first.inputs]
+            domains = [search.domains[name] for name in near[1].inputs]
             is_by_size = all(
                 isinstance(d, Mask) or getattr(d, "is_consecutive", False) for d in domains
             )
             if kind is Kind.TABLE or (point.source and is_by_size):
-                n = _crossing(kind, (group.n, first), (size, second))
+                n = _crossing(kind, near, far)
                 if n is not None and abs(n) < _NO_LIMIT:
                     yield _Target(n, _SPECIAL[kind].format(source=point.source), point)
 
@@ -237,4 +256,7 @@ def _crossing(kind: Kind, near: tuple[int, Decision], far: tuple[int, Decision])
         return None
     if first.is_equality or kind is Kind.TABLE:
         return round(root)
-    return math.floor(root) + 1 if root >= n else math.ceil(root) - 1
+    if root < n:
+        return math.ceil(root) - 1
+    # Behind a stride, a margin of 0 lasts for several sizes.
+    return max(math.floor(root) + 1, 0 if second.margin else size + round(1 / abs(slope)))

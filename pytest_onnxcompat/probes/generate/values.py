@@ -93,7 +93,7 @@ def settle_values(search: Search) -> None:
             if _has_seen(search, name, end):
                 goals.meet(goal)
             elif domain.declared or refusal.why > Why.REJECTED:
-                goals.miss(goal, f"input '{name}' was not probed with {goal}", refusal)
+                goals.miss(goal, f"input {goal}, was not probed", refusal)
             else:
                 goals.rule_out(goal, refusal.reason)
         if in_graph not in search.recording.graph.values_read:

@@ -46,6 +46,8 @@ class Reporter:
 
     def compute(self, frame: FrameType, function: _Operator, left: float, right: float) -> Any:
         result, of_size = function(left, right), self.kind is Kind.SIZE
+        if function is operator.and_ and not int(right) & int(right + 1):  # `n & 7` is `n % 8`
+            function, right = operator.mod, right + 1
         if of_size and function is operator.mod and type(right) is int and right > 1:
             self.recorder.seen.divisors.add(right)
             remainder = Decision(not result, margin=left, against=right)
@@ -96,10 +98,12 @@ def _method(report: Callable[..., Any], name: str, is_reflected: bool = False) -
 for _kind in (_Int, _Float):
     for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
         setattr(_kind, f"__{_name}__", _method(Reporter.compare, _name))
-    for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod"):
+    for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
         setattr(_kind, f"__{_name}__", _method(Reporter.compute, _name))
         setattr(_kind, f"__r{_name}__", _method(Reporter.compute, _name, is_reflected=True))
     # `if n % 2:` is a comparison too.
     _kind.__bool__ = lambda self: self.reporter.compare(  # type: ignore[method-assign]
         sys._getframe(1), operator.ne, self.real, 0
     )
+for _name in ("and_", "rshift"):
+    setattr(_Int, f"__{_name.strip('_')}__", _method(Reporter.compute, _name))

@@ -147,7 +147,7 @@ class Observer(Recorder):
             if self._allowed is not None and hazard not in self._allowed:
                 raise ValueError(hazard)
         self._masks.note(name, args, kwargs)
-        if found := edge_of(name, args, kwargs):
+        if found := edge_of(name, args, kwargs, self._varies):
             self._note_edge(*found)
         if (masked := fully_masked_rows(name, args, kwargs)) is not None:
             self.seen.has_masked_rows |= bool(masked.any())
@@ -156,7 +156,7 @@ class Observer(Recorder):
             self.note(Kind.BRANCH, calling_line(), decision)
 
     def _note_limits(self, name: str, args: Args) -> None:
-        for limit in limits_of(name, args, lambda value: bool(self.decision(None, value).inputs)):
+        for limit in limits_of(name, args, self._varies):
             found = self.decision(None, limit.values, limit.bounds)
             # Integers that come from no input are positions, which cross a limit as sizes grow.
             if not found.inputs and (found.depends_on_weights or not is_integer(limit.values)):
@@ -167,6 +167,9 @@ class Observer(Recorder):
             is_crossed = limit.is_crossed_by(margin := limit.margin())
             found = replace(found, outcome=is_crossed, is_settled=is_crossed, margin=margin)
             self.note(limit.kind, calling_line(), replace(found, against=limit.against))
+
+    def _varies(self, value: Any) -> bool:
+        return bool(self.decision(None, value).inputs)
 
     def _note_edge(self, values: torch.Tensor, edge: Edge) -> None:
         # Behind weights, no input gives exactly one value in every runtime.

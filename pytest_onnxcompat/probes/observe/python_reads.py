@@ -20,6 +20,7 @@ from .source import column_of, line_of
 _BRANCHES = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 _NUMBERS = ("item", "tolist", "numpy", "__array__", "__int__", "__float__", "__index__")
 _SIZES = ("size", "numel", "shape", "__len__")
+_Slices = list[tuple[int, slice]]
 
 
 @dataclass
@@ -54,16 +55,18 @@ class PythonReads:
                         decision = Decision(False, margin=margin, against=bound)
                         recorder.note(Kind.LIMIT, line, decision)
             if name == "__getitem__" and is_dense(args[0]):
-                self._sliced_table(_caller(), args)
+                self._sliced_table(_caller(), args[0], _slices(args[1]))
+            if name == "narrow" and len(args) == 4 and is_dense(args[0]):
+                self._sliced_table(_caller(), args[0], [(args[1], slice(args[2] + args[3]))])
             if name == "one_hot":
                 recorder.note_lookup(args[0], result.shape[-1])
         return result
 
-    def _sliced_table(self, frame: FrameType, args: Args) -> None:
+    def _sliced_table(self, frame: FrameType, table: torch.Tensor, slices: _Slices) -> None:
         """Note `table[:length]`, which ends where the table does. Sliced inputs are not tables."""
-        taint = self.recorder.taint_of(args[0])
-        for axis, piece in _slices(args[1]) if not (taint and taint.inputs) else ():
-            if is_size(piece.stop) and piece.stop.real < (rows := args[0].shape[axis]):
+        taint = self.recorder.taint_of(table)
+        for axis, piece in slices if not (taint and taint.inputs) else ():
+            if is_size(piece.stop) and piece.stop.real < (rows := table.shape[axis]):
                 end = Decision(False, margin=piece.stop.real - rows, against=rows)
                 self.recorder.note(Kind.TABLE, line_of(frame), end)
 
@@ -101,7 +104,7 @@ def _bounds(name: str, args: Args, kwargs: Kwargs) -> dict[int, int]:
     return {axis: abs(end) for axis, end in ends if type(end) is int}
 
 
-def _slices(index: Any) -> list[tuple[int, slice]]:
+def _slices(index: Any) -> _Slices:
     """The slices in an index, each with its axis."""
     index = index if isinstance(index, tuple) else (index,)
     items = [item for item in index if item is not None and not isinstance(item, bool)]

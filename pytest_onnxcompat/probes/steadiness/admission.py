@@ -70,7 +70,7 @@ class Admission:
         return case if is_steady and not is_void else UNSTEADY
 
     def _padding_by_experiment(self, case: Case, tensors: Tensors) -> Arrays:
-        """The elements that depend on fully masked queries. Compare `left_padding_by_name`."""
+        """The elements that depend on fully masked queries. Compare `left_padding`."""
         actual = self._compared(with_masked_rows_scrambled(self.reference.eager, tensors), tensors)
         changed = {
             name: actual[name] != expected

@@ -1,0 +1,73 @@
+"""What torch.export assumed about the dynamic axes. The ONNX file keeps none of it."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..core.recording import Guard
+from ..model.arguments.axes import Axis
+
+_NO_LIMIT = 2**24  # larger limits only reflect what torch's kernels can index
+_MOST_GUARDS = 64  # that are looked at for one axis
+
+
+def narrowed(
+    program: Any, inputs: Sequence[str], axes: Sequence[Axis]
+) -> Iterator[tuple[tuple[str, int], int]]:
+    """The upper limits that were put on the axes."""
+    limits = {str(symbol): limit.upper for symbol, limit in program.range_constraints.items()}
+    for axis, size in _sizes(program, inputs, axes):
+        if (most := float(limits.get(str(size), math.inf))) < _NO_LIMIT:
+            yield (axis.input, axis.index), int(most)
+
+
+def guards(program: Any, inputs: Sequence[str], axes: Sequence[Axis]) -> Iterator[Guard]:
+    """For each condition on an axis, such as `s % 7 == 0`, a size that breaks it."""
+    for axis, size in _sizes(program, inputs, axes):
+        # These attributes are private to torch. Without them, the search has fewer goals.
+        with contextlib.suppress(AttributeError, TypeError):
+            known, symbol = size.node.shape_env, size.node.expr
+            asserted = (each for some in known.deferred_runtime_asserts.values() for each in some)
+            conditions = dict.fromkeys(each.expr for each in (*known.guards, *asserted))
+            hints = getattr(known, "backed_var_to_val", None) or known.var_to_val
+            own = [c for c in conditions if symbol in c.free_symbols <= hints.keys()]
+            for condition in own[:_MOST_GUARDS]:
+                if breaking := _breaking_size(condition, symbol, dict(hints)):
+                    text = str(condition).replace(str(symbol), axis.symbol or "size")
+                    yield Guard(axis.input, axis.index, breaking, text)
+
+
+def _sizes(program: Any, inputs: Sequence[str], axes: Sequence[Axis]) -> Iterator[tuple[Axis, Any]]:
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    given = (values.get(name) for name in program.graph_signature.user_inputs)
+    tensors = [value for value in given if isinstance(value, torch.Tensor)]
+    by_input = dict(zip(inputs, tensors, strict=False))
+    for axis in axes:
+        if axis.input in by_input and axis.index < by_input[axis.input].dim():
+            yield axis, by_input[axis.input].shape[axis.index]
+
+
+def _breaking_size(condition: Any, symbol: Any, hints: dict[Any, Any]) -> int | None:
+    """The other axes stay as in the example. Sizes near it and near the constants come first."""
+    n = int(hints[symbol])
+    constants = [abs(int(atom)) for atom in condition.atoms() if atom.is_Number and atom.is_finite]
+    if max(constants, default=0) >= 2**31 - 1:
+        return None
+
+    def breaks(size: int) -> bool:
+        with contextlib.suppress(ArithmeticError):
+            return not condition.xreplace({**hints, symbol: type(hints[symbol])(size)})
+        return False
+
+    multiples = (m for c in constants if c for m in ((n // c + 1) * c, c, c + 1))
+    sizes = sorted({2, n - 1, n + 1, n + 2, *multiples, _NO_LIMIT})
+    found = next((size for size in sizes if 1 < size <= _NO_LIMIT and breaks(size)), None)
+    if found is None or found < n:
+        return found
+    return n + bisect.bisect(range(n, found), False, key=breaks)  # a nearer one costs less
