@@ -22,7 +22,8 @@ from ..report.formats import clear_report_paths
 from ..transforms.applying import read_in_order
 from ..verdict.judge import Judge
 from . import BadInput
-from .inputs import from_files, generated
+from .generated import generated
+from .inputs import from_files
 from .inspect import open_graph
 from .running import load_metric, publish, read_settings, show_progress
 from .selection import report_unmet, select_backends
@@ -82,7 +83,7 @@ def _bare_graph(options: Namespace, scratch: Path, pool: WorkerPool) -> BareGrap
         shipped, graph = graph, read_in_order(Path(options.reference), own)[0]
         references = references[:1]
     given = from_files(graph, options.inputs, options.outputs)
-    cases = given or [generated(graph, options.shape, options.seed)]
+    cases = given or [generated(graph, options.shape, options.seed, pool)]
     return BareGraph(graph, cases, pool, references, not given, shipped, repairs)
 
 

@@ -1,8 +1,7 @@
-"""Inputs for a bare graph, and maybe its outputs: generated, or read from files."""
+"""Inputs for a bare graph, and maybe its outputs, read from files."""
 
 from __future__ import annotations
 
-import re
 import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,50 +11,11 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
-from ..compare.outputs import is_float
 from ..core.recording import Array, Arrays, Case, Graph
 from ..core.result import TensorInfo
-from ..core.text import natural_order, quoted, unknown_name
+from ..core.text import natural_order, quoted
 from ..graph.validate import misfit
 from . import BadInput
-
-DEFAULT_SIZE = 2  # given to each symbolic size; 1 would hide a wrong broadcast
-
-
-def generated(graph: Graph, shapes: Sequence[str], seed: int) -> Case:
-    given = _shapes(graph, shapes)
-    symbols = {name: sizes[0] for name, sizes in given.items() if not graph.input(name)}
-    for info in graph.inputs:
-        sizes = zip(info.shape or (), given.get(info.name, ()), strict=False)
-        symbols.update({symbol: size for symbol, size in sizes if isinstance(symbol, str)})
-    generator, feed = np.random.default_rng(abs(seed)), {}
-    for info in graph.inputs:
-        if info.dtype in (None, "object"):
-            raise BadInput(
-                f"input '{info.name}' is not a tensor of numbers, so it cannot be generated"
-            )
-        if info.shape is None and info.name not in given:
-            raise BadInput(
-                f"input '{info.name}' has no rank in the graph: give --shape {info.name}=SIZES"
-            )
-        default = [
-            s if isinstance(s, int) else symbols.get(s or "", DEFAULT_SIZE)
-            for s in info.shape or ()
-        ]
-        shape = given.get(info.name, default)
-        try:
-            # 0 and 1 are the integers most likely to be valid, as indices and as masks.
-            numbers = (
-                generator.normal(size=shape)
-                if is_float(np.empty(0, info.dtype))
-                else generator.integers(2, size=shape)
-            )
-        except (MemoryError, ValueError):
-            raise BadInput(
-                f"an input '{info.name}' of shape {shape} does not fit in memory"
-            ) from None
-        feed[info.name] = np.asarray(numbers).astype(info.dtype)
-    return _fitting(graph, Case("generated", feed), "--shape")
 
 
 def from_files(graph: Graph, inputs: Sequence[Path], outputs: Sequence[Path]) -> list[Case]:
@@ -66,36 +26,17 @@ def from_files(graph: Graph, inputs: Sequence[Path], outputs: Sequence[Path]) ->
         if not path.is_dir():
             expected = _npz(outputs[index], graph.outputs) if outputs else {}
             case = Case(path.name, _npz(path, graph.inputs), expected)
-            cases.append(_fitting(graph, case, path))
+            cases.append(fitting(graph, case, path))
         elif outputs:
             raise BadInput(f"--outputs goes with an .npz file; {path} holds its own output_N.pb")
         else:
             folders = _in_order(path, "test_data_set*") or [path]
-            cases += [_fitting(graph, _data_set(graph, folder), folder) for folder in folders]
+            cases += [fitting(graph, _data_set(graph, folder), folder) for folder in folders]
     names = [case.name for case in cases]
     return [
         case if names.count(case.name) == 1 else replace(case, name=f"{case.name} #{number}")
         for number, case in enumerate(cases, 1)
     ]
-
-
-def _shapes(graph: Graph, texts: Sequence[str]) -> dict[str, list[int]]:
-    names = [info.name for info in graph.inputs]
-    symbols = [size for info in graph.inputs for size in info.shape or () if isinstance(size, str)]
-    shapes = {}
-    for text in texts:
-        found = re.fullmatch(r"(?:(.+)[=:])?\[?((?:[0-9]+(?: ?[,x] ?[0-9]+)*)?)\]?", text.strip())
-        if not found or not (found[1] or (len(names) == 1 and found[2])):
-            raise BadInput(f"--shape takes NAME=SIZES, such as image=1,3,224,224, not {text!r}")
-        name, sizes = found[1] or names[0], list(map(int, re.findall("[0-9]+", found[2])))
-        if name not in names + symbols:
-            raise BadInput(
-                f"--shape: {unknown_name('input', name, dict.fromkeys(names + symbols))}"
-            )
-        if name not in names and len(sizes) != 1:
-            raise BadInput(f"--shape: '{name}' is a symbolic size, and takes one number")
-        shapes[name] = sizes
-    return shapes
 
 
 def _npz(path: Path, wanted: Sequence[TensorInfo]) -> Arrays:
@@ -154,7 +95,7 @@ def _by_graph_name(
     return {n: np.asarray(by_name[n], by_name[n].dtype.newbyteorder("="), order="C") for n in names}
 
 
-def _fitting(graph: Graph, case: Case, origin: Path | str) -> Case:
+def fitting(graph: Graph, case: Case, origin: Path | str) -> Case:
     """Return the case if the graph accepts its inputs. `origin` says where they came from."""
     if problem := misfit(graph, case.inputs):
         raise BadInput(f"{origin}: {problem}")

@@ -111,3 +111,28 @@ def test_doctor(cli, monkeypatch):
     assert "takes IR versions up to" in text
     assert text.count("PROBLEM") == 1
     assert "onnxruntime-gpu and onnxruntime are installed over each other" in text
+
+
+def test_open_sizes_are_some_that_the_graph_can_run(cli):
+    # As a detector does, it joins an image with a smaller one that it has enlarged again.
+    text = """g (float[batch,3,height,width] x) => (float[batch,6,height,width] y) {
+        small = MaxPool<kernel_shape=[1,1], strides=[64,64]>(x)
+        scales = Constant<value=float[4] {1, 1, 64, 64}>()
+        large = Resize(small, , scales)
+        y = Concat<axis=1>(x, large)
+    }"""
+    onnx.save(graph(text), "m.onnx")
+    status, text = cli("check m.onnx --shape batch=1")
+    assert (status, "on generated (x float32[1,3,64,64])" in text) == (0, True)
+
+
+def test_sizes_that_cannot_be_guessed_are_asked_for(cli):
+    text = """g (float[1,length] x) => (float[1,7,11] y) {
+        shape = Constant<value=int64[3] {1, 7, 11}>()
+        y = Reshape(x, shape)
+    }"""
+    onnx.save(graph(text), "m.onnx")
+    status, text = cli("check m.onnx")
+    assert (status, "Give --shape x=1,length with a number" in text) == (2, True)
+    assert cli("check m.onnx --shape x=1,77")[0] == 0
+    assert cli("check m.onnx --shape x=1,78 --diagnose off")[0] == 1
