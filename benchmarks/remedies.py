@@ -22,7 +22,8 @@ from tests.diagnose.pasting import paste
 from tests.harness import open_resources, run_check
 from tests.known_faults import known_faults
 
-ARCHITECTURES = 30
+ARCHITECTURES = 24
+BUDGET = 240  # seconds, so that a busy machine mends as much as an idle one does in `auto`'s 60
 EXPERTS = {"moe_intermediate_size": 16, "num_experts": 4, "num_local_experts": 4}
 EXPERTS |= {"n_routed_experts": 4, "num_experts_per_tok": 2}
 
@@ -81,7 +82,7 @@ class Survey:
 
 
 def zoo(survey):
-    """Each of its gaps, as if it were not known."""
+    """Each of its gaps, as if it were not known. One that is the graph's counts once."""
 
     class OnlyGaps:
         def pytest_collection_modifyitems(self, items):
@@ -89,7 +90,7 @@ def zoo(survey):
                 variant = item.callspec.params.values()
                 backend = next(value.backend for value in variant if hasattr(value, "backend"))
                 marks = item.iter_markers("onnx_gap")
-                return any(backend in mark.args or not mark.args for mark in marks)
+                return any(backend in (mark.args or ["ort"]) for mark in marks)
 
             items[:] = filter(is_gap, items)
 
@@ -150,12 +151,15 @@ def architectures(survey):
 
 if __name__ == "__main__":
     os.environ["HF_HUB_OFFLINE"] = "1"  # a few configurations would download another
-    timed = mock.patch("pytest_onnxcompat.diagnose.diagnosis.Search", TimedSearch)
-    with open_resources() as resources, timed, warnings.catch_warnings(action="ignore"):
+    # The reproducer says nothing about a remedy, and takes seconds to run.
+    changes = {"Search": TimedSearch, "_leave_reproducer": mock.Mock()}
+    timed = mock.patch.multiple("pytest_onnxcompat.diagnose.diagnosis", **changes)
+    opened = open_resources(diagnose_seconds=BUDGET)
+    with opened as resources, timed, warnings.catch_warnings(action="ignore"):
         survey = Survey(resources)
         # The first export is the slowest, and would flatter the remedy that is measured by it.
         run_check(resources, "::first", "ort", torch.nn.ReLU(), torch.ones(2))
-        for source in (zoo, faults, architectures):
+        for source in (architectures, faults, zoo):
             if source.__name__ in sys.argv or not sys.argv[1:]:
                 source(survey)
         survey.report()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import importlib
 import multiprocessing
+import os
 import signal
 import sys
 import warnings
@@ -58,6 +59,8 @@ def _in_child(export: Callable[[], Written], seconds: float, sending: Connection
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, max(seconds, 1e-3))
     faulthandler.disable()
+    for descriptor in (1, 2):  # torchscript prints its whole graph from C++ when it fails
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     torch.set_num_threads(1)  # the parent's OpenMP threads do not exist here
     try:
         with quietly():

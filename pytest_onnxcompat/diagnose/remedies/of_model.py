@@ -35,11 +35,11 @@ class ModelChanges:
     def __init__(self, request: Request, output_names: Sequence[str]) -> None:
         self._request, self._output_names = request, output_names
         self._roots = modules_behind(request.model)
-        is_carried = request.carry is not None
-        if request.max_new_tokens is None:
-            call = call_with_caches(request.model, request.args, request.kwargs, is_carried, 0)
-        else:  # these inputs are for `generate`, whose parameters differ from the model's
-            call = call_with_caches(lambda **_: None, (), request.kwargs, False, 0)
+        model, kwargs = request.model, request.kwargs
+        if request.max_new_tokens:  # these are for `generate`, which has other parameters
+            model = lambda **_: None  # noqa: E731
+            kwargs = {name: x for name, x in (kwargs or {}).items() if torch.is_tensor(x)}
+        call = call_with_caches(model, request.args, kwargs, request.carry is not None, 0)
         self._call, self._axes = call, read_axes(request.dynamic_shapes, call)
 
     def changes(self, trial: Trial, suspects: Sequence[str]) -> Iterator[Change]:
