@@ -3,8 +3,6 @@
 Give any of `zoo`, `faults` and `architectures` to run only those.
 """
 
-import hashlib
-import os
 import statistics
 import sys
 import time
@@ -15,17 +13,23 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.others_code import GROUPED, TWO_SIDED
+from benchmarks.others_code import GROUPED, TEXT_MODELS, TWO_SIDED
 from pytest_onnxcompat.diagnose.remedies.search import Search
 from pytest_onnxcompat.pipeline.compat import Compat
 from tests.diagnose.pasting import paste
 from tests.harness import open_resources, run_check
 from tests.known_faults import known_faults
 
-ARCHITECTURES = 24
 BUDGET = 240  # seconds, so that a busy machine mends as much as an idle one does in `auto`'s 60
-EXPERTS = {"moe_intermediate_size": 16, "num_experts": 4, "num_local_experts": 4}
-EXPERTS |= {"n_routed_experts": 4, "num_experts_per_tok": 2}
+SMALL = {**GROUPED, "num_hidden_layers": 1, "num_experts_per_tok": 2}
+# These do not export under dynamo. Most that do not are mixtures of experts.
+ARCHITECTURES = {
+    **dict.fromkeys(["mixtral", "granitemoe", "gpt_oss"], SMALL | {"num_local_experts": 4}),
+    "olmoe": SMALL | {"num_experts": 4, "num_key_value_heads": 4},
+    "t5": TEXT_MODELS["t5"],
+    "xlnet": {"vocab_size": 99, "d_model": 32, "d_inner": 48, "n_layer": 1, "n_head": 4},
+    "led": {"vocab_size": 99, "attention_window": 4, **TWO_SIDED},
+}
 
 
 class TimedSearch(Search):
@@ -51,7 +55,10 @@ class Survey:
         cell = run_check(self.resources, f"::{name}", backend, **arguments)
         self.resources.exports.release(f"::{name}")
         if cell.status != "fail" or not cell.faults[0].is_excusable:
-            return cell
+            print(
+                f"\n{name} on {backend}: not counted, since it is {cell.status} {cell.message[:80]}"
+            )
+            return
         kind = "backend" if cell.diagnosis.blame == "backend" else "other"
         kind = "no graph" if cell.stage == "export" else kind
         kind = "wrong graph" if kind == "other" and cell.diagnosis.blame == "exporter" else kind
@@ -71,7 +78,6 @@ class Survey:
             )
         late = [note for note in cell.diagnosis.notes if "time" in note or "broke off" in note]
         print(f"\n{name} on {backend}, {kind} at {cell.stage}: {result}", *late, flush=True)
-        return cell
 
     def report(self):
         for (source, kind), mended in self.mended.items():
@@ -119,38 +125,20 @@ def faults(survey):
 
 
 def architectures(survey):
-    """transformers' text models that can be shrunk, in the order of a hash of their names."""
-    from transformers import AutoConfig, AutoModel, logging
-    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+    from transformers import AutoConfig, AutoModel
 
-    logging.set_verbosity_error()
-    names = sorted(MODEL_MAPPING_NAMES, key=lambda name: hashlib.sha256(name.encode()).digest())
-    checked = 0
-    for name in names:
+    for name, sizes in ARCHITECTURES.items():
         torch.manual_seed(0)
+        config = AutoConfig.for_model(name, **sizes, use_cache=False)
         tokens = torch.randint(3, 99, (2, 7))
         inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-        try:
-            known = AutoConfig.for_model(name)
-            sizes = {k: v for k, v in (GROUPED | TWO_SIDED | EXPERTS).items() if hasattr(known, k)}
-            config = AutoConfig.for_model(name, **sizes, use_cache=False)
-            with torch.device("meta"):
-                if AutoModel.from_config(config).num_parameters() > 2e6:
-                    continue
-            inputs |= {"decoder_input_ids": tokens.flip(1)} if config.is_encoder_decoder else {}
-            (model := AutoModel.from_config(config).eval())(**inputs)
-        except Exception:  # these sizes or inputs do not suit it
-            continue
-        shapes = dict.fromkeys(inputs, {0: "batch", 1: "length"})  # noqa: RUF024
+        inputs |= {"decoder_input_ids": tokens.flip(1)} if config.is_encoder_decoder else {}
+        shapes = {name: {0: "batch", 1: "length"} for name in inputs}
         options = {"kwargs": inputs, "dynamic_shapes": shapes, "redraw_weights": True}
-        cell = survey.measure("architectures", name, "ort", model=model, **options)
-        print(f"{name}: {cell.status}", flush=True)
-        if (checked := checked + 1) == ARCHITECTURES:
-            break
+        survey.measure("architectures", name, "ort", model=AutoModel.from_config(config), **options)
 
 
 if __name__ == "__main__":
-    os.environ["HF_HUB_OFFLINE"] = "1"  # a few configurations would download another
     # The reproducer says nothing about a remedy, and takes seconds to run.
     changes = {"Search": TimedSearch, "_leave_reproducer": mock.Mock()}
     timed = mock.patch.multiple("pytest_onnxcompat.diagnose.diagnosis", **changes)
@@ -159,7 +147,7 @@ if __name__ == "__main__":
         survey = Survey(resources)
         # The first export is the slowest, and would flatter the remedy that is measured by it.
         run_check(resources, "::first", "ort", torch.nn.ReLU(), torch.ones(2))
-        for source in (architectures, faults, zoo):
+        for source in (faults, architectures, zoo):
             if source.__name__ in sys.argv or not sys.argv[1:]:
                 source(survey)
         survey.report()
