@@ -55,9 +55,7 @@ class Survey:
         cell = run_check(self.resources, f"::{name}", backend, **arguments)
         self.resources.exports.release(f"::{name}")
         if cell.status != "fail" or not cell.faults[0].is_excusable:
-            print(
-                f"\n{name} on {backend}: not counted, since it is {cell.status} {cell.message[:80]}"
-            )
+            print(f"\n{name} on {backend}: not counted: {cell.status} {cell.message[:80]}")
             return
         kind = "backend" if cell.diagnosis.blame == "backend" else "other"
         kind = "no graph" if cell.stage == "export" else kind

@@ -11,7 +11,6 @@ from ..core.outcome import Outcome
 from ..core.text import describe_error
 from ..execute.backend import Prepared
 from ..model.request import Request
-from ..transforms.chain import Transform
 from .prepare import Context
 
 if TYPE_CHECKING:  # a green run never needs these
@@ -33,6 +32,7 @@ class TorchRetry:
         self._prepare, self._request, self._context = prepare, request, context
         self._output_names = [info.name for info in first.graph.outputs] if first.graph else []
         self.has_own_assertions = request.auto_probes is None and not request.max_new_tokens
+        self.transforms = context.resources.transforms
         # The later backends of a test take no time over the export, since they share it.
         spent = sum(first.outcome.seconds.values())
         self.seconds = first.shared.remember("seconds", lambda: spent) if first.shared else spent
@@ -62,6 +62,3 @@ class TorchRetry:
         except Exception as error:  # such as a model that cannot be copied
             return Prepared(Outcome(skipped=describe_error(error, lines=1)))
         return replace(prepared, outcome=Outcome(request.exporter) + prepared.outcome)
-
-    def names_transform(self, transform: Transform) -> bool:
-        return self._context.resources.transforms.get(transform.name) is transform.function

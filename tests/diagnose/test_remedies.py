@@ -306,3 +306,19 @@ def test_type_that_the_backend_lacks_is_said_before_the_export(
     monkeypatch.setattr(torch.onnx, "export", lambda *a, **k: events.append("") or export(*a, **k))
     check(nn.Linear(3, 2).to(dtype), X.to(dtype), exporter=TS)
     assert ("ort refuses even one MatMul in that type" in events[0]) == (dtype is torch.bfloat16)
+
+
+def test_remedy_for_a_test_with_its_own_assertions_says_what_was_not_run(project):
+    source = """
+        def test_own(onnx_export, onnx_backend):
+            model, x = nn.Linear(3, 2).bfloat16(), X.bfloat16()
+            {}
+            onnx_backend.load(onnx_export(model, x, exporter="torchscript"))(x)
+    """
+    project.tests(source.format(""))
+    [cell] = project.run("--onnx-diagnose=auto", "--onnx-report=page.html").cells.values()
+    [remedy] = cell["remedies"]
+    assert "only the example was compared, not the test's own assertions" in remedy["price"]
+    assert "use float32: passes on ort" in (project.path / "page.html").read_text()
+    project.tests(source.format(f"x = x.float(); {remedy['change'].splitlines()[0]}"))
+    project.run().assert_outcomes(passed=1)

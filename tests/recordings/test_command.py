@@ -133,3 +133,18 @@ def test_sigterm_ends_workers_that_hang(sample, monkeypatch):
         process.kill()
     assert not psutil.pid_exists(int(Path("pid").read_text()))
     assert not list(Path("scratch").glob("onnxcompat-*"))
+
+
+def test_replay_finds_a_remedy_that_passes_in_the_test(project, replay):
+    source = """
+        def test_norm(onnx_compat):
+            quick(onnx_compat, lambda x: x / (x * x).mean().sqrt(), (X * 500,), {})
+    """
+    project.tests(source.format("transform='fp16'"))
+    project.run("--onnx-record=norm")
+    [cell] = replay("norm", "--diagnose=auto").cells.values()
+    [remedy] = cell["remedies"]
+    assert (cell["status"], remedy["works"], remedy["price"]) == ("fail", True, None)
+    assert Path(cell["diagnosis"]["artifacts"], "mended.onnx").is_file()
+    project.tests(source.format(remedy["change"]))
+    project.run().assert_outcomes(passed=1)

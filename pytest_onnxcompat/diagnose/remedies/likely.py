@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any
 
 from ...backends.ort import OrtBackend
 from ...backends.tensorrt.backend import TrtBackend
@@ -12,7 +13,7 @@ from ...backends.tvm import TvmBackend
 from ...core.recording import Precision
 from ...core.result import Cause, Diagnosis, Fault, Stage, Symptom
 from ...core.tolerance import tolerance_for
-from .change import Change, Cost, Kind, one
+from .change import Change, Cost, Kind, one, source_of
 from .float32 import keeping
 from .trials import LOWERING, Trial, Trials
 
@@ -80,19 +81,24 @@ def _of_graph(trials: Trials, trial: Trial, found: Diagnosis) -> Iterator[Change
 
 
 def _of_backend(trials: Trials, trial: Trial) -> Iterator[Change]:
-    backend, slower = trials.failed.worker.backend, "the runtime optimises less, and may be slower"
-    what = "use a variant of the backend"
+    backend, cell = trials.failed.worker.backend, trial.cell
+
+    def variant(price: str, cost: Cost = Cost.SOME, **option: Any) -> Change:
+        [(name, value)] = option.items()
+        what = f"give the backend {name}={source_of(value)}"
+        return one(Kind.BACKEND, what, price, cost, backend=replace(backend, **option))  # type: ignore[type-var]
+
+    slower = "the runtime optimises less, and may be slower"
     if type(backend) is OrtBackend and backend.optimization != "none":
-        # An operator that it lacks is lacking at every level.
-        is_plain = trial.cell.stage is Stage.LOAD and trial.cell.cause is Cause.ERROR
-        for level in ["none"] if is_plain or backend.optimization == "basic" else ["basic", "none"]:
-            yield one(Kind.BACKEND, what, slower, backend=replace(backend, optimization=level))
-    elif type(backend) is TrtBackend and trial.cell.stage is not Stage.LOAD:
-        if backend.optimization_level != 0:
-            yield one(Kind.BACKEND, what, slower, backend=replace(backend, optimization_level=0))
-    elif type(backend) is TvmBackend and not backend.static_shapes and _is_dynamic(trial):
-        price, static = "it compiles anew for each shape", replace(backend, static_shapes=True)
-        yield one(Kind.BACKEND, what, price, Cost.NARROWER, backend=static)
+        # A refusal is seldom the optimiser's, and one trial shows whether it is.
+        is_refusal = (cell.stage, cell.cause) == (Stage.LOAD, Cause.ERROR)
+        if not is_refusal and backend.optimization != "basic":
+            yield variant(slower, optimization="basic")
+        yield variant(slower, optimization="none")
+    if type(backend) is TrtBackend and backend.optimization_level != 0 and cell.stage != Stage.LOAD:
+        yield variant(slower, optimization_level=0)
+    if type(backend) is TvmBackend and not backend.static_shapes and _is_dynamic(trial):
+        yield variant("it compiles anew for each shape", Cost.NARROWER, static_shapes=True)
 
 
 def _is_dynamic(trial: Trial) -> bool:

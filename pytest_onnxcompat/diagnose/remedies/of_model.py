@@ -57,21 +57,20 @@ class ModelChanges:
         keywords, settings, export = dict(change.keywords), self._request.settings, None
         axes = self._axes if change.axes is None else change.axes
         if change.decomposed and settings:
-            is_dynamo = settings.exporter == "dynamo"
-            options: dict[str, Any] = {"input_names": list(self._call.tensors)}
-            options |= {"output_names": list(self._output_names)} if self._output_names else {}
-            options |= ast.literal_eval(keywords.pop("export_options", "{}")) or (
-                settings.options if is_dynamo else {}
-            )
-            opset = int(keywords.pop("opset", settings.opset or 0))
+            own = dict(settings.options) if settings.exporter == "dynamo" else {}
+            options = {
+                "input_names": list(self._call.tensors),
+                "output_names": list(self._output_names) or None,
+                "opset_version": int(keywords.pop("opset", settings.opset or 0)) or None,
+                "verbose": False,
+                **(ast.literal_eval(keywords.pop("export_options", "{}")) or own),
+            }
             by_input = [[a.index for a in axes if a.input == name] for name in self._call.tensors]
             export = {
                 "decomposed": change.decomposed,
                 "axes": by_input if axes else None,
                 "is_function": not isinstance(self._request.model, torch.nn.Module),
-                "options": {"verbose": False}
-                | options
-                | ({"opset_version": opset} if opset else {}),
+                "options": {name: value for name, value in options.items() if value is not None},
             }
             # These two are in the function now, and do not go with it.
             moved = ["opset"] * bool(settings.opset) + ["export_options"] * bool(settings.options)
@@ -100,9 +99,8 @@ class ModelChanges:
         elif settings:
             options = given.pop("export_options", settings.options)
             request = replace(request, source=replace(settings, options=options, **given))
-        with (
-            torch.no_grad() if WITHOUT_GRADIENTS in change.statements else contextlib.nullcontext()
-        ):
+        has_gradients = torch.is_grad_enabled() and WITHOUT_GRADIENTS not in change.statements
+        with torch.set_grad_enabled(has_gradients):
             yield request
 
     def _of_model(self) -> Iterator[Change]:
@@ -162,13 +160,10 @@ class ModelChanges:
     def _copy(self, shares_weights: bool) -> Any:
         model = self._request.model
         shared = {id(w): w for root in self._roots for w in root.parameters() if shares_weights}
-        # deepcopy takes a function for immutable, with the modules that it refers to.
-        is_function = inspect.isfunction(model)
-        twin = (
-            cloudpickle.loads(cloudpickle.dumps(model))
-            if is_function
-            else copy.deepcopy(model, shared)
-        )
+        if inspect.isfunction(model):  # deepcopy would not copy the modules that it refers to
+            twin = cloudpickle.loads(cloudpickle.dumps(model))
+        else:
+            twin = copy.deepcopy(model, shared)
         if {*map(id, modules_behind(twin))} & {*map(id, self._roots)}:
             raise ValueError("the model cannot be copied")
         return twin

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Protocol
@@ -18,7 +18,7 @@ from ...core.row import Row
 from ...execute.backend import Prepared, execute
 from ...transforms.applying import audited, run_audit, transformed
 from ...transforms.builtin import BUILT_IN, MayMiss
-from ...transforms.chain import Transform, chain_name
+from ...transforms.chain import Function, Transform, chain_name
 from ...verdict.judge import Judge
 from ..failed_check import FailedCheck
 from ..runner import OutOfTime, Runner
@@ -62,14 +62,13 @@ class Retry(Protocol):
 
     seconds: float  # that it took to prepare the check
     has_own_assertions: bool
+    transforms: Mapping[str, Function]  # the user's own that have a name
 
     def changes(self, trial: Trial, suspects: Sequence[str]) -> Iterable[Change]: ...
 
     def completed(self, change: Change) -> Change: ...
 
     def prepare(self, change: Change, export_seconds: float) -> Prepared: ...
-
-    def names_transform(self, transform: Transform) -> bool: ...
 
 
 class Trials:
@@ -85,7 +84,7 @@ class Trials:
 
     def run(self, change: Change) -> Trial:
         """Raises OutOfTime, since a trial that was cut short says nothing about the change."""
-        self.runner.step(f"trying {change.what}")
+        self.runner.step(f"trying to {change.what}")
         own = self.failed.worker
         worker = Worker(change.backend, own.timeout) if change.backend else own
         try:
@@ -97,12 +96,8 @@ class Trials:
                 worker.stop()
         if trial.cell.status is Status.BUILT:  # a graph that builds may still be wrong
             witnessed = self.cell_on(self.failed.pool.others(own)[0][0], prepared)
-            could_not_run = (witnessed.stage or Stage.RUN).order < Stage.RUN.order
-            trial = (
-                trial
-                if could_not_run or witnessed.status is Status.SKIP
-                else replace(trial, witnessed=witnessed)
-            )
+            if witnessed.status is Status.PASS or witnessed.stage in (Stage.RUN, Stage.COMPARE):
+                return replace(trial, witnessed=witnessed)
         return trial
 
     def cell_on(self, worker: Worker, prepared: Prepared) -> Cell:
@@ -166,24 +161,20 @@ class Trials:
         return "\n".join(filter(None, lines))
 
     def _chain(self, change: Change) -> list[Transform]:
-        chain = [
-            replace(
-                t, options={"keep": [*map(MayMiss, [*t.options.get("keep", ()), *change.keep])]}
-            )
-            if change.keep and t.name in LOWERING
-            else t
-            for t in self.chain
-        ]
+        chain = list(self.chain)
+        for index, transform in enumerate(chain):
+            if change.keep and transform.name in LOWERING:
+                keep = map(MayMiss, [*transform.options.get("keep", ()), *change.keep])
+                chain[index] = replace(transform, options={"keep": list(keep)})
         known = {**BUILT_IN, **(change.functions() if "fold" in change.transforms else {})}
         return chain + [Transform(name, known[name]) for name in change.transforms]
 
     def _spelled(self, transform: Transform) -> str:
-        is_named = BUILT_IN.get(transform.name) is transform.function
-        if not is_named and not (self.retry and self.retry.names_transform(transform)):
-            return transform.name
-        return source_of(
-            {transform.name: transform.options} if transform.options else transform.name
-        )
+        name, options = transform.name, transform.options
+        named = {**BUILT_IN, **(self.retry.transforms if self.retry else {})}
+        if named.get(name) is not transform.function:
+            return name  # it is a function in the test
+        return source_of({name: options} if options else name)
 
     def _with_failing_probes(self, prepared: Prepared, change: Change) -> Prepared:
         """Another graph gets other probes, which must include those that showed the fault."""
