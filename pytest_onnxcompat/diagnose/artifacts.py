@@ -10,6 +10,7 @@ import re
 import shutil
 import uuid
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,8 @@ _LARGE = 1 << 20  # bytes. Smaller files stay apart, so that each can be edited 
 
 
 class Folder:
-    def __init__(self, root: Path, cell: Cell) -> None:
+    def __init__(self, root: Path, cell: Cell, in_use: Sequence[Path] = ()) -> None:
+        """A folder with a graph that is `in_use`, such as an earlier mended.onnx, is left alone."""
         if not root.exists():
             root.mkdir(parents=True, exist_ok=True)
             (root / ".gitignore").write_text("*\n")
@@ -35,7 +37,9 @@ class Folder:
         backend = "-".join(re.findall(r"[\w-]+(?:\.[\w-]+)*", cell.backend))  # no `==` or `*`
         name = f"{'-'.join(words)[:60] or 'model'}-{backend[:30]}-{digest}"
         candidates = (root / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
-        self.path = next(p for p in candidates if not p.exists() or (p / _MANIFEST).is_file())
+        taken = {graph.resolve().parent for graph in in_use}
+        free = (p for p in candidates if p.resolve() not in taken)
+        self.path = next(p for p in free if not p.exists() or (p / _MANIFEST).is_file())
         self.path.mkdir(exist_ok=True)
         self._manifest = self.path / _MANIFEST
         if self._manifest.exists():

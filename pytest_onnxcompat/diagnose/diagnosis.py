@@ -106,7 +106,10 @@ def _guarded(investigation: Investigation, what: str, work: Callable[[], None]) 
 def _leave(
     investigation: Investigation, runner: Runner, root: Path, cell: Cell, remedy: Trial | None
 ) -> None:
-    failed, folder = investigation.failed, Folder(root, cell)
+    failed = investigation.failed
+    source = failed.comparer and failed.comparer.recording.untransformed
+    in_use = [graph.path for graph in (failed.prepared.graph, source and source.graph) if graph]
+    folder = Folder(root, cell, in_use)
     investigation.update(artifacts=_shown(folder.path))
     folder.write_text(
         "failure.txt", account(replace(cell, diagnosis=investigation.diagnosis)) + "\n"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -56,26 +57,28 @@ def int8(source: Path, target: Path, feeds: Iterable[Arrays], keep: Collection[s
     kept = _kept_nodes(model, keep)
     # The quantiser writes beside its input, which may be in a folder of the user's.
     prepared = save_model(model, target.with_name("float32.onnx"))
-    quantization.quantize_static(
-        prepared,
-        target,
-        SimpleNamespace(get_next=partial(next, iter(feeds), None)),  # a CalibrationDataReader
-        op_types_to_quantize=_QUANTISED,
-        nodes_to_exclude=kept,
-        per_channel=True,
-        reduce_range=True,  # or onnxruntime's sums saturate, on an x86 processor without VNNI
-        use_external_data_format=prepared.with_suffix(".onnx.data").exists(),
-        extra_options={
-            "ActivationSymmetric": True,
-            "WeightSymmetric": True,
-            "QuantizeBias": False,
-            "OpTypesToExcludeOutputQuantization": _QUANTISED,
-            "DedicatedQDQPair": True,  # or a node that is kept would share its neighbour's
-            "TensorQuantOverrides": {
-                n: [{"symmetric": True}] for n in _without_channels(model.graph)
+    # It refuses to save external weights under a name that is taken in the working folder.
+    with contextlib.chdir(target.parent):
+        quantization.quantize_static(
+            prepared,
+            target,
+            SimpleNamespace(get_next=partial(next, iter(feeds), None)),  # a CalibrationDataReader
+            op_types_to_quantize=_QUANTISED,
+            nodes_to_exclude=kept,
+            per_channel=True,
+            reduce_range=True,  # or onnxruntime's sums saturate, on an x86 without VNNI
+            use_external_data_format=prepared.with_suffix(".onnx.data").exists(),
+            extra_options={
+                "ActivationSymmetric": True,
+                "WeightSymmetric": True,
+                "QuantizeBias": False,
+                "OpTypesToExcludeOutputQuantization": _QUANTISED,
+                "DedicatedQDQPair": True,  # or a node that is kept would share its neighbour's
+                "TensorQuantOverrides": {
+                    n: [{"symmetric": True}] for n in _without_channels(model.graph)
+                },
             },
-        },
-    )
+        )
     for file in target.parent.glob("float32*"):
         file.unlink()
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from pytest_onnxcompat import OrtBackend
+from pytest_onnxcompat.transforms.builtin import int8
 from tests.harness import open_resources
 from tests.helpers import TS, graph, verdict
 
@@ -145,3 +146,25 @@ def test_a_file_in_the_working_folder_is_not_in_the_way(check, tmp_path, monkeyp
     Path(name).write_text("mine")
     cell = check(model, x, onnx_model=onnx.load("own.onnx"), auto_probes=False)
     assert (verdict(cell), Path(name).read_text()) == ("pass", "mine"), cell.message
+
+
+def test_int8_saves_its_weights_whatever_the_working_folder_holds(tmp_path, monkeypatch):
+    model = graph("g (float[1, 600] x) => (float[1, 600] y) { y = MatMul(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(torch.eye(600).numpy(), "w"))
+    onnx.save(model, tmp_path / "source.onnx")
+    monkeypatch.chdir(tmp_path)
+    Path("model.onnx.data").touch()
+    (target := tmp_path / "out/model.onnx").parent.mkdir()
+    int8(tmp_path / "source.onnx", target, [{"x": torch.ones(1, 600).numpy()}])
+    assert target.with_name("model.onnx.data").stat().st_size >= 600 * 600
+
+
+def test_a_failure_spares_the_given_file_among_its_own_artifacts(project, given):
+    source = "def test_a(onnx_compat): onnx_compat.check(torch.sin, X[0, :2], onnx_model={!r})"
+    project.tests(source.format(str(given)))
+    project.run("--onnx-artifacts=out")
+    [kept] = Path("out").glob("*/model.onnx")
+    before = contents(kept.parent)
+    project.tests(source.format(str(kept)))
+    assert list(project.run("--onnx-artifacts=out").statuses.values()) == ["fail compare"]
+    assert contents(kept.parent) == before

@@ -62,7 +62,8 @@ function remediesPart({ remedies = [], inVain }) {
 // Many met goals are folded away, since they need nothing done.
 function goalsPart(goals) {
   const group = ([state, count, listed]) => {
-    const items = listed.map(([goal, reason]) => element("li", {}, goal, reason && element("span", { class: "quiet" }, `: ${reason}`)));
+    const why = (goal, reason) => reason && element("span", { class: "quiet" }, `: ${reason.replace(`: ${goal}`, "")}`);
+    const items = listed.map(([goal, reason]) => element("li", {}, goal, why(goal, reason)));
     const more = count > listed.length && element("li", { class: "quiet" }, `and ${count - listed.length} more`);
     return element("details", { open: state !== "met" || count <= 5 }, element("summary", {}, `${count} ${state}`), element("ul", {}, items, more));
   };
