@@ -50,6 +50,8 @@ class Comparer:
             fault = Fault(Stage.COMPARE, Cause.ERROR, message, case.name)
             return Comparison(faults=(machine_fault(error, Stage.COMPARE) or fault,))
         case = replace(case, outputs=dict(case.outputs))  # read once, if it is on disk
+        if self.recording.left_out:
+            actual, case = _without(self.recording.left_out, actual, case)
         tolerances, example = self.tolerances, self.recording.cases[0]
         if case.origin:
             actual = without_absolute_noise(actual, case, example)
@@ -98,6 +100,18 @@ def blamed_on_randomness(fault: Fault) -> Fault:
         "the model is random: it draws numbers even in eval mode",
         hint="pass the noise in as an input, or look for F.dropout without training=",
     )
+
+
+def _without(names: Sequence[str], actual: Arrays, case: Case) -> tuple[Arrays, Case]:
+    """Leaves out these outputs, unless their type or their number of axes is wrong."""
+    sides = {n: (actual[n], case.compared[n]) for n in names if n in actual and n in case.compared}
+    fitting = {n for n, (a, b) in sides.items() if (a.dtype, a.ndim) == (b.dtype, b.ndim)}
+
+    def rest(arrays: Arrays) -> Arrays:
+        return {name: array for name, array in arrays.items() if name not in fitting}
+
+    outputs, undecided = rest(case.compared), rest(case.undecided)
+    return rest(actual), replace(case, outputs=outputs, postprocessed=None, undecided=undecided)
 
 
 def _difference(parsed: TensorInfo, expected: Array, is_cast: bool) -> str | None:

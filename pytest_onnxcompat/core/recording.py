@@ -120,6 +120,16 @@ class EagerTime:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """What is known of the random outputs of a model that samples."""
+
+    draws: Arrays  # by output, a summary of eager torch's draws on the example
+    frozen: tuple[str, ...] = ()  # those of them that no random operator of the graph leads to
+    can_pin: bool = False  # whether the cases' outputs are those for the graph's pinned noise
+    quiet: Arrays = field(default_factory=dict)  # the example's outputs with no normal noise
+
+
+@dataclass(frozen=True)
 class Recording:
     graph: Graph
     # The graph's name for each of the model's inputs and outputs that it has.
@@ -136,6 +146,8 @@ class Recording:
     faults: tuple[Fault, ...] = ()
     metrics: tuple[Metric, ...] = ()
     eager_time: EagerTime | None = None
+    sampling: Sampling | None = None
+    left_out: tuple[str, ...] = ()  # the random outputs, which are not compared call by call
     carry: Mapping[str, str] = field(default_factory=dict)  # input: an output of the step before
     # Where a model is several graphs: the one that runs first, and by input, which of the outputs
     # so far this one starts from.

@@ -27,6 +27,7 @@ from .failed_check import FailedCheck
 from .layers import layer_errors
 from .reduce import Reducer
 from .runner import Runner, largest_deviation
+from .sampling import PINNED, blame_for_draws, with_noise_pinned
 
 _ROUNDING = 2e-6  # a scaled error in float32
 _MOST_NODES_NAMED = 16  # of a larger piece, no single node is worth pointing at
@@ -36,8 +37,10 @@ class Investigation:
     """`diagnosis` holds the best answer so far, whenever the work is broken off."""
 
     def __init__(self, failed: FailedCheck, runner: Runner) -> None:
-        self.failed, self._runner = failed, runner
-        self.diagnosis = Diagnosis(evidence="there was no time to ask other runtimes")
+        pinned = with_noise_pinned(failed, runner.folder)
+        self.failed, self._runner = pinned or failed, runner
+        notes = (PINNED,) if pinned else ()
+        self.diagnosis = Diagnosis(evidence="there was no time to ask other runtimes", notes=notes)
         self.reducer: Reducer | None = None
         self._function: str | None = None  # eager torch's, at the place of the fault
         self._is_about_sizes = False
@@ -52,6 +55,9 @@ class Investigation:
             return
         if fault.symptom is Symptom.TIES:
             self.update(evidence="the scores tie, so the mismatch says nothing of the conversion")
+            return
+        if found_in_draws := blame_for_draws(failed):
+            self.update(blame=found_in_draws[0], evidence=found_in_draws[1])
             return
         if fault.is_drift and not failed.recording.graph.precision:
             self._explain_drift()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from ..backends.isolation.worker import Session, Worker
@@ -58,6 +59,16 @@ def execute(
     `timeout` is for a trial with a budget of its own, whose engines are not worth caching.
     """
     __tracebackhide__ = True
+    if prepared.comparer and (sampling := prepared.comparer.recording.sampling):
+        from .sampling import SamplingCheck  # which builds on this module
+
+        return SamplingCheck(
+            prepared,
+            prepared.comparer,
+            sampling,
+            partial(execute, worker=worker, judge=judge, progress=progress, timeout=timeout),
+            lambda graph: Session(worker, graph.path, timeout, cached=not timeout),
+        ).run(is_timed)
     comparer, session, carried = prepared.comparer, None, Carried()
     wrong_outputs: dict[str | None, Sequence[Array]] = {}
     is_undecided = False

@@ -55,6 +55,8 @@ class Reference:
         call.outputs = read_outputs(request.outputs, results)
         #: The example's outputs as the model returns them.
         self.structure = picked(call.outputs, results)
+        if request.auto_probes is not None and not request.part and eager.pin_noise():
+            self.structure = eager.run(call.tensors)
         case = partial(self.case, copy=not borrows)
         self.example = case(part.example if part else EXAMPLE, call.tensors, self.structure)
         self.carry = read_carry(request.carry, call, self.structure)

@@ -26,7 +26,8 @@ class TorchModel:
 
     @property
     def is_random(self) -> bool:
-        return self.reference.eager.is_random
+        """In a way that nothing has allowed for, which is only so in a generation."""
+        return bool(self.reference.request.part) and self.reference.eager.is_random
 
     def postprocessed(self, case: Case, outputs: Arrays) -> Arrays:
         reference, tensors = self.reference, self.reference.tensors(case)

@@ -19,6 +19,7 @@ from ..model.data import data_cases
 from ..model.padding import LEFT_OUT
 from ..model.reference import Reference
 from ..model.request import Request
+from ..model.sampling import sampling_of, with_sampling
 from ..probes.automatic import find_probes
 from ..steps.taking import Steps, take_steps
 from ..transforms.applying import audited, read_in_order, run_audit, transformed
@@ -83,6 +84,9 @@ class _Preparation:
         if request.auto_probes is None:  # a test with its own assertions chooses its own inputs
             return recording
         worker, shared = self._context.resources.pool.for_transforms, self._after_transform
+        with stage(Stage.REFERENCE):
+            if sampling := shared.remember("draws", lambda: sampling_of(self.reference, recording)):
+                recording = with_sampling(recording, sampling)
         with stage(Stage.TRANSFORM if chain else Stage.VALIDATE):
             return audited(
                 recording, shared.remember("audit", lambda: run_audit(recording, worker))

@@ -71,6 +71,7 @@ class RowWriter:
                 Graph: lambda _, graph: self._graph(graph, folder),
                 Case: lambda _, case: self._case(case, recording, folder),
                 Recording: lambda name, inner: self._recording(inner, folder / name),
+                Arrays: lambda name, arrays: self._arrays(arrays, folder / "sampling", name),
             },
         )
 

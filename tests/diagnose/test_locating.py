@@ -99,12 +99,6 @@ def test_invalid_graph_names_its_node_and_shapes(check):
     assert (cell.diagnosis.blame, cell.diagnosis.module) == ("exporter", "pool")
 
 
-def test_random_model_blames_nobody(check):
-    cell = check(lambda x: x + torch.rand_like(x), torch.randn(9), exporter=TS)
-    assert (cell.diagnosis.blame, cell.diagnosis.op_type) == ("unknown", None)
-    assert "the model is random" in cell.diagnosis.evidence
-
-
 def test_crash_under_examination_leaves_the_verdict(check):
     cell = check(nn.Sequential(nn.Tanh(), nn.ReLU()), torch.randn(2), exporter=TS, backend="segv")
     assert verdict(cell) == "fail run crash"

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from pytest_onnxcompat.model.eager.runs import without_tf32
@@ -21,12 +20,6 @@ def test_noisy_eager_is_no_false_alarm(check):
 def test_noisy_backend_is_not_forgiven(check):
     cell = check(lambda x: x.expand(2048, 2048).sum(), torch.full((2048,), 0.1))
     assert verdict(cell) == "fail compare mismatch"
-
-
-def test_random_model_is_called_so(check):
-    cell = check(lambda x: F.dropout(x, 0.5), torch.randn(64), exporter=TS)
-    assert verdict(cell) == "fail compare mismatch"
-    assert "the model is random" in cell.message
 
 
 def test_tiny_outputs_are_still_checked(check):

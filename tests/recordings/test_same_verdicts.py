@@ -37,7 +37,9 @@ SUITE = """
         x = torch.randint(-4, 5, (2, 8), generator=torch.Generator().manual_seed(0)) + 16384.0
         quick(onnx_compat, nn.LayerNorm(8), (x,), auto_probes=False)
 
-    def test_random(onnx_compat): quick(onnx_compat, lambda x: x + torch.randn_like(x))
+    def test_random(onnx_compat):
+        gain = lambda: 2 if torch.onnx.is_in_onnx_export() else 3
+        quick(onnx_compat, lambda x: x + torch.randn_like(x) * gain(), auto_probes=False)
 
     def test_half(onnx_compat): quick(onnx_compat, nn.Linear(3, 2), transform="fp16")
 
@@ -73,10 +75,7 @@ FIELDS = (
 
 
 def essence(result):
-    return {
-        key: {name: cell[name] for name in (FIELDS[:3] if key[0] == "test_random" else FIELDS)}
-        for key, cell in result.cells.items()
-    }
+    return {key: {name: cell[name] for name in FIELDS} for key, cell in result.cells.items()}
 
 
 def junit(path):
@@ -85,7 +84,6 @@ def junit(path):
             (part.tag, part.get("type"), [p.attrib for p in part]) for part in case
         ]
         for case in ElementTree.parse(path).iter("testcase")
-        if "random" not in case.get("name")
     }
 
 
@@ -127,7 +125,7 @@ def test_replay_gives_what_pytest_gives(project, replay, without_torch):
         *("fail compare", "fail reference", "fail transform"),
     }
     assert "by rounding alone" in live.cells["test_rounding", "ort"]["notes"][0]
-    assert "the model is random" in replayed.cells["test_random", "ort"]["message"]
+    assert "0.667 times eager torch's" in replayed.cells["test_random", "ort"]["message"]
     assert "only by drift" in live.cells["test_state", "off"]["message"]
     assert main(["merge", "live.json", "replay.json", "-o", "both.json"]) == 0
     assert len(json.loads((project.path / "both.json").read_text())["cells"]) == len(live.statuses)

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,10 +17,12 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:4])
 
 
-def generator_states() -> list[bytes]:
-    """The states of torch's generators, which change with every draw. Does not start CUDA."""
+def generator_states() -> list[object]:
+    """The states of the generators, which change with every draw. Does not start CUDA."""
     on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpus)]
+    of_torch = [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpus)]
+    of_numpy: Any = np.random.get_state()
+    return [random.getstate(), of_numpy[1].tobytes(), of_numpy[2:], *of_torch]
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from ...compare.outputs import are_identical
 from ...core.attribution import call_users
 from ...core.exhaustion import NO_MEMORY, exhaustion
 from ...core.machine import give_back_memory, threads_per_worker
+from ...core.recording import Arrays
 from ...core.stopwatch import sample
 from ..arguments.arrays import output_arrays
 from ..arguments.call import Call, Tensors
@@ -22,6 +23,7 @@ from ..arguments.containers import map_leaves
 from ..arguments.outputs import picked
 from .hooks import Args, Kwargs
 from .limits import NO_LIMIT, Cost, Meter, TooCostly
+from .noise import PinnedNoise
 from .randomness import derive_seed, generator_states, seeded
 from .state import ModelState
 from .tf32 import without_tf32
@@ -58,7 +60,8 @@ class Eager:
         self.effort = 1.0  # multiplies every limit
         self.last_cost = Cost()  # of the latest call that went through `bounded`
         self._can_be_watched = True
-        self._has_drawn = False  # whether any call has drawn random numbers
+        self.has_drawn = False  # whether any call has drawn random numbers
+        self.noise: PinnedNoise | None = None  # set for a model that samples
 
     @property
     def root(self) -> torch.nn.Module:
@@ -93,7 +96,18 @@ class Eager:
             # positions. Neither an export nor an ordinary call does that.
             undo.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
             attention.set_fastpath_enabled(False)
+            if self.noise:
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+                undo.enter_context(self.noise)
             yield
+
+    @contextlib.contextmanager
+    def with_noise(self, noise: PinnedNoise | None) -> Iterator[None]:
+        before, self.noise = self.noise, noise
+        try:
+            yield
+        finally:
+            self.noise = before
 
     def generator(self, *label: object) -> torch.Generator:
         """For inputs that we make up. The same label gives the same numbers."""
@@ -194,14 +208,26 @@ class Eager:
     @cached_property
     def is_random(self) -> bool:
         """Whether the seed changes the result. Some models draw numbers and then ignore them."""
-        if not self._has_drawn:
+        return self.has_drawn and not are_identical(*self._with_two_seeds())
+
+    def pin_noise(self) -> bool:
+        """From now on, give a model that samples fixed noise, if all of it can be fixed."""
+        if not self.is_random:
             return False
-        results = []
+        with self.with_noise(noise := PinnedNoise()):
+            one, other = self._with_two_seeds()
+        # Pinned draws are all alike, so a model may get a NaN from the difference of two, or be
+        # stopped while it waits for one that it likes.
+        if one and are_identical(one, other) and all((x == x).all() for x in one.values()):
+            self.noise = noise
+        return self.noise is not None
+
+    def _with_two_seeds(self) -> Iterator[Arrays]:
         for seed in (0, 1):
-            with self.prepared(), seeded(seed), warnings.catch_warnings(action="ignore"):
-                outputs = self._forward(self.call.copies(self.call.tensors))
-                results.append(output_arrays(outputs))
-        return not are_identical(*results)
+            outputs = None
+            with contextlib.suppress(Exception), self.bounded_calls(), seeded(seed):
+                outputs = self.call_bounded(self.call.copies(self.call.tensors))
+            yield output_arrays(outputs)
 
     def run_in_float64(self, tensors: Tensors, limit: Cost) -> Any:
         with self.bounded_calls(), contextlib.ExitStack() as undo:
@@ -229,7 +255,7 @@ class Eager:
             if is_on_gpu:
                 torch.cuda.synchronize()
 
-        with self.prepared(), self.inference(tensors):
+        with self.prepared(), self.with_noise(None), self.inference(tensors):
             call()  # what a model works out once and then keeps is not charged to each call
             warm, is_changing = ModelState(self.model), False
             variables = dict(warm.variables())
@@ -255,7 +281,7 @@ class Eager:
 
         with self.inference(tensors):
             outputs = through(call)
-        self._has_drawn |= generators != generator_states()
+        self.has_drawn |= generators != generator_states()
         return outputs
 
 

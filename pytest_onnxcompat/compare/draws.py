@@ -1,0 +1,101 @@
+"""Whether a backend's random outputs are distributed as eager torch's.
+
+The test is Kolmogorov and Smirnov's, which holds for any distribution. Its threshold is so high
+that a right graph fails less than once in a hundred million checks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..core.recording import Array, Arrays
+
+FEWEST_PAIRS = 24  # of draws. With fewer, no difference reaches the threshold
+_CHANCE = 1e-9  # of a false alarm, in each of the two tests of an output
+_ELEMENTS = 64  # of each output, whose own distributions are compared
+_SPREAD, _SIZE, _FIRST_ELEMENT = 0, 1, 2  # the columns of a summary
+
+
+def summarised(draws: Iterator[Arrays]) -> Arrays:
+    """For each output, a row for each pair of draws.
+
+    A row has their mean difference, and of the first one its size and some of its elements.
+    """
+    rows: dict[str, list[Array]] = {}
+    for pair in zip(draws, draws, strict=False):
+        for name in filter(pair[1].__contains__, pair[0]):
+            one, other = (_numbers(draw[name]) for draw in pair)
+            common = min(len(one), len(other))
+            spread = np.abs(one[:common] - other[:common]).mean()
+            picked = one[np.linspace(0, len(one) - 1, _ELEMENTS).astype(int)]
+            rows.setdefault(name, []).append(np.array([spread, pair[0][name].size, *picked]))
+    return {name: np.stack(own) for name, own in rows.items()}
+
+
+def is_constant(summary: Array) -> bool:
+    return not summary[:, _SPREAD].any() and bool((summary == summary[0]).all())
+
+
+def difference(name: str, actual: Array, expected: Array, is_rough: bool) -> str | None:
+    """How two summaries differ, if they do. `is_rough` is for a graph with a wide tolerance."""
+    elements = np.abs(expected[:, _FIRST_ELEMENT:])
+    rounding = (2e-2 if is_rough else 1e-3) * (elements.mean(0) + np.median(elements))
+    got, wanted = actual[:, _SPREAD], expected[:, _SPREAD]
+    slack = (0.3 if is_rough else 0.02) * wanted.mean() + rounding.mean() / 10
+    if _are_apart(got, wanted, slack, _CHANCE):
+        if is_constant(actual):
+            return frozen(name)
+        return (
+            f"the noise in '{name}' is wrongly scaled, or partly frozen: two calls differ by "
+            f"{got.mean():.2g} on average, and by {wanted.mean():.2g} in eager torch"
+        )
+    for column, slack in enumerate([0, *([] if is_rough else rounding)], _SIZE):
+        got, wanted = actual[:, column], expected[:, column]
+        if _are_apart(got, wanted, slack, _CHANCE / (_ELEMENTS + 1)):
+            what = "its size" if column == _SIZE else "one of its elements"
+            return (
+                f"wrong distribution of '{name}', which depends on random noise: {what} is "
+                f"{got.mean():.4g} +- {got.std():.2g}, and {wanted.mean():.4g} +- "
+                f"{wanted.std():.2g} in eager torch"
+            )
+    return None
+
+
+def misuse(actual: Array, expected: Array, quiet: Array) -> str:
+    """For results that differ with the same noise, and are both `quiet` without any."""
+    if actual.shape == expected.shape == quiet.shape:
+        got, wanted = (_numbers(side) - _numbers(quiet) for side in (actual, expected))
+        sizes = np.linalg.norm(got), np.linalg.norm(wanted)
+        if got @ wanted < 0.5 * sizes[0] * sizes[1]:
+            return "they agree without noise, so the graph shares, reorders or negates its draws"
+        ratio = f"{sizes[0] / (sizes[1] or 1):.3g} times eager torch's"
+        return f"the noise is wrongly scaled: they agree without it, and its effect is {ratio}"
+    return "the noise is wrongly scaled: they agree without it"
+
+
+def frozen(name: str) -> str:
+    return (
+        f"the noise in '{name}' is frozen: the model is random, but the graph gives the same "
+        "result on every call"
+    )
+
+
+def _are_apart(one: Array, other: Array, slack: float, chance: float) -> bool:
+    """Whether their distributions differ too much, even if one is moved by `slack`."""
+    count = min(len(one), len(other))
+    one, other = np.sort(one[:count]), np.sort(other[:count])
+    lead = max(
+        np.max(np.arange(1, count + 1) - np.searchsorted(b, a + slack, side="right"))
+        for a, b in ((one, other), (other, one))
+    )
+    # For two samples of n from one distribution, a lead of k has a chance below 2e exp(-k² / n).
+    return bool(lead > math.sqrt(count * math.log(2 * math.e / chance)))
+
+
+def _numbers(array: Array) -> Array:
+    """Flat, finite and not empty."""
+    numbers = np.nan_to_num(array.real.astype(np.float64).ravel(), posinf=0, neginf=0)
+    return numbers if numbers.size else np.zeros(1)
