@@ -151,15 +151,11 @@ def _release_evidence(failed: FailedCheck, working: Sequence[Worker]) -> str | N
         for name, runtime in failed.prepared.passed_on.items()
         if name in workers and alike_but_for_release(workers[name].backend, failed.worker.backend)
     ]
-    versions = {r.version for r in runtimes if r.distribution == cell.runtime} - {
-        cell.runtime_version
-    }
+    versions = {runtime.version for runtime in runtimes if runtime.distribution == cell.runtime}
+    if not (others := _listed(versions - {cell.runtime_version or ""})):
+        return None
     works = "builds" if cell.cannot_run else "is right"
-    return (
-        f"its release: the same file {works} on {cell.runtime} {_listed(versions)}"
-        if versions
-        else None
-    )
+    return f"its release: the same file {works} on {cell.runtime} {others}"
 
 
 def _is_optimisers(failed: FailedCheck, votes: Sequence[Vote]) -> bool:

@@ -72,9 +72,12 @@ class Investigation:
         if fault.about == "version":  # every piece of the graph would be refused alike
             return
         refusing = [v for v in blame.votes if v.objects and v.attempt.fault]
-        if fault.cause is not Cause.MISMATCH or (
-            blame.party == "backend" and failed.outputs is not None
-        ):
+        is_mismatch = fault.cause is Cause.MISMATCH
+        is_backends_result = blame.party == "backend" and failed.outputs is not None
+        if is_backends_result and is_mismatch and not any(vote.is_right for vote in blame.votes):
+            # Only the recording knows a release that is right, so there are no true inner values.
+            self.note("to narrow it down, add a release that is right to --backends")
+        elif not is_mismatch or is_backends_result:
             self.reducer = self._reducer(blame, failed.worker, fault)
             self._reduce(self.reducer, blame)
         elif blame.party == "exporter" and refusing and refusing[0].attempt.fault:

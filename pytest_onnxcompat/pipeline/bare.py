@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ..backends.builtin import is_pinned
 from ..backends.evaluator import EvaluatorBackend
 from ..backends.isolation.worker import Worker
 from ..backends.pool import WorkerPool, family_of
@@ -17,7 +18,7 @@ from ..core.recording import Array, Case, Graph, Recording
 from ..core.result import Stage
 from ..core.tolerance import Tolerance
 from ..execute.backend import Prepared
-from ..execute.witnesses import Attempt, attempt
+from ..execute.witnesses import Attempt, attempt, runtime_if_any
 from ..graph.binding import bind_transformed
 from ..graph.validate import check_graph, fits
 from ..transforms.applying import audited, run_audit
@@ -73,11 +74,19 @@ class BareGraph:
     def expecting(self, case: Case, outputs: Sequence[Array]) -> Case:
         return replace(case, outputs=self.graph.named(outputs))
 
+    def _is_chosen_release(self, witness: Worker, worker: Worker) -> bool:
+        """Whether the user asks to hold a pinned release to another one, the installed."""
+        if self.references[1:] or not is_pinned(worker.backend):
+            return False
+        own, theirs = runtime_if_any(worker), runtime_if_any(witness)
+        return bool(own and theirs and own.version != theirs.version)
+
     def _with_expected_outputs(self, recording: Recording, worker: Worker) -> Recording:
         obstacles = []
         for witness in (self.pool.witnesses[name] for name in self.references):
             # A runtime that is compared with itself would pass whatever it does.
-            if not self.shipped and family_of(witness) == family_of(worker):
+            is_same = not self.shipped and family_of(witness) == family_of(worker)
+            if is_same and not self._is_chosen_release(witness, worker):
                 obstacles.append(f"{witness.name} is the same runtime")
             elif answer := self.ask(witness):
                 cases = [c if c.outputs else self.expecting(c, answer[c.name]) for c in self.cases]

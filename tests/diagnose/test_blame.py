@@ -37,3 +37,4 @@ def test_votes(check, monkeypatch, no_remedies, failing, voters, party, evidence
         found = check(torch.sin, torch.rand(3), auto_probes=False, **options).diagnosis
     assert found.blame == party
     assert evidence in found.evidence
+    assert found.op_type == "Sin"  # the only node, whoever is to blame

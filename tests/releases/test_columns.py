@@ -16,6 +16,7 @@ import torch
 
 from pytest_onnxcompat import OrtBackend
 from pytest_onnxcompat.backends.isolation.worker import Worker
+from pytest_onnxcompat.backends.pool import WorkerPool
 from pytest_onnxcompat.cli import main
 from pytest_onnxcompat.report.json_report import read_report
 from tests.fakes import Fake
@@ -103,13 +104,31 @@ def test_failed_baseline_run_says_how_to_bisect(project, run):
     assert "--onnx-backends=ort==1.20.*" in words[words.index("--") :]
 
 
-def test_release_that_made_the_recording_settles_blame(project, run, environments):
+def test_release_that_made_the_recording_settles_blame(project, run, environments, monkeypatch):
     project.tests(SINE)
     assert run("ort==1.21.0", "--onnx-record=rec").ret == 0
     options = ["--backends=ort==1.20.*", f"--environments={environments}", "--report=r.json"]
     assert main(["replay", "rec", *options]) == 1
     [cell] = read_report(Path("r.json"))
     assert f"onnxruntime 1.21.0 and {INSTALLED}" in cell.diagnosis.evidence
+
+    # On a runner where nothing is right, the recording alone tells.
+    monkeypatch.setattr(WorkerPool, "other_releases", lambda *_: [])
+    monkeypatch.setattr(WorkerPool, "others", lambda *_: ([], []))
+    assert main(["replay", "rec", *options]) == 1
+    found = read_report(Path("r.json"))[0].diagnosis
+    assert (found.blame, found.op_type) == ("backend", "Sin")
+    assert found.evidence.endswith("is right on onnxruntime 1.21.0")
+    assert "add a release that is right" in found.notes[0]
+
+
+def test_installed_release_as_the_reference_of_a_bare_file(project, environments):
+    onnx.save(graph("g (float[2] x) => (float[2] y) {y = Sin(x)}"), "m.onnx")
+    options = ["m.onnx", "--reference=ort", "--diagnose=off", f"--environments={environments}"]
+    assert (
+        main(["check", *options, "--backends=ort==1.20.*,ort==1.21.0,ort", "--report=r.json"]) == 1
+    )
+    assert [cell.status for cell in read_report(Path("r.json"))] == ["skip", "fail", "pass"]
 
 
 def test_release_outweighs_a_witness_that_shares_the_bug(check, environments):
