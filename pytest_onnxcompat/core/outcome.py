@@ -33,6 +33,7 @@ class Outcome:
     opset: int | None = None
     transform: str | None = None
     export_reused: bool = False
+    why_not_reusable: str | None = None
     runtime: Runtime | None = None
     reached: Stage = Stage.REFERENCE  # the last stage that was entered
     skipped: str | None = None  # why there can be no verdict on this machine

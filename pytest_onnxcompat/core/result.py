@@ -322,6 +322,7 @@ class Cell:
     metrics: tuple[Metric, ...] = ()
     latency: Latency | None = None
     export_reused: bool = False  # whether the graph came from the cache
+    why_not_reusable: str | None = None  # what keeps a dynamo export out of the cache
     remedies: tuple[Remedy, ...] = ()  # in the order tried
     goals: tuple[Goal, ...] = ()  # of the search for probes
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from inspect import Parameter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,8 +27,8 @@ from ..model.reference import Reference
 from ..model.request import ExportSettings
 from .guards import guards, narrowed
 from .messages import baked_constants, export_fault, overdue_fault, quietly
-from .reuse.cached import Translated, may_reuse, reuse_or_translate
-from .reuse.capture import capture
+from .reuse import NotReusable
+from .reuse.cached import Translated, export_with_cache
 from .reuse.patches import noting_imports
 
 
@@ -41,6 +40,7 @@ class Written(NamedTuple):
     unchecked: tuple[str, ...] = ()
     is_reused: bool = False  # from the cache
     guards: tuple[Guard, ...] = ()
+    why_not_reusable: str | None = None
 
 
 class _Wrapper(nn.Module):
@@ -120,17 +120,21 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
         return Translated(renamed, tuple(narrowed(*found)), tuple(guards(*found)))
 
     def attempt() -> tuple[Translated, tuple[str, ...]]:
-        if cache and may_reuse(options):
-            with eager.prepared(), quietly(), time_limit(settings.timeout):
-                if program := capture(*arguments(), options):
-                    named = (list(eager.call.tensors), declared)
-                    rest = partial(translate, program, ())
-                    return reuse_or_translate(cache, program, options, named, path, rest), ()
+        obstacle = None
+        if cache and is_dynamo:
+            named = (list(eager.call.tensors), declared)
+            try:
+                with eager.prepared(), quietly(), time_limit(settings.timeout):
+                    found = export_with_cache(cache, *arguments(), options, named, path, translate)
+                return found, ()
+            except NotReusable as reason:
+                obstacle = str(reason)
         with eager.prepared(), quietly() as warned, time_limit(settings.timeout):
-            return translate(*arguments(), path), baked_constants(warned)
+            translated = translate(*arguments(), path)._replace(why_not_reusable=obstacle)
+            return translated, baked_constants(warned)
 
     try:
-        (renamed, limits, guarded, is_reused), baked_at = attempt()
+        (renamed, limits, guarded, is_reused, obstacle), baked_at = attempt()
     except TimeIsUp as interruption:
         raise StageError(overdue_fault(interruption, settings.timeout)) from None
     for complaint in complaints:
@@ -145,7 +149,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
     )
     unchecked = (repair,) if renamed else ()
     return Written(
-        path, tuple(notes), baked_at, tuple(limits), unchecked, is_reused, tuple(guarded)
+        path, tuple(notes), baked_at, tuple(limits), unchecked, is_reused, tuple(guarded), obstacle
     )
 
 

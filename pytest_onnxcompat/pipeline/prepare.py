@@ -123,6 +123,7 @@ class _Preparation:
         with tracker.stage(Stage.EXPORT):
             written = shared.obtain("file", lambda folder: write_graph(reference, folder))
             tracker.add(notes=written.notes, export_reused=written.is_reused)
+            tracker.add(why_not_reusable=written.why_not_reusable)
         with tracker.stage(Stage.VALIDATE):
             graph, repairs = shared.obtain("graph", lambda to: read_in_order(written.path, to))
             graph = replace(graph, baked_at=written.baked_at, narrowed=dict(written.narrowed))

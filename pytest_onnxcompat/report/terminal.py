@@ -61,6 +61,9 @@ def terminal_lines(
             yield from wrapped(line, width)
     if reused := {cell.model for cell in cells if cell.export_reused}:
         yield from ("", f"{plural(len(reused), 'export')} reused from the cache")
+    obstacles = Counter(why for _, why in {(c.model, c.why_not_reusable) for c in cells} if why)
+    for why, count in sorted(obstacles.items()):
+        yield from ("", *wrapped(f"{plural(count, 'export')} cannot be reused: {why}", width))
 
 
 def wrapped(text: str, width: int, indent: str = "") -> list[str]:

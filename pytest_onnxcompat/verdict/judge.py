@@ -156,6 +156,7 @@ class Judge:
             exporter=outcome.exporter or self.row.exporter,
             opset=outcome.opset,
             export_reused=outcome.export_reused,
+            why_not_reusable=outcome.why_not_reusable,
             seed=self.seed,
             name=self.row.name,
             notes=tuple(dict.fromkeys(outcome.notes)),

@@ -17,13 +17,11 @@ from pytest_onnxcompat.core.machine import gc_paused
 from pytest_onnxcompat.core.result import StageError
 from pytest_onnxcompat.export.graphs import write_graph
 from pytest_onnxcompat.export.messages import quietly
-from pytest_onnxcompat.export.reuse.capture import can_capture
-from pytest_onnxcompat.export.reuse.patches import is_customised
+from pytest_onnxcompat.export.reuse import NotReusable, self_check
+from pytest_onnxcompat.export.reuse.patches import check_not_customised
 from pytest_onnxcompat.export.reuse.toolchain import toolchain
 from pytest_onnxcompat.model.reference import Reference
 from pytest_onnxcompat.model.request import ExportSettings, Request
-
-pytestmark = pytest.mark.skipif(not can_capture(), reason="no reuse with this version of torch")
 
 X = torch.arange(12.0).reshape(3, 4).clone()  # a view would add a symbol for its base
 SOURCE = """{padding}
@@ -173,6 +171,7 @@ def test_custom_translation_is_never_reused(exported):
         table = {torch.ops.aten.relu.default: translation_to(name)}
         written = exported(nn.ReLU(), custom_translation_table=table)
         assert [node.op_type for node in onnx.load(written.path).graph.node] == [name]
+        assert "custom_translation_table" in written.why_not_reusable
 
 
 def test_operator_that_is_decomposed_by_the_users_code_is_never_reused(exported):
@@ -185,7 +184,31 @@ def test_operator_that_is_decomposed_by_the_users_code_is_never_reused(exported)
     library.impl("wave", lambda x: wave[0](x), "CompositeImplicitAutograd")
     exported(Custom())
     wave[0] = torch.cos
-    assert [node.op_type for node in onnx.load(exported(Custom()).path).graph.node] == ["Cos"]
+    written = exported(Custom())
+    assert [node.op_type for node in onnx.load(written.path).graph.node] == ["Cos"]
+    assert "reuse_test.wave" in written.why_not_reusable
+
+
+@pytest.mark.parametrize("through_a_function", [False, True])
+def test_users_kernel_for_one_of_torchs_operators_prevents_reuse(exported, through_a_function):
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        if through_a_function:
+            torch.library.impl("aten::hardshrink", "XLA", torch.sin, lib=library)
+        else:
+            library.impl("hardshrink", torch.sin, "XLA")
+        assert "aten/hardshrink/XLA" in exported(nn.ReLU()).why_not_reusable
+    finally:
+        library._destroy()
+    assert exported(nn.ReLU()).why_not_reusable is None
+
+
+def is_customised():
+    try:
+        check_not_customised()
+    except NotReusable:
+        return True
+    return False
 
 
 def without(table, key):
@@ -216,6 +239,7 @@ def exporter_patches():
         "dropped folding": without(folding.registry.op_evaluators, ("", "Cast")),
         "limit": mock.patch.object(folding, "DEFAULT_CONSTANT_FOLD_INPUT_SIZE_LIMIT", 1),
         "default opset": mock.patch("torch.onnx._constants.ONNX_DEFAULT_OPSET", 19),
+        "function mode": torch.device("cpu"),
         "no gradients": torch.no_grad(),
         "environment": mock.patch.dict("os.environ", TORCHLIB_SOME_SWITCH="1"),
     }
@@ -281,13 +305,42 @@ def test_missing_private_api_exports_again(exported):
     with mock.patch.dict("sys.modules", {"torch.onnx._internal.exporter._flags": None}):
         again = exported(nn.ReLU())
     assert not again.is_reused
+    assert "_flags" in again.why_not_reusable
     assert files(again.path) == files(first.path)
+
+
+def test_torch_that_captures_otherwise_is_found_out(exported, monkeypatch):
+    def plain_capture(model, args, options):  # which the model can tell from the exporter's
+        shapes = {**options["dynamic_shapes"], "x": {0: Dim.AUTO}}
+        return torch.export.export(model, args, options["kwargs"], dynamic_shapes=shapes)
+
+    monkeypatch.setattr(self_check, "capture", plain_capture)
+    monkeypatch.setattr(
+        self_check, "_are_both_ways_alike", self_check._are_both_ways_alike.__wrapped__
+    )
+    written = exported(nn.ReLU())
+    assert "capturing and translating apart" in written.why_not_reusable
+    assert onnx.load(written.path).graph.node
+
+
+def test_installation_is_checked_once(exported, monkeypatch):
+    exported(nn.ReLU())
+    monkeypatch.setattr(self_check, "_are_both_ways_alike", None)
+    assert exported(nn.ReLU()).is_reused
+
+
+def test_summary_says_why_reuse_is_off(project):
+    project.tests("""
+        def test_net(onnx_compat):
+            onnx_compat.check(nn.ReLU(), (X,), auto_probes=False, export_options={"report": False})
+    """)
+    assert "1 export cannot be reused: export_options has 'report'" in project.run().text
 
 
 def test_damaged_entry_is_replaced(exported, cache):
     model = nn.Linear(4, 999)
     first = exported(model)
-    [entry] = cache.folder.glob("*.engine")
+    entry = max(cache.folder.glob("*.engine"), key=lambda path: path.stat().st_size)
     damaged = bytearray(entry.read_bytes())
     damaged[len(damaged) // 2] ^= 1
     entry.write_bytes(damaged)
@@ -303,7 +356,7 @@ def test_failure_reads_the_same_with_a_cache(exported, cache):
         return error.value.faults
 
     assert faults(cache) == faults(None)
-    assert not cache.folder.exists()
+    assert len([*cache.folder.glob("*.engine")]) == 1  # that of the self-check
 
 
 def test_unwritable_cache_only_warns(tmp_path, exported, cache):

@@ -7,21 +7,26 @@ options and the toolchain.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
+import torch
 from torch.export import ExportedProgram
 
 from ...cache.disk import EngineCache, engine_key
 from ...core.recording import Guard
+from ...core.text import describe_error, some_of
 from ...graph.model import subgraphs
-from .capture import can_capture
-from .patches import is_customised
+from . import NotReusable
+from .capture import capture
+from .patches import check_not_customised
 from .program_digest import program_digest, stack_traces
+from .self_check import check_installation
 from .toolchain import toolchain
 
 # Any other option brings in the user's code, or asks for more than the graph, and prevents reuse.
@@ -48,34 +53,63 @@ class Translated(NamedTuple):
     narrowed: Sequence[tuple[tuple[str, int], int]] = ()
     guards: Sequence[Guard] = ()
     is_reused: bool = False
+    why_not_reusable: str | None = None
 
 
-def may_reuse(options: Mapping[str, Any]) -> bool:
-    others = options.keys() - {*_PLAIN_OPTIONS, *_CAPTURED_OPTIONS, "verbose"}
-    if not options["dynamo"] or options["verbose"] is not False or others or not can_capture():
-        return False
-    try:
-        return not is_customised()
-    except Exception:  # torch's internals have changed, so we cannot tell
-        return False
+_Translate = Callable[[ExportedProgram, tuple[Any, ...], Path], Translated]
 
 
-def reuse_or_translate(
+def export_with_cache(
     cache: EngineCache,
-    program: ExportedProgram,
+    model: torch.nn.Module,
+    args: tuple[Any, ...],
     options: Mapping[str, Any],
     axes: object,
     path: Path,
-    translate: Callable[[Path], Translated],
+    translate: _Translate,
 ) -> Translated:
-    """`axes` are the dynamic axes as they were declared, in plain containers."""
-    if not may_reuse(options):  # asked again, as the model may have patched something while it ran
-        return translate(path)
+    """`axes` are the dynamic axes as they were declared, in plain containers.
+
+    Raises `NotReusable` if it has written nothing, and the model is still to be exported.
+    """
+    others = options.keys() - {*_PLAIN_OPTIONS, *_CAPTURED_OPTIONS, "verbose"}
+    if others or options["verbose"] is not False:
+        raise NotReusable(f"export_options has {some_of(sorted(others) or ['verbose'])}")
+    with _unless_torch_has_changed():
+        check_not_customised()
+        check_installation(cache)
+        program = capture(model, args, options)
     try:
-        plain = {name: options[name] for name in _PLAIN_OPTIONS if name in options}
-        key = engine_key(program_digest(program, plain, axes), _FACTS, path.name, toolchain())
-    except Exception:  # the program has no digest, or torch's internals have changed
-        return translate(path)
+        with _unless_torch_has_changed():
+            check_not_customised()  # again, as the model may have patched something while it ran
+            plain = {name: options[name] for name in _PLAIN_OPTIONS if name in options}
+            key = engine_key(program_digest(program, plain, axes), _FACTS, path.name, toolchain())
+    except NotReusable as reason:
+        return translate(program, (), path)._replace(why_not_reusable=str(reason))
+    return _reuse_or_translate(cache, key, program, path, translate)
+
+
+@contextlib.contextmanager
+def _unless_torch_has_changed() -> Iterator[None]:
+    """Reuse needs some of torch's private names. Without one of them, a check must still work."""
+    try:
+        yield
+    except NotReusable:
+        raise
+    except Exception as error:
+        raise NotReusable(
+            f"this pytest-onnxcompat cannot read the exporter of torch {torch.__version__} "
+            f"({describe_error(error, lines=1)})"
+        ) from error
+
+
+def _reuse_or_translate(
+    cache: EngineCache,
+    key: str,
+    program: ExportedProgram,
+    path: Path,
+    translate: _Translate,
+) -> Translated:
     traces = stack_traces(program)
     # An empty folder, since we cannot know in advance which files the exporter writes.
     with tempfile.TemporaryDirectory(dir=path.parent) as name:
@@ -84,7 +118,7 @@ def reuse_or_translate(
         if found is None:
             for file in folder.iterdir():
                 file.unlink()
-            found = translate(folder / path.name)
+            found = translate(program, (), folder / path.name)
             facts = [found.renamed, found.narrowed, found.guards, traces]
             (folder / _FACTS).write_text(json.dumps(facts))
             cache.put_folder(key, folder)

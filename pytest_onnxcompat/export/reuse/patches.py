@@ -7,24 +7,22 @@ raising a limit. None of that shows in a version, and all of it acts after the c
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 import torch
 
+from ...cache.sources import location
+from . import NotReusable
 from .module_snapshot import ModuleSnapshot
 
 # The modules that translate. Their constants and tables go into the key, as their functions do.
-_TRANSLATORS = (
-    "onnxscript.",
-    "onnx_ir.",
-    "torch.onnx._constants.",
-    "torch.onnx._internal.exporter.",
-    "torch.onnx._internal.fx.",
-)
+_TRANSLATORS = ("onnxscript.", "onnx_ir.", "torch.onnx._constants.", "torch.onnx._internal.")
 _TABLES = "torch._decomp"
 # The modules that decompositions call. Their functions go into the key, in case one was replaced.
 _OPERATIONS = ("torch", "torch._refs", "torch._tensor", "torch.linalg", "torch.nn.functional")
@@ -38,22 +36,36 @@ _FILLS_REGISTRIES = (
     "torch.onnx._internal.exporter._compat",
     "onnxscript.function_libs.torch_lib.ops",
 )
-_TORCHS_OWN_KERNELS = ("Meta", "MPS", "CUDA")  # none of which a decomposition consults
+_NOT_CONSULTED = ("Meta", "MPS", "CUDA")
 
 _snapshots: dict[str, ModuleSnapshot] = {}
 _as_imported: dict[str, str] = {}  # digests, of the modules that an export itself imported
 
 
-def is_customised() -> bool:
-    """Whether code that no key describes has been patched into the exporter, or registered."""
-    if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
+def check_not_customised() -> None:
+    """Raises if code that no key describes has been patched into the exporter, or registered."""
+    if torch.overrides.has_torch_function([torch.empty(0)]) or torch._C._len_torch_dispatch_stack():
+        raise NotReusable("a torch function mode or dispatch mode is active")
+    for kernel in torch.library._impls:  # such as "aten/add.Tensor/CPU"
+        if kernel.startswith("aten/") and not _is_harmless(kernel):
+            raise NotReusable(f"the kernel {kernel} was registered from outside torch")
+    for name, snapshot in _current_snapshots(filter(_is_watched, list(sys.modules))):
+        if snapshot.is_foreign:
+            raise NotReusable(f"code from elsewhere is patched into {name}")
+
+
+def _is_harmless(kernel: str) -> bool:
+    """Whether no decomposition consults a kernel written in Python, or it is torch's own."""
+    _, operator, device = kernel.split("/")
+    if device in _NOT_CONSULTED:
         return True
-    kernels = (name for name in torch.library._impls if name.startswith("aten/"))
-    if not all(name.endswith(_TORCHS_OWN_KERNELS) for name in kernels):
-        return True
-    return any(
-        snapshot.is_foreign
-        for _, snapshot in _current_snapshots(filter(_is_watched, list(sys.modules)))
+    # The dump has a line such as "CPU: registered at /path/file.py:12 :: ..." for each kernel.
+    dump = torch._C._dispatch_dump(f"aten::{operator}")
+    files = re.findall(rf"^{device}\b.*?registered at (.+?\.py):\d+", dump, re.MULTILINE)
+    # What a user registers through the functions of torch.library is filed under that module.
+    return bool(files) and all(
+        Path(file).is_relative_to(location("torch")) and file != torch.library.__file__
+        for file in files
     )
 
 
@@ -96,7 +108,8 @@ def _current_snapshots(names: Iterator[str]) -> Iterator[tuple[str, ModuleSnapsh
 
 @cache
 def _is_in_key(name: str) -> bool:
-    return name == _TABLES or name in _OPERATIONS or f"{name}.".startswith(_TRANSLATORS)
+    is_translator = f"{name}.".startswith(_TRANSLATORS) and not name.startswith(_OTHER_EXPORTER)
+    return name == _TABLES or name in _OPERATIONS or is_translator
 
 
 @cache

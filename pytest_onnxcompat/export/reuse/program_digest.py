@@ -1,6 +1,6 @@
 """A digest of everything in a captured program but the lines that it came from.
 
-Only what is known to be described in full is accepted. Anything else raises `Indescribable`.
+Only what is known to be described in full is accepted. Anything else raises `NotReusable`.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from torch import fx
 from torch.export import Dim, ExportedProgram
 
 from ...model.eager.tensors import tensor_digest
+from . import NotReusable
 
 # Any other operator may bring Python code of its own, which runs only after the capture.
 _NAMESPACES = ("aten", "prims", "onnx", "onnx_symbolic")
@@ -21,13 +22,10 @@ _WITH_SUBGRAPHS = ("cond", "while_loop", "scan", "wrap_with_autocast", "wrap_wit
 _FUNCTION_MODULES = ("_operator", "math", "torch")
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
 _TORCH_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_OPERATOR = type(torch.ops.aten.add.Tensor)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Metadata that does not affect the graph: where a node came from, and a summary of its `val`.
 _IGNORED_METADATA = ("stack_trace", "from_node", "seq_nr", "source_fn_stack", "tensor_meta")
-
-
-class Indescribable(Exception):
-    pass
 
 
 def program_digest(program: ExportedProgram, *more: object) -> str:
@@ -56,7 +54,7 @@ def stack_traces(program: ExportedProgram) -> list[str]:
 def _graphs(program: ExportedProgram) -> Iterator[tuple[str, fx.GraphModule]]:
     for name, module in program.graph_module.named_modules(remove_duplicate=False):
         if not isinstance(module, fx.GraphModule):
-            raise Indescribable(name)
+            raise NotReusable(f"the captured program calls the module {name}")
         yield name, module
 
 
@@ -75,10 +73,8 @@ def _assumptions(program: ExportedProgram) -> Iterator[object]:
     values = torch.utils._pytree.tree_leaves([n.meta.get("val") for n in program.graph.nodes])
     modes = (value.fake_mode for value in values if hasattr(value, "fake_mode"))
     for sizes in {id(mode.shape_env): mode.shape_env for mode in modes if mode.shape_env}.values():
-        asserted = (check for checks in sizes.deferred_runtime_asserts.values() for check in checks)
-        yield [str(guard.expr) for guard in (*sizes.guards, *asserted)]
-        yield repr((sizes.var_to_range, sizes.backed_var_to_val, sizes.replacements))
-        yield sorted(map(str, sizes.divisible)), sorted(map(str, sizes.size_like))
+        yield sorted(map(str, sizes.get_axioms())), repr((sizes.var_to_range, sizes.replacements))
+        yield sorted(map(str, getattr(sizes, "size_like", ())))  # later torch has no such set
 
 
 def _aliases(values: list[Any]) -> list[tuple[int, int]]:
@@ -114,7 +110,7 @@ def _tensor(tensor: torch.Tensor) -> object:
     is_fake = type(tensor) is torch._subclasses.FakeTensor
     is_plain = is_fake or type(tensor) in (torch.Tensor, torch.nn.Parameter)
     if not is_plain or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise Indescribable(type(tensor))
+        raise NotReusable("the model has a tensor that is sparse, quantised or of a subclass")
     geometry = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
     flags = (tensor.requires_grad, tensor.is_conj(), tensor.is_neg())
     kind = (type(tensor).__name__, tensor.dtype, tensor.device)
@@ -122,7 +118,7 @@ def _tensor(tensor: torch.Tensor) -> object:
 
 
 def _operator(value: Any) -> object:
-    if isinstance(value, torch._ops.OpOverload):
+    if isinstance(value, _OPERATOR):
         if value.namespace in _NAMESPACES:
             return "operator", str(value)
     elif isinstance(value, torch._ops.HigherOrderOperator):
@@ -130,4 +126,5 @@ def _operator(value: Any) -> object:
             return "operator", value.name()
     elif callable(value) and getattr(value, "__module__", None) in _FUNCTION_MODULES:
         return "function", value.__module__, value.__qualname__
-    raise Indescribable(type(value))
+    what = value if isinstance(value, _OPERATOR) else f"a {type(value).__name__}"
+    raise NotReusable(f"the captured program has {what}, which may bring code of its own")

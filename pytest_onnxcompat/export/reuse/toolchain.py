@@ -38,11 +38,12 @@ def toolchain() -> object:
         if name.startswith(("TORCH", "ONNX")) and not name.endswith(("_DIR", "_HOME"))
     }
     settings = [_settings_in(name) for name in _CONFIGS]
-    return _installation(), exporters_state(), variables, _switches(), settings
+    return installation(), exporters_state(), variables, _switches(), settings
 
 
 @cache
-def _installation() -> object:
+def installation() -> object:
+    """The versions and the source files of all that takes part in an export."""
     sources = [source_digest(package, *folders) for package, folders in _SOURCES.items()]
     versions = [installed_version(name) for name in _DISTRIBUTIONS]
     return sys.version, str(torch.__version__), torch.version.git_version, versions, sources
