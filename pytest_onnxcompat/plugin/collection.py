@@ -19,6 +19,9 @@ from ..verdict.markers import narrowed
 from . import markers
 from .keys import SETTINGS, VARIANT
 
+# ir9 is left out: projects had transforms of that name before we did, and theirs still count.
+_RESERVED = {NO_TRANSFORM, *TRANSFORMS, *EXPORTERS} - {"ir9"}
+
 
 class Collection:
     def __init__(self, config: pytest.Config) -> None:
@@ -160,7 +163,7 @@ def _mistakes(offered: Any, kind: str, parameters: str, taken: Iterable[str]) ->
         if not is_plain_name(name):
             article = "an" if kind == "exporter" else "a"
             yield f"{name!r} cannot name {article} {kind}: use letters, digits, - _ and ."
-        elif name in (NO_TRANSFORM, *TRANSFORMS, *EXPORTERS, *taken):
+        elif name in (*_RESERVED, *taken):
             yield f"the name '{name}' is taken"
         elif not callable(function):
             yield f"'{name}' must be a function of ({parameters}), not {function!r}"
