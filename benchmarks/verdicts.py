@@ -296,7 +296,8 @@ def beyond_the_example():
                     if word != wanted:
                         print(f"  {name}, seed {seed}: {word}, not {wanted}", flush=True)
     for wanted, table in tables.items():
-        print(f"{wanted}: {right[wanted]} of {SEEDS * len(table)} ({len(table)} models)")
+        exporters = Counter(arguments()["exporter"] for arguments, _ in table.values())
+        print(f"{wanted}: {right[wanted]} of {SEEDS * len(table)} ({dict(exporters)})")
 
 
 if __name__ == "__main__":

@@ -61,12 +61,11 @@ class Goals:
 
     def miss(self, goal: str, star: str, refusal: Refusal | None = None) -> None:
         """`star` is a sentence that names the goal. The refusal's reason is added to it."""
-        if goal in self._goals and self._goals[goal].state is not GoalState.RULED_OUT:
+        if goal in self._goals and self._goals[goal].state is GoalState.MET:
             return
         reason = f"{star}: {refusal.reason}" if refusal else star
         self._goals[goal] = Goal(goal, GoalState.UNMET, reason)
-        if refusal is SPENT:
-            self._starved.add(goal)
+        self._starved = self._starved | {goal} if refusal is SPENT else self._starved - {goal}
 
     def refuse(self, goal: str, star: str, refusal: Refusal, excused: Why = Why.REJECTED) -> None:
         """Up to `excused`, it is the model itself that keeps the goal out of reach."""

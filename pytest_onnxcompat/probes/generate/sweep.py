@@ -24,7 +24,7 @@ from .sizes import AFFORDABLE, SizeProbes
 # The elements for all the sizes of a check together. A larger model gets up to four times as many,
 # so that they pay for this many calls like the example.
 _SWEEP_WORK, _EXAMPLES = 2e7, 20
-_LARGE_WORK = 2e6  # for the one large size of an axis
+_LARGE_WORK, _LARGE_BATCH_WORK = 1e7, 2e6  # for the one large size of an axis
 # What an operator and a call cost beside their elements, as that many elements.
 _OPERATOR, _CALL = 3e3, 1e5
 _SIZES = 40  # for each axis. A fault at one size in ten then gets past one sweep in 70
@@ -81,8 +81,9 @@ def _put_back(search: Search, trial: Trial, goal: str) -> None:
 def _probe_large(sizes: SizeProbes, group: AxisGroup) -> None:
     """The largest power of two that is cheap, or one more, unless a probe is larger already."""
     search, reached = sizes.search, max(sizes.visited(group))
+    work = _LARGE_WORK if group.axes[0].index else _LARGE_BATCH_WORK
     # A size that the trace made a constant of may change only far away, as a logarithm does.
-    allowance = (AFFORDABLE if search.recording.graph.baked_at else _LARGE_WORK) * search.effort
+    allowance = (AFFORDABLE if search.recording.graph.baked_at else work) * search.effort
     for power in range(int(math.log2(max(_LARGE, 8 * group.n) * search.effort)), 0, -1):
         if (n := 2**power) <= reached or not search.has_calls_left:
             return
