@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 
 from pytest_onnxcompat.probes import search
 from pytest_onnxcompat.probes.generate import far_sizes, sweep
@@ -167,3 +168,20 @@ def test_fault_on_one_axis_of_a_crowd(check):
     xs = [torch.rand(3) for _ in range(20)]
     cell = check(lambda xs: torch.cat(xs) * scale(xs), (xs,), dynamic_shapes=shapes, exporter=TS)
     assert verdict(cell) == "fail compare mismatch"
+
+
+def test_a_table_ends_its_axis_only_if_eager_torch_goes_no_further(check):
+    arguments = {**positioned(40), "dynamic_shapes": ({1: Dim("length", max=10**9)},)}
+    cell = check(**arguments, exporter=TS)
+    assert (cell.unchecked, states(cell)[f"length at {10**9}, its declared maximum"]) == (
+        (),
+        "ruled out",
+    )
+    table = torch.rand(40)
+
+    def regrown(x):
+        rows = table[: x.shape[0]]
+        return x + (rows if rows.shape == x.shape else 0)
+
+    cell = check(regrown, torch.rand(5), dynamic_shapes=({0: "n"},), exporter=TS)
+    assert [fault.probe for fault in cell.faults] == ["n=41"]

@@ -148,8 +148,9 @@ def _settle_baked(search: Search, goal: str, left: _Points) -> None:
             is_on = search.reference.request.auto_probes
             refusal = search.pursued.get(point, SPENT if is_on else NOT_FOUND)
             star, advice = _BAKED[point.kind]
-            if refusal.why <= Why.NOT_FOUND:
-                refusal = Refusal(refusal.why, advice)
+            if refusal is not SPENT:
+                cause = f"{refusal.reason}, so " if refusal.why is Why.UNSTEADY else ""
+                refusal = Refusal(refusal.why, cause + advice)
             goals.miss(goal, f"{goal} {star}", refusal)
             return
 

@@ -20,7 +20,7 @@ _PRODUCTION = 2e8  # elements that one call may make for a goal: about BERT-base
 _NO_LIMIT = 2**24  # a threshold beyond this is there to catch overflow
 _CORRECTIONS = 3  # of an estimated size, where a stride or a curve makes the first one fall short
 _MAXIMUM, _TABLE = "its declared maximum", "the end of its table"
-_NO_SUCH_SIZE = "the axis has no such size"
+_THRESHOLDS = (Kind.SIZE, Kind.BRANCH, Kind.LIMIT, Kind.REMAINDER)
 _HARMLESS = "the other way does the same, or the exporter has made a guard of it"
 _SPECIAL = {
     Kind.SIZE: "where the branch at {source} goes the other way",
@@ -75,22 +75,26 @@ def reach_far(sizes: SizeProbes) -> None:
     """The second round: every target that is left, at the cost of a call in production."""
     search = sizes.search
     for group in sizes.moving_with:
-        ends = list(_ends(sizes, group))
-        for target in ends:
+        for target in [*_ends(sizes, group), *_narrowed(search, group), *_guarded(search, group)]:
             _reach(sizes, group, target)
-        for target in [*_narrowed(search, group), *_guarded(search, group)]:
-            if any(target.n > end.n for end in ends):
-                search.goals.rule_out(target.goal(group), _NO_SUCH_SIZE)
-            else:
-                _reach(sizes, group, target)
+            if target.special == _TABLE:
+                _look_past_table(sizes, group, target.n)
         for _ in range(_CORRECTIONS):
-            for target in list(_crossings(sizes, group, tuple(_SPECIAL)[:-1])):
-                if not _is_legal(search, target):
-                    search.goals.rule_out(target.goal(group), "the model raises there")
-                elif any(target.n > end.n for end in ends) or not group.allows(target.n):
-                    search.goals.rule_out(target.goal(group), _NO_SUCH_SIZE)
-                else:
+            for target in list(_crossings(sizes, group, _THRESHOLDS)):
+                if _is_legal(search, target):
                     _reach(sizes, group, target)
+                else:
+                    search.goals.rule_out(target.goal(group), "the model raises there")
+
+
+def _look_past_table(sizes: SizeProbes, group: AxisGroup, rows: int) -> None:
+    """A table ends its axis, unless the model computes further rows when it needs them."""
+    search = sizes.search
+    # On a GPU, an index out of range is an error that the process does not recover from.
+    if rows in sizes.visited(group) and not search.reference.eager.is_on_gpu(search.example):
+        _reach(sizes, group, _Target(rows + 1, "past the end of its table"))
+    if max(sizes.visited(group)) <= rows:
+        sizes.table_ends[group] = rows
 
 
 def settle_far(sizes: SizeProbes) -> None:
@@ -102,7 +106,7 @@ def settle_far(sizes: SizeProbes) -> None:
             goal = f"{group.label} at {n}, {special}"
             if n in visited:
                 goals.meet(goal)
-            elif n is not None:
+            elif n is not None and goal not in goals:
                 goals.refuse(goal, f"{group} was not probed with {goal}", sizes.refusal(group, n))
     for kind in (Kind.SIZE, Kind.LIMIT, Kind.REMAINDER):
         still_open = open_points(search, kind)
@@ -114,16 +118,23 @@ def settle_far(sizes: SizeProbes) -> None:
         moving = [point for point in margins if len(margins[point]) > 1]
         for source in {p.source for p in moving} - {p.source for p in moving if p in still_open}:
             goals.meet(f"a size {_SPECIAL[kind].format(source=source)}")
-        for point in (point for point in moving if point in still_open and kind is Kind.SIZE):
+        for point in filter(still_open.__contains__, moving):
             goal = f"a size {_SPECIAL[kind].format(source=point.source)}"
-            if goal not in goals:
-                _miss_threshold(search, goal, point)
+            if kind is not Kind.SIZE:  # a graph keeps both sides of these
+                goals.rule_out(goal, NOT_FOUND.reason)
+            elif _is_harmless(search, point):
+                goals.rule_out(goal, _HARMLESS)
+            elif goal not in goals:
+                goals.miss(goal, f"no probe had {goal}", NOT_FOUND)
 
 
 def _reach(sizes: SizeProbes, group: AxisGroup, target: _Target) -> None:
     search, goal = sizes.search, target.goal(group)
     point = None if target.is_end else target.point
-    if (point and point not in open_points(search, point.kind)) or not group.allows(target.n):
+    if point and point not in open_points(search, point.kind):
+        return
+    if not sizes.allows(group, target.n):
+        search.goals.rule_out(goal, "the axis has no such size")
         return
     if not point and target.n in sizes.visited(group):
         search.goals.meet(goal)
@@ -151,13 +162,6 @@ def _reach(sizes: SizeProbes, group: AxisGroup, target: _Target) -> None:
         search.goals.rule_out(goal, _HARMLESS)
     else:
         search.goals.refuse(goal, star, refusal)
-
-
-def _miss_threshold(search: Search, goal: str, point: DecisionPoint) -> None:
-    if _is_harmless(search, point):
-        search.goals.rule_out(goal, _HARMLESS)
-    else:
-        search.goals.miss(goal, f"no probe had {goal}", NOT_FOUND)
 
 
 def _is_harmless(search: Search, point: DecisionPoint) -> bool:

@@ -42,6 +42,7 @@ class SizeProbes:
         #: For each group, the probes in which nothing but its own movers changed, by its size.
         self.along: dict[AxisGroup, dict[int, Trial]] = {g: {} for g in self.layout.free}
         self.refusals: dict[tuple[AxisGroup, int], Refusal] = {}
+        self.table_ends: dict[AxisGroup, int] = {}
         self._stuck: dict[AxisGroup, Refusal] = {}  # why it did not grow
         self._made: dict[str, Trial | Refusal] = {}  # by the probe's name
 
@@ -152,6 +153,9 @@ class SizeProbes:
             else:
                 why = "eager torch rejects the other sizes that were tried. Give one in probes="
                 goals.miss(goal, f"{star}: {why}")
+
+    def allows(self, group: AxisGroup, n: int) -> bool:
+        return group.allows(n) and n <= self.table_ends.get(group, n)
 
     def visited(self, group: AxisGroup) -> set[int]:
         return {n for trial in self.search.trials if (n := group.n_in(trial.tensors)) is not None}

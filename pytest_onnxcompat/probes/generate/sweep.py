@@ -29,6 +29,7 @@ _LARGE_WORK, _LARGE_BATCH_WORK = 1e7, 2e6  # for the one large size of an axis
 _OPERATOR, _CALL = 3e3, 1e5
 _SIZES = 40  # for each axis. A fault at one size in ten then gets past one sweep in 70
 _LARGE = 1024
+_MOST = 256  # times that effort multiplies these two
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, however few of them are used
 
 
@@ -58,7 +59,7 @@ def _probe_many(sizes: SizeProbes, groups: list[AxisGroup]) -> Iterator[tuple[Ax
     usual = max((_cost(sizes, group, group.n) for group in groups), default=0)
     left = min(max(_SWEEP_WORK, _EXAMPLES * usual), 4 * _SWEEP_WORK) * sizes.search.effort
     untried = {group: _sizes(sizes, group) for group in groups}
-    for turn in range(3 * math.ceil(_SIZES * sizes.search.effort)):
+    for turn in range(3 * _count(sizes)):
         for group in (group for group in groups if group.axes[0].index or turn % 3 == 0):
             if (n := next(untried[group], None)) and (cost := _cost(sizes, group, n)) <= left:
                 trial = sizes.probe(group, n, "one of many sizes that were tried")
@@ -84,11 +85,11 @@ def _probe_large(sizes: SizeProbes, group: AxisGroup) -> None:
     work = _LARGE_WORK if group.axes[0].index else _LARGE_BATCH_WORK
     # A size that the trace made a constant of may change only far away, as a logarithm does.
     allowance = (AFFORDABLE if search.recording.graph.baked_at else work) * search.effort
-    for power in range(int(math.log2(max(_LARGE, 8 * group.n) * search.effort)), 0, -1):
+    for power in range(int(math.log2(max(_LARGE, 8 * group.n) * min(search.effort, _MOST))), 0, -1):
         if (n := 2**power) <= reached or not search.has_calls_left:
             return
         tries = (sizes.probe(group, m, "a large size", _how_far(group, m)) for m in (n + 1, n))
-        if group.allows(n + 1) and _cost(sizes, group, n + 1) <= allowance and any(tries):
+        if sizes.allows(group, n + 1) and _cost(sizes, group, n + 1) <= allowance and any(tries):
             return
 
 
@@ -98,23 +99,25 @@ def _how_far(group: AxisGroup, n: int) -> str:
 
 def _sizes(sizes: SizeProbes, group: AxisGroup) -> Iterator[int]:
     """The smallest sizes in turn with others up to thrice the example's, as a stride allows."""
-    count, least, unit = math.ceil(_SIZES * sizes.search.effort), group.least, 1
+    count, least, unit = _count(sizes), group.least, 1
     span = min(max(3 * group.n, least + count), group.most or math.inf) - least + 1
     spread = (least + int(span * (step * _GOLDEN % 1)) for step in range(1, 3 * count))
     pairs = itertools.zip_longest(spread, range(least + 1, least + 8))
     tried = sizes.visited(group)
     for size in filter(None, itertools.chain.from_iterable(pairs)):
-        if count and (n := size // unit * unit) not in tried and group.allows(n):
+        if count and (n := size // unit * unit) not in tried and sizes.allows(group, n):
             count -= 1
             tried.add(n)
             yield n
             # A larger size than the example's is not too small, so a stride has forbidden it.
             refusal = sizes.refusals.get((group, n))
             is_rejected = refusal and refusal.why is Why.REJECTED and n > group.n
-            if is_rejected and all(
-                size % (2 * unit) == 0 for size in sizes.visited(group) - {least}
-            ):
+            if is_rejected and math.gcd(*sizes.visited(group) - {least}) % (2 * unit) == 0:
                 unit *= 2
+
+
+def _count(sizes: SizeProbes) -> int:
+    return math.ceil(_SIZES * min(sizes.search.effort, _MOST))
 
 
 def _cost(sizes: SizeProbes, group: AxisGroup, n: int) -> float:
