@@ -44,6 +44,7 @@ class Search:
     def __init__(
         self, reference: Reference, recording: Recording, axes: Sequence[Axis], stays_in_range: bool
     ) -> None:
+        reference.eager.runaways = 0  # what came before differs from one backend to the next
         self.leaves_range = not stays_in_range
         self.reference, self.recording = reference, recording
         self.example = reference.call.tensors

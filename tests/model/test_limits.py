@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_onnxcompat.model.arguments.call import Call
+from pytest_onnxcompat.model.eager import limits
 from pytest_onnxcompat.model.eager.limits import TooCostly
 from pytest_onnxcompat.model.eager.runs import Eager
 from pytest_onnxcompat.probes.observe.observer import observe
@@ -134,6 +136,14 @@ def test_limits_grow_with_the_effort_and_with_the_users_own_call():
     assert eager.attempt(long) == 0
 
 
+def test_a_model_that_runs_away_again_and_again_is_stopped_sooner():
+    eager, lines = eager_of(counts_down, torch.tensor(4)), []
+    for _ in range(3):
+        assert eager.attempt({"n": torch.tensor(99)}) is None
+        lines.append(eager.last_cost.lines)
+    assert lines == [500_001, 500_001, 25_001]
+
+
 def test_durations_that_explode_on_a_probe(check):
     cell = check(
         lambda x, d: x.repeat_interleave(d.exp().long(), 0),
@@ -152,7 +162,9 @@ def settles(x):
 
 
 @pytest.mark.parametrize("auto_probes", [True, False])
-def test_a_loop_that_only_ends_on_the_example(check, auto_probes):
+def test_a_loop_that_only_ends_on_the_example(check, monkeypatch, auto_probes):
+    monkeypatch.setattr(limits, "ALWAYS_ALLOWED", replace(limits.ALWAYS_ALLOWED, lines=20_000))
+
     def model(x):
         total = float(x.sum())
         while total != 0:

@@ -73,7 +73,7 @@ def test_noise_that_is_passed_in_earns_no_star(check):
     ],
 )
 def test_a_fault_far_smaller_than_the_noise_is_found(check, fault, named):
-    cell = check(autoencoder(**fault), X, exporter=TS)
+    cell = check(autoencoder(**fault), X, exporter=TS, auto_probes=False)
     assert verdict(cell) == "fail compare mismatch"
     assert {fault.output for fault in cell.faults} == {"output_0"}
     assert named in cell.message
@@ -141,7 +141,7 @@ def test_diffusion_steps_carry_their_noise(check, gain):
 
 @pytest.mark.parametrize("options", [{"transform": "fp16"}, {"postprocess": lambda y, _: y[0] * 2}])
 def test_with_a_transform_or_a_postprocess(check, options):
-    cell = check(autoencoder(), X, exporter=TS, **options)
+    cell = check(autoencoder(), X, exporter=TS, auto_probes=False, **options)
     assert verdict(cell) == "pass"
     assert PINNED in cell.unchecked[-1]
 
@@ -155,7 +155,7 @@ def test_a_graph_of_ones_own(check, scale, opset):
         }}""",
         opset,
     )
-    cell = check(lambda x: x + 1 + torch.randn_like(x) / 2, X, onnx_model=own)
+    cell = check(lambda x: x + 1 + torch.randn_like(x) / 2, X, onnx_model=own, auto_probes=False)
     assert verdict(cell) == ("pass" if scale == 0.5 else "fail compare mismatch")
     assert ("wrongly scaled" in cell.message) == (scale != 0.5)
     assert (PINNED in cell.unchecked[-1]) == (opset > 9)  # the copy needs Range
@@ -171,7 +171,7 @@ def test_noise_inside_a_branch_is_pinned(check):
             >
         }"""
     )
-    cell = check(lambda x: x + torch.rand_like(x), X, onnx_model=own)
+    cell = check(lambda x: x + torch.rand_like(x), X, onnx_model=own, auto_probes=False)
     assert verdict(cell) == "pass"
     assert PINNED in cell.unchecked[-1]
 

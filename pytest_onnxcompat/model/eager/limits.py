@@ -45,14 +45,17 @@ class Cost:
     largest: float = 0  # the elements of the largest tensor that was made
     lines: float = 0  # of the model's own Python code
 
-    def allowance(self, growth: float = 1, effort: float = 1) -> Cost:
-        """The limit for a call like this one, whose inputs are `growth` times as large."""
-        factor = max(20, 2 * growth)
+    def allowance(self, growth: float = 1, effort: float = 1, *, runaways: int = 0) -> Cost:
+        """The limit for a call like this one, whose inputs are `growth` times as large.
+
+        Each endless loop takes seconds to stop, so after two `runaways` the next is stopped sooner.
+        """
+        factor, patience = max(20, 2 * growth), 1 if runaways < 2 else min(1, max(1, growth) / 20)
         return Cost(
-            effort * max(ALWAYS_ALLOWED.operators, 10 * self.operators),
+            effort * max(patience * ALWAYS_ALLOWED.operators, 10 * self.operators),
             effort * max(ALWAYS_ALLOWED.elements, factor * self.elements),
             effort * max(ALWAYS_ALLOWED.largest, factor * self.largest),
-            effort * max(ALWAYS_ALLOWED.lines, 20 * self.lines),
+            effort * max(patience * ALWAYS_ALLOWED.lines, 20 * self.lines),
         )
 
 
@@ -97,6 +100,12 @@ class Meter(TorchDispatchMode):
     @property
     def cost(self) -> Cost:
         return Cost(self._operators, self._elements, self._largest, self._lines)
+
+    @property
+    def has_run_away(self) -> bool:
+        """Whether the call was stopped in what looks like an endless loop."""
+        is_long = self._operators > ALWAYS_ALLOWED.operators or self._lines > ALWAYS_ALLOWED.lines
+        return is_long and self._stopped is not None
 
     def call(self, function: Callable[[], T]) -> T:
         """Raises TooCostly if the call was stopped, whatever the model has made of that."""

@@ -59,6 +59,7 @@ class Eager:
         self.calls = 0
         self.effort = 1.0  # multiplies every limit
         self.last_cost = Cost()  # of the latest call that went through `bounded`
+        self.runaways = 0  # the calls that were stopped in an endless loop
         self._can_be_watched = True
         self.has_drawn = False  # whether any call has drawn random numbers
         self.noise: PinnedNoise | None = None  # set for a model that samples
@@ -176,6 +177,7 @@ class Eager:
                 raise
             finally:
                 self.last_cost = meter.cost
+                self.runaways += meter.has_run_away
 
     @cached_property
     def usual_cost(self) -> Cost:
@@ -190,7 +192,7 @@ class Eager:
     def limit_for(self, tensors: Tensors) -> Cost:
         """What a call on these inputs may cost, going by the example."""
         size, usual = (sum(map(torch.numel, t.values())) for t in (tensors, self.call.tensors))
-        return self.usual_cost.allowance(size / max(1, usual), self.effort)
+        return self.usual_cost.allowance(size / max(1, usual), self.effort, runaways=self.runaways)
 
     def near(self, known: Tensors, run: Callable[[Cost], Any]) -> Any:
         """For a variation on a call that is known to end, and may cost far more than the example.
