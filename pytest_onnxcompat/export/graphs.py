@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from functools import partial
 from pathlib import Path
 
@@ -52,5 +53,7 @@ def bind(reference: Reference, graph: Graph) -> Recording:
     unnamed = [name for name, path in paths.items() if path and isinstance(path[-1], int)]
     part, call = reference.request.part, reference.call
     spellings = part.spellings if part else {}
-    unused = [name for name in call.signature.parameters if name not in call.tensors]
+    # A part of a generation is a function of ours, behind which the model takes more.
+    model = inspect.signature(reference.eager.root.forward).parameters if part else ()
+    unused = [name for name in (*call.signature.parameters, *model) if name not in call.tensors]
     return bind_foreign(graph, reference.given, unnamed, spellings, unused, bool(call.outputs))

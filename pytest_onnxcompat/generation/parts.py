@@ -14,7 +14,7 @@ from torch.export import Dim
 from ..core.attribution import call_users
 from ..core.recording import Graph
 from ..core.result import EXAMPLE, mistake
-from ..core.text import some_of
+from ..core.text import plural, some_of
 from ..graph.binding import KEPT_LOGITS
 from ..model.arguments.caches import cache_tensors, is_by_token, without_encoder_side
 from ..model.arguments.call import Call, Tensors
@@ -29,6 +29,10 @@ PARTS = ("encoder", "prefill", "decode")
 _LONGEST_WINDOW = 4096  # to test a window, eager torch must run on a prompt that long
 _ENCODER_PROBE = "encoder of another batch"
 _NO_ENCODER = "onnx_model has no encoder, so eager torch's feeds the decoder"
+_FIXED_PROMPT = (
+    "the prefill was exported for {} only, as recurrent layers loop over a prompt. Check other "
+    "lengths with dynamic_shapes= in check(), or with graphs of your own"
+)
 
 
 class Generation:
@@ -100,6 +104,9 @@ class Generation:
         probes = {name: _for_graph(probe, layout), **_last_logits_probe(probe, layout)}
         handed = _handed(example, first=0)
         part = GenerationPart("prefill", probes=probes, exported_from=name, handed=handed)
+        if self._has_fixed_prompt:
+            tokens = plural(example["input_ids"].shape[1], "token")
+            part = replace(part, unchecked=(_FIXED_PROMPT.format(tokens),))
         decoder = decoder_of(self._model, layout.gives, layout.kept_logits)
         return self._request("prefill", decoder, example, self._shapes(example), part)
 
@@ -180,12 +187,6 @@ class Generation:
             yield (
                 "the prefill was not checked, since this decoder cannot do it: it starts from "
                 "eager torch's cache. Give onnx_model={'prefill': ..., 'decode': ...}"
-            )
-        if self._has_fixed_prompt:
-            yield (
-                f"the prefill was exported for {self._calls[0]['input_ids'].shape[1]} tokens only, "
-                "as recurrent layers loop over a prompt. Check other lengths with dynamic_shapes="
-                " in check(), or with graphs of your own"
             )
         is_padded = not self._calls[0].get("attention_mask", torch.ones(1)).all()
         if self._unpaddable and not is_padded:

@@ -156,7 +156,7 @@ def _stored(reference: Reference, case: Case, tensors: Tensors, last: Case, fold
 
 def _with_axes(reference: Reference, cases: list[Case], shapes: list[dict[str, Any]]) -> Steps:
     """Make the axes that change from step to step dynamic, and choose the step to export with."""
-    if reference.request.settings is None or reference.request.part:
+    if reference.request.exporter is None or reference.request.part:
         return Steps(tuple(cases[1:]))
     changing = [
         (name, index)
@@ -168,6 +168,7 @@ def _with_axes(reference: Reference, cases: list[Case], shapes: list[dict[str, A
     axes = tuple(
         Axis(*place, Dim.DYNAMIC, is_stepped=True) for place in changing if place not in declared
     )
+    axes = axes if reference.request.settings else ()  # the user's own exporter chooses its axes
     more = f", and {len(axes) - 1} more," if axes[1:] else ""
     notes = [f"{axes[0]}{more} was made dynamic, as it changes with the steps"] if axes else []
 

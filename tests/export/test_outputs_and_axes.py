@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
+from tests.harness import open_resources
 from tests.helpers import TS, both_exporters, module, verdict
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -146,3 +147,11 @@ def test_packed_sequence(check, exporter, axes):
     model = module(lambda self, packed: PackedSequence(packed.data.tanh(), packed.batch_sizes + 0))
     packed = pack_padded_sequence(torch.randn(4, 2, 3), [4, 2])
     assert verdict(check(model, (packed,), exporter=exporter, dynamic_axes=axes)) == "pass"
+
+
+def test_remedy_replaces_dynamic_axes(check):
+    model = module(lambda self, x: x / len(x) if len(x) < 4 else x)
+    with open_resources(diagnose_seconds=600) as resources:
+        cell = check(model, (X,), exporter=TS, dynamic_axes={"x": {0: "n"}}, resources=resources)
+    changes = [remedy.change for remedy in cell.remedies if remedy.works]
+    assert any("dynamic_shapes=" in text and "dynamic_axes=None" in text for text in changes)

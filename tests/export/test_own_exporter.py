@@ -102,6 +102,15 @@ def test_with_redrawn_weights_a_transform_and_state(check):
     assert "step=3" in {output.probe for output in cell.outputs}
 
 
+def test_state_that_starts_empty_is_exported_from_a_later_step(check):
+    def growing(model, args, kwargs, target):
+        return torch.onnx.export(model, args, dynamic_shapes=(None, {0: "past"}))
+
+    model = module(lambda self, x, past: torch.cat([past, x + past.sum(0)]))
+    cell = check(model, (X, X[:0]), exporter=growing, carry={"past": "output"}, steps=3)
+    assert verdict(cell) == "pass", cell.message
+
+
 CONFTEST = """
 import pathlib, torch
 from pytest_onnxcompat import OrtBackend

@@ -105,6 +105,13 @@ def test_positions_and_number_of_logits_are_worked_out(generate, tmp_path, sign,
     assert "only the last logits" in {output.probe for output in cell.outputs}
 
 
+def test_input_named_after_another_parameter_does_not_get_the_positions(generate):  # noqa: F811
+    text = """g (int64[b,n] input_ids, int64[b,n] attention_mask, int64[b,n] token_type_ids)
+        => (float[b,n] logits) { logits = Cast<to=1>(input_ids) }"""
+    cell = generate(gpt2(), PLAIN, 2, onnx_model=graph(text))
+    assert "the graph takes 'token_type_ids' int64[b,n], which the example" in cell.message
+
+
 NORM = """g (float[2,4] x) => (float[2,4] y) <float[4] w = {{1, 1, 1, 1}}, {inner}> {{
     one = Constant<value=float[1] {{1}}>()
     same = Mul(x, {factor})

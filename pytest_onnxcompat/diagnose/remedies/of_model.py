@@ -17,7 +17,7 @@ import onnx
 import torch
 
 from ...core.result import Stage, Symptom
-from ...model.arguments.axes import read_axes
+from ...model.arguments.axes import read_axes, read_named_axes
 from ...model.arguments.call import Inputs
 from ...model.arguments.containers import map_leaves
 from ...model.carry import call_with_caches
@@ -41,6 +41,10 @@ class ModelChanges:
             kwargs = {name: x for name, x in (kwargs or {}).items() if torch.is_tensor(x)}
         call = call_with_caches(model, request.args, kwargs, request.carry is not None, 0)
         self._call, self._axes = call, read_axes(request.dynamic_shapes, call)
+        if settings := request.settings:
+            names = dict(zip(call.tensors, settings.options.get("input_names") or (), strict=False))
+            named = request.dynamic_axes or {}  # the check has refused a key that names nothing
+            self._axes += read_named_axes(named, call, names, outputs=named)
 
     def changes(self, trial: Trial, suspects: Sequence[str]) -> Iterator[Change]:
         axes = self._axes if trial.change.axes is None else trial.change.axes
@@ -77,6 +81,7 @@ class ModelChanges:
             keywords = {"exporter": "export", **dict.fromkeys(moved, "None"), **keywords}
         if change.axes is not None:
             keywords["dynamic_shapes"] = declaration(axes, self._call)
+            keywords |= {"dynamic_axes": "None"} if self._request.dynamic_axes else {}
         return replace(change, arguments=keywords, export=export)
 
     @contextlib.contextmanager
@@ -93,6 +98,7 @@ class ModelChanges:
             request = replace(request, **{n: _in_float32(getattr(request, n)) for n in inputs})
         if "dynamic_shapes" in given:
             request = replace(request, dynamic_shapes=given.pop("dynamic_shapes"))
+            request = replace(request, dynamic_axes=given.pop("dynamic_axes", None))
         if settings and change.export:
             own = OwnExporter("export", given["exporter"], settings.timeout)
             request = replace(request, source=own)
