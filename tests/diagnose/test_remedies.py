@@ -64,12 +64,12 @@ def test_epsilon_that_the_optimiser_deletes(mend):
     assert not Path(cell.diagnosis.artifacts, "remedy.py").exists()
 
 
-@needs_tvm
-def test_recurrence_is_decomposed_at_the_price_of_its_length(mend):
+def test_recurrence_is_decomposed_at_the_price_of_its_length(mend, monkeypatch):
+    monkeypatch.setattr("pytest_onnxcompat.diagnose.remedies.likely._REFUSED", "DECOMPOSITION")
     shapes = ({0: "length", 1: "batch"},)
     cell, best = mend(
-        "tvm",
-        model=nn.LSTM(2, 2),
+        "no-gru",
+        model=nn.GRU(2, 2),
         args=torch.randn(2, 2, 2),
         dynamic_shapes=shapes,
         opset=18,
