@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -13,10 +13,11 @@ from ...core.recording import Origin
 from ...core.text import some_of
 from ...model.arguments.call import Tensors
 from ..domains.integers import Integers
-from ..domains.kinds import Floats, Mask, row_axis
+from ..domains.kinds import Floats
 from ..goals import NO_CANDIDATE, NOT_FOUND, SPENT, Refusal, Why
 from ..observe.observation import Decision, DecisionPoint, Kind
 from ..search import Search, Trial, repeats
+from .candidates import guided, on_edge, unguided
 from .forcing import OtherSide, other_side
 
 # For each kind: the probe's name, what is special about it, and the most such probes in the first
@@ -44,12 +45,8 @@ _BAKED = {
 }
 _RAISES = Refusal(Why.REJECTED, "the other way raises")
 _BY_RANGES = "the inputs' ranges do not get there"
-_SECANT_STEPS = 4
 _MOST_AXES = 5
 _FARTHEST = 1e7  # beyond this, a limit is there to catch overflow
-_SEED = "fork"  # part of the seed of the random candidates, so changing it changes the probes
-# Yields values for one input, and is sent the margin that each of them gave.
-_Candidates = Generator[torch.Tensor | None, float | None, None]
 _Points = dict[DecisionPoint, Trial]  # each with the first trial that reached it
 
 
@@ -223,8 +220,8 @@ def _pursue(search: Search, point: DecisionPoint, start: Trial, probe: str) -> b
     names = [n for n in start.tensors if n in before.inputs and not search.domains[n].is_pinned]
     names.sort(key=lambda name: start.tensors[name].numel())
     last_call, search.refusal = eager.calls + search.calls_for_one, NO_CANDIDATE
-    own = {Kind.OVERFLOW: [_guided], Kind.EDGE: [_on_edge]}
-    strategies = own.get(point.kind, [_guided, _unguided])
+    own = {Kind.OVERFLOW: [guided], Kind.EDGE: [on_edge]}
+    strategies = own.get(point.kind, [guided, unguided])
     needs_more_than_zeros = point not in open_points(search, point.kind)
     effect = _goal(point, before, _GOALS[point.kind][1])
     for strategy, name in itertools.product(strategies, names):
@@ -259,105 +256,3 @@ def _is_allowed(search: Search, name: str, tensor: torch.Tensor) -> bool:
     if search.may_leave_range(name) or not isinstance(domain, Floats | Integers):
         return True
     return bool(((tensor >= domain.span[0]) & (tensor <= domain.span[1])).all())
-
-
-def _guided(search: Search, point: DecisionPoint, start: Trial, name: str) -> _Candidates:
-    """Scale or shift the values towards what the comparison was against."""
-    tensor, before = start.tensors[name], start.seen.decisions[point]
-    domain, margin, against = search.domains[name], before.margin, before.against
-    if not isinstance(domain, Floats | Integers) or margin is None or against is None:
-        return
-    if not math.isfinite(margin + against):
-        return
-    values = tensor.cpu().double()
-    own, size = margin + against, float(values.abs().nan_to_num(0, 0, 0).max()) or 1.0
-    if own and against:
-        stretch = against / own * (0.8 if abs(own) > abs(against) else 1.25) - 1
-        yield from _secant(lambda t: domain.conformed(values * (1 + t)), margin, against, stretch)
-    shift = -1.25 * margin or size / 10
-    yield from _secant(lambda t: domain.conformed(values + t), margin, against, shift)
-    planted = values.clone()
-    planted.view(-1)[values.numel() // 2] = against
-    for candidate in (planted, *(torch.full_like(values, against + by) for by in (0, 1, -1))):
-        yield domain.conformed(candidate)
-    # A model may map ids beyond its table back into it. Try those on a CPU only: on a GPU, an index
-    # out of range is an error that the process does not recover from.
-    if isinstance(domain, Integers) and against >= domain.whole_range()[1] and tensor.is_cpu:
-        unbounded = replace(domain, context=replace(domain.context, lookups=()))
-        yield unbounded.planted([int(against), int(against) + 1, 2 * int(against) + 1])
-
-
-def _on_edge(search: Search, point: DecisionPoint, start: Trial, name: str) -> _Candidates:
-    """The edge's own values, times the scales that the model may have applied on the way.
-
-    Those are whole numbers and powers of two, so that no rounding decides which side is taken.
-    """
-    tensor, before, domain = start.tensors[name], start.seen.decisions[point], search.domains[name]
-    if not isinstance(domain, Floats | Integers) or not before.margin or before.against is None:
-        return
-    values, places = tensor.cpu().double(), torch.arange(tensor.numel()).view(tensor.shape)
-    low, high = (-math.inf, math.inf) if search.may_leave_range(name) else domain.span
-    ratio, shift = float(values.max()) / before.margin, float(values.max()) - before.margin
-    if not math.isfinite(ratio):
-        return
-    # 1, 2, -1, 0, 3, -2 and so on, since halves may round one way if even or if negative.
-    turns = torch.tensor([1, 2, -1, 0, 3, -2, 4, -3])[places % 8]
-    scales = [1, max(1, round(ratio)), *(2.0**-power for power in range(1, 11))]
-    moves = [(scale, 0.0) for scale in scales]
-    moves.insert(len(moves) if before.period else 1, (1, round(shift * 256) / 256))
-    for scale, by in dict.fromkeys(moves):
-        for steps in (turns, turns.abs()) if before.period else [0 * turns]:
-            edges = (before.against + before.period * steps.double()) * scale + by
-            is_chosen = (edges >= low) & (edges <= high) & (bool(before.period) | (places % 2 == 0))
-            yield domain.conformed(edges.where(is_chosen, values))
-
-
-def _secant(
-    moved: Callable[[float], torch.Tensor | None], margin: float, against: float, step: float
-) -> _Candidates:
-    """The secant method, for a `step` at which the margin has the other sign."""
-    # Aim far enough past the threshold to be safe from rounding, but not past a second one.
-    goal, last = -math.copysign(min(abs(margin), abs(against) or math.inf) / 4, margin), 0.0
-    for _ in range(_SECANT_STEPS):
-        now = yield moved(step)
-        if now is None or now == margin or not math.isfinite(now):
-            return
-        step, last, margin = step - (now - goal) * (step - last) / (now - margin), step, now
-
-
-def _unguided(search: Search, point: DecisionPoint, start: Trial, name: str) -> _Candidates:
-    """Values that often change a decision: another input's, extremes, and random ones."""
-    tensor, before, kind = start.tensors[name], start.seen.decisions[point], point.kind
-    if tensor.is_complex():
-        return
-    domain, values = search.domains[name], tensor.cpu().double()
-    for other in sorted(before.inputs - {name}) if kind is Kind.BRANCH else ():
-        equal = start.tensors[other]  # the question may be whether the two are equal
-        if (equal.shape, equal.dtype) == (tensor.shape, tensor.dtype):
-            yield domain.conformed(equal)
-    if isinstance(domain, Mask):
-        ones = torch.ones(tensor.shape, dtype=torch.bool)
-        yield domain.of(ones)
-        draw = replace(search.draws(_SEED, name)[name], shape=tuple(tensor.shape))
-        if tensor.numel() > 1:
-            yield domain.padded(draw, on_left=True)
-        if kind is not Kind.LIMIT:  # a model that asks whether a mask is empty expects one
-            yield domain.of(ones.cumsum(row_axis(tensor.shape)) == 1)
-            yield domain.of(~ones)
-    elif isinstance(domain, Integers):
-        low, high = domain.whole_range()
-        sought = sorted(start.seen.sought.get(name, ()))
-        for value in dict.fromkeys([*sought, low, high, (low + high) // 2, high - 1, low + 1]):
-            yield domain.conformed(torch.full_like(values, value))
-    else:
-        for factor in (0, -1, 1e-3, 1e3, -1e3):
-            yield domain.conformed(values * factor)
-        for changed in (values.abs(), -values.abs(), values + 1, values - 1):
-            yield domain.conformed(changed)
-    for number in range(8 if tensor.shape == domain.example.shape else 0):
-        draw = search.draws(_SEED, name, number)[name]
-        if isinstance(domain, Integers):
-            low, high = domain.whole_range()
-            yield domain.between(draw, low, max(low, high - number % 2), has_ends=False)
-        else:
-            yield domain.like_example(draw)
