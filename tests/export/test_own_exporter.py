@@ -8,6 +8,7 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize
 
 from tests.harness import open_resources
 from tests.helpers import module, verdict
@@ -176,3 +177,25 @@ def test_markers_name_an_exporter(project):
         def test_typo(onnx_compat): ...
     """)
     assert "did you mean 'in-house'?" in project.run().text
+
+
+def test_class_that_the_function_swaps_is_put_back(check):
+    def without_relu(model, *arguments):
+        model[0].__class__ = nn.Identity
+        ours(model, *arguments)
+
+    cell = check(nn.Sequential(nn.ReLU()), X.abs(), exporter=without_relu)
+    assert verdict(cell) == "fail compare mismatch"
+
+
+@pytest.mark.parametrize("norm", [parametrizations.weight_norm, parametrizations.spectral_norm])
+def test_parametrisation_that_the_function_removes_is_put_back(check, norm):
+    def for_inference(model, *arguments):
+        ours(parametrize.remove_parametrizations(model, "weight"), *arguments)
+
+    model = norm(nn.Linear(4, 2)).eval()
+    expected = model(X)
+    cell = check(model, X, exporter=for_inference)
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
+    assert parametrize.is_parametrized(model)
+    assert torch.equal(model(X), expected)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from ...core.result import mistake
 from .holdings import CONTAINERS, MOST_ITEMS, attributes_of, inside, modules_behind, outer_variables
@@ -59,6 +60,7 @@ class ModelState:
         self._model, self.roots = model, modules_behind(model)
         modules = {id(module): module for root in self.roots for module in root.modules()}.values()
         self._modes = [(module, getattr(module, "training", None)) for module in modules]
+        self._classes = [(module, type(module), _parametrised(module)) for module in modules]
         tensors = {id(tensor): tensor for module in modules for tensor in _own_tensors(module)}
         if any(map(nn.parameter.is_lazy, tensors.values())):
             raise mistake("the model has lazy modules without weights yet: call it once first")
@@ -94,6 +96,11 @@ class ModelState:
         for value, content in self._contents.values():
             if _differs(value, content):
                 _put_back(value, content)
+        for module, kind, properties in self._classes:
+            if type(module) is not kind:
+                module.__class__ = kind
+            for name, getter in properties.items():
+                setattr(kind, name, getter)
         for module, training in self._modes:
             # TorchScript keeps it outside its attributes, and drops it when frozen.
             if training is not None and module.training != training:
@@ -182,6 +189,12 @@ def _put_back(value: Any, content: Any) -> None:
     else:
         value.clear()
         (value.update if isinstance(value, set) else value.extend)(content)
+
+
+def _parametrised(module: nn.Module) -> dict[str, property]:
+    """torch computes such weights in properties of a class that it makes for this one module."""
+    own = vars(type(module)) if parametrize.is_parametrized(module) else {}
+    return {name: value for name, value in own.items() if isinstance(value, property)}
 
 
 def _own_tensors(module: nn.Module) -> list[torch.Tensor]:
