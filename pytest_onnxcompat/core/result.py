@@ -281,6 +281,7 @@ class Remedy:
     is_best: bool = False  # of those that work. The artifacts hold its graph and its code
     is_only_built: bool = False  # the backend cannot run here
     error: float | None = None  # the largest scaled one; onnxruntime's, if it was only built
+    fails_later_at: Stage | None = None  # if it got past the failure, and then met another
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from .backend import Executed, Prepared, build
 from .calls import run
 
 NOISE = "noise"  # what a fault in the distribution of a graph's own draws is about
+HOW_TO_CHECK_ALL = "To check all of it, pass the noise in as an input"  # how its star ends
 _UNFREEZE = "draw the noise with torch inside forward(), or pass it in as an input"
 
 
@@ -167,7 +168,5 @@ def _star(sampling: Sampling, is_pinned: bool, pairs: int, must_only_vary: bool)
         how = "not compared, since enough calls would take too long"
     if is_pinned:
         how = f"compared with the same noise on both sides. The backend's own draws were {how}"
-    return (
-        f"output {some_of(sampling.draws)} is random, and was {how}. To check all of it, pass the "
-        "noise in as an input"
-    )
+    each = "each of the outputs" if len(sampling.draws) > 1 else "output"
+    return f"{each} {some_of(sampling.draws)} is random, and was {how}. {HOW_TO_CHECK_ALL}"

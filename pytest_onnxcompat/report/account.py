@@ -72,7 +72,9 @@ def _advice(cell: Cell) -> Iterator[tuple[str, str]]:
     # Advice on exporters and markers is of no use for a bare file.
     if not cell.faults[0].is_excusable or not Row.of(cell).has_model:
         return
-    if not any(remedy.works for remedy in cell.remedies):
+    # The hint for a file that is too new is among the first changes that are tried.
+    is_hint_tried = cell.remedies and cell.faults[0].about == "version"
+    if not is_hint_tried and not any(remedy.works for remedy in cell.remedies):
         for hint in dict.fromkeys(filter(None, (fault.hint for fault in cell.faults))):
             yield "guess", hint
     rule_out = next((fault.rule_out for fault in cell.faults if fault.rule_out), None)
@@ -170,7 +172,9 @@ def _pattern(fault: Fault) -> str | None:
     operator = (fault.operator or "").partition(",")[0]
     if operator and operator in fault.message:
         return operator
-    words = re.search(r"\w+ [\w' ]{6,50}(?![\w'])", fault.message)
+    # Where it was raised says nothing of which error it is.
+    text = re.sub(r"(?m)^at .+:\d+$", "", fault.message)
+    words = re.search(r"\w+ [\w' ]{6,50}(?![\w'])", text) or re.match(r"\w+: [\w ]+", text)
     return words[0].strip() if words and fault.cause is Cause.ERROR else None
 
 

@@ -35,7 +35,7 @@ def remedy_lines(remedy: Remedy, cell: Cell, folder: str | None) -> Iterator[str
             yield f"{line}   # under a new name in pytest_onnx_backends"
         elif not re.match(r"\w+=", line):
             yield line
-        elif not Row.of(cell).is_from_test:  # a bare file has no keywords
+        elif not Row.of(cell).has_model:  # a bare file has no keywords
             yield f"use {folder}/mended.onnx" if folder else line
         else:
             yield f"{line}   # from {folder}/remedy.py" if folder and remedy.has_code else line
@@ -43,7 +43,9 @@ def remedy_lines(remedy: Remedy, cell: Cell, folder: str | None) -> Iterator[str
 
 def remedy_in_short(remedy: Remedy) -> str:
     is_brief = not remedy.has_code and len(remedy.change) <= 48 and "#" not in remedy.change
-    return remedy.change.replace("\n", " with ") if is_brief else remedy.what
+    change = remedy.change.replace("\n", " with ") if is_brief else remedy.what
+    stage = remedy.fails_later_at
+    return f"{change} (gets past this, and then fails at stage {stage})" if stage else change
 
 
 def with_repeats(fault: Fault) -> Fault:

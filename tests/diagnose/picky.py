@@ -65,7 +65,7 @@ class Refuses(Backend):
     def load(self, path):
         model = onnx.load(path)
         if model.ir_version == self.ir_version:
-            raise Refusal("the file is too new", about="version")
+            raise Refusal("the file is too new", about="version", hint='transform="ir9"')
         if any(node.op_type == self.operator for node in model.graph.node):
             raise Refusal(f"there is no {self.operator}", [self.operator])
         return onnxruntime.InferenceSession(path)

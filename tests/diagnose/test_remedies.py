@@ -248,6 +248,36 @@ def test_ir_version_follows_the_checks_own_transform(mend):
     assert best.change == 'transform=["slim", "ir9"]'
 
 
+def test_change_that_uncovers_another_failure_says_so_and_is_no_guess(check, resources):
+    given = graph("g (float[3] x) => (float[3] y) { y = Abs(x) }")
+    cell = check(torch.neg, X[0], onnx_model=given, backend="ir9", resources=resources)
+    text = account(cell)
+    assert 'in vain:   transform="ir9" (gets past this, and then fails at stage compare)' in text
+    assert (bool(cell.faults[0].hint), "guess:" in text) == (True, False)
+
+
+def test_star_of_a_model_that_samples_does_not_prolong_the_search(check, resources):
+    noisy = lambda x: x + torch.randn_like(x)  # noqa: E731
+    cell = check(noisy, X, backend="ir9", resources=resources)
+    [remedy] = cell.remedies
+    assert (remedy.change, remedy.works) == ('transform="ir9"', True)
+    assert remedy.price == "a star, as for every graph of a model that samples"
+
+
+def test_decomposition_keeps_to_the_outputs_that_are_picked(mend, monkeypatch):
+    monkeypatch.setattr("pytest_onnxcompat.diagnose.remedies.likely._REFUSED", "DECOMPOSITION")
+
+    class Recurrent(nn.GRU):
+        def forward(self, x):
+            every, last = super().forward(x)
+            return {"none": None, "every": every, "unused": x * 2, "last": last}
+
+    options = {"outputs": ["last", "every"], "auto_probes": False}
+    cell, _ = mend("no-gru", model=Recurrent(1, 1), args=torch.randn(2, 1, 1), **options)
+    mended = onnx.load(Path(cell.diagnosis.artifacts, "mended.onnx"))
+    assert [output.name for output in mended.graph.output] == ["last", "every"]
+
+
 @needs_tvm
 def test_variant_of_the_backend(mend, monkeypatch):
     monkeypatch.setattr("pytest_onnxcompat.diagnose.remedies.likely._REFUSED", "BACKEND")

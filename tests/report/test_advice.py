@@ -24,3 +24,8 @@ def test_guess_gives_way_to_a_remedy(works, shown):
     remedy = Remedy("opset=18", works, what="use another opset", is_best=works)
     cell = dataclasses.replace(failed_cell(hint="look closer"), remedies=(remedy,))
     assert labels(cell) == [*shown, "if known:"]
+
+
+def test_marker_matches_a_short_error_and_not_its_place():
+    cell = failed_cell(stage="export", message="RuntimeError: boom\nat conftest.py:6")
+    assert 'match="RuntimeError: boom"' in account(cell)

@@ -9,7 +9,7 @@ import inspect
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import cloudpickle
@@ -20,8 +20,10 @@ from ...core.result import Stage, Symptom
 from ...model.arguments.axes import read_axes, read_named_axes
 from ...model.arguments.call import Inputs
 from ...model.arguments.containers import map_leaves
+from ...model.arguments.outputs import positions, read_outputs
 from ...model.carry import call_with_caches
 from ...model.eager.holdings import modules_behind
+from ...model.eager.runs import Eager
 from ...model.request import OwnExporter, Request
 from .axes import declaration, narrower, redeclared
 from .change import WITHOUT_GRADIENTS, Change, Kind, one, source_of
@@ -73,7 +75,8 @@ class ModelChanges:
             export = {
                 "decomposed": change.decomposed,
                 "axes": by_input if axes else None,
-                "is_function": not isinstance(self._request.model, torch.nn.Module),
+                "picked": self._picked,
+                "is_wrapped": self._picked or not isinstance(self._request.model, torch.nn.Module),
                 "options": {name: value for name, value in options.items() if value is not None},
             }
             # These two are in the function now, and do not go with it.
@@ -108,6 +111,14 @@ class ModelChanges:
         has_gradients = torch.is_grad_enabled() and WITHOUT_GRADIENTS not in change.statements
         with torch.set_grad_enabled(has_gradients):
             yield request
+
+    @cached_property
+    def _picked(self) -> list[int]:
+        """An exporter of the user's own has to leave out by itself what `outputs=` leaves out."""
+        if self._request.outputs is None:
+            return []
+        results = Eager(self._request.model, self._call, 0).run(self._call.tensors)
+        return positions(read_outputs(self._request.outputs, results), results)
 
     def _of_model(self) -> Iterator[Change]:
         request, root = self._request, self._roots[0] if len(self._roots) == 1 else None

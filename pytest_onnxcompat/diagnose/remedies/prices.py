@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...core.text import plural
+from ...execute.sampling import HOW_TO_CHECK_ALL
 from ...graph.model import read_model
 from ..runner import OutOfTime
 from .change import Cost, Kind
@@ -38,8 +39,13 @@ def _measured(trial: Trial, original: Trial) -> Iterator[tuple[str, Cost]]:
             had = before.shape[axis] if before and before.shape else size
             if str(size).isdecimal() and not isinstance(had, int) and trial.change.axes is None:
                 yield f"axis {axis} of '{info.name}' is fixed at {size}", Cost.FIXED
+    had_stars = original.cell.unchecked
+    had_star_for_noise = any(star.endswith(HOW_TO_CHECK_ALL) for star in had_stars)
     for sentence in trial.compared.unchecked:
-        if sentence not in original.cell.unchecked:
+        # The failed check did not get as far as this star, which is no fault of the change.
+        if sentence.endswith(HOW_TO_CHECK_ALL) and not had_star_for_noise:
+            yield "a star, as for every graph of a model that samples", Cost.NOTHING
+        elif sentence not in had_stars:
             yield f"a star, since {sentence}", Cost.NARROWER
 
 

@@ -66,7 +66,9 @@ class Search:
         elif trial.obstacle:
             self.notes.append(f"could not try to {change.what}: {trial.obstacle}")
         else:
-            self.remedies.append(self._remedy(trial))
+            first, now = trials.failed.fault, trial.compared.faults[0]
+            later = now.stage if _phase(now) > _phase(first) else None
+            self.remedies.append(replace(self._remedy(trial), fails_later_at=later))
             self._follow_up(trial, fault)
 
     def _remedy(self, trial: Trial) -> Remedy:

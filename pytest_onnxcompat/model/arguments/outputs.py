@@ -40,6 +40,16 @@ def in_graph_order(patterns: Sequence[str], results: Any) -> dict[str, Any]:
     return {name: leaf for name, (_, leaf) in found}
 
 
+def positions(patterns: Sequence[str], results: Any) -> list[int]:
+    """Where the graph's outputs are, in its order, among all the leaves of the model's results."""
+    found = (
+        (place, index)
+        for index, (path, leaf) in enumerate(leaves(results))
+        if leaf is not None and (place := _place(patterns, path)) is not None
+    )
+    return [index for _, index in sorted(found)]
+
+
 def _place(patterns: Sequence[str], path: Path) -> int | None:
     """The index of the first pattern that names this output, or a container that it is in."""
     names = [name_of(path[:depth], "present") for depth in range(bool(path), len(path) + 1)]
