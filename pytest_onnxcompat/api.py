@@ -7,7 +7,7 @@ import itertools
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -67,8 +67,13 @@ def check(
     `keywords` are those of the fixture's `onnx_compat.check`. A failure does not raise.
     """
     known = Registry().backends
-    listed = backends if isinstance(backends, str) else ",".join(backends)
-    settings = Settings(backends=backend_names(listed, known))
+    names = [backends] if isinstance(backends, str) else backends
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"backends takes names, such as ['ort', 'ort==1.17.3'], not {backends!r}. "
+            "A variant of a backend needs pytest, and the hook pytest_onnx_backends"
+        )
+    settings = Settings(backends=backend_names(",".join(names), known))
     test, cells = Row.of_call(function_name(model)).test, []
     # Each backend makes a check of its own, and must not find `data=` or `steps=` used up.
     copies = {

@@ -53,7 +53,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
-    known = list(known)
+    known = list(dict.fromkeys(known))
     nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
     guess = f"; did you mean '{nearest[0]}'?" if nearest else "."
     return f"unknown {kind} {name!r}{guess} Choose from {quoted(known)}"

@@ -13,6 +13,8 @@ from .arguments.call import Call
 from .arguments.containers import Path, name_of
 from .eager.runs import Eager
 
+_CACHES = ("cache", "past_key_values")
+_NOT_PICKED = ". Only what outputs= names can be carried"
 _NO_CACHE = ". To start from an empty cache, pass DynamicCache() in the example"
 
 
@@ -45,7 +47,8 @@ def read_carry(carry: Any, call: Call, outputs: Any) -> dict[str, str]:
     results = {name: path for name, (path, _) in output_leaves(outputs).items()}
     pairs: dict[str, str] = {}
     for input_name, output_name in carry.items():
-        ours, theirs = _under("input", input_name, inputs), _under("output", output_name, results)
+        ours = _under("input", input_name, inputs, _NO_CACHE if input_name in _CACHES else "")
+        theirs = _under("output", output_name, results, _NOT_PICKED if call.outputs else "")
         by_place = {place: name for name, place in theirs.items()}
         if all(place in by_place for place in ours.values()) and (
             len(ours) == len(theirs) or isinstance(inputs[next(iter(ours))][-1], CacheKey)
@@ -61,7 +64,7 @@ def read_carry(carry: Any, call: Call, outputs: Any) -> dict[str, str]:
     return pairs
 
 
-def _under(side: str, wanted: str, paths: Mapping[str, Path]) -> dict[str, Path]:
+def _under(side: str, wanted: str, paths: Mapping[str, Path], advice: str) -> dict[str, Path]:
     """The tensors that a name such as `state` stands for, each with its path below that name."""
     groups: dict[str, dict[str, Path]] = {}
     for name, path in paths.items():
@@ -73,8 +76,5 @@ def _under(side: str, wanted: str, paths: Mapping[str, Path]) -> dict[str, Path]
     groups.update({name: {name: ()} for name in paths})
     if wanted not in groups:
         known = [name for name in groups if not (name in paths and "." in name)]
-        wants_cache = side == "input" and wanted in ("cache", "past_key_values")
-        raise mistake(
-            f"carry: {unknown_name(side, wanted, known)}{_NO_CACHE if wants_cache else ''}"
-        )
+        raise mistake(f"carry: {unknown_name(side, wanted, known)}{advice}")
     return groups[wanted]

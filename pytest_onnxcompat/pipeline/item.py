@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 from ..cache.shared import Shared
@@ -152,9 +153,10 @@ class Item:
         **arguments: Any,
     ) -> Request:
         effort = self._resources.settings.effort if effort is None else effort
-        if type(effort) not in (int, float) or not 0 < effort < math.inf:
+        is_number = isinstance(effort, Real) and not isinstance(effort, bool)
+        if not is_number or not 0 < float(effort) < math.inf:
             raise mistake(f"effort must be a positive number, not {effort!r}")
-        arguments["effort"] = effort
+        arguments["effort"] = float(effort)
         if onnx_model is not None:
             if exporter or opset or export_options:
                 raise mistake(

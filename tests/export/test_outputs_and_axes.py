@@ -29,6 +29,12 @@ def keeping(pick, **options):
     return export
 
 
+def test_state_that_is_not_picked_cannot_be_carried(check):
+    model = module(lambda self, x, state: (x + state, state / 2))
+    cell = check(model, (X, X + 1), outputs=["output_0"], carry={"state": "output_1"})
+    assert cell.message.endswith("Only what outputs= names can be carried")
+
+
 def test_failure_suggests_the_outputs_that_fit(check):
     exporter = keeping(lambda out: (out[1]["scores"], out[0]))
     cell = check(module(detector), (X,), exporter=exporter)

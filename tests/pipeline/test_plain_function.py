@@ -107,3 +107,15 @@ print(matrix.ok, "pytest" in sys.modules)
 def test_dir_lists_the_public_names():
     public = [name for name in dir(pytest_onnxcompat) if not name.startswith("_")]
     assert public == sorted(pytest_onnxcompat.__all__)
+
+
+def test_remedy_is_given_as_the_keyword_to_paste():
+    model = module(lambda self, x: (x * x).sum().sqrt() + x.tanh())
+    matrix = pytest_onnxcompat.check(model, X * 500, exporter=TS, transform="fp16")
+    assert 'transform={"fp16": {"keep": [' in str(matrix)
+
+
+@pytest.mark.parametrize("backends", [None, TvmBackend(), [TvmBackend()]])
+def test_backends_are_given_by_name(backends):
+    with pytest.raises(TypeError, match="backends takes names"):
+        pytest_onnxcompat.check(torch.neg, X, backends=backends)

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -90,6 +91,10 @@ def test_star_for_a_spent_budget_names_the_effort_that_removes_it(check, monkeyp
 def test_effort_is_a_positive_number(check, effort):
     cell = check(torch.neg, torch.rand(2), effort=effort)
     assert (verdict(cell), cell.message[:14]) == ("fail reference error", "effort must be")
+
+
+def test_effort_may_be_a_number_of_numpy(check):
+    assert verdict(check(torch.neg, torch.rand(2), exporter=TS, effort=np.float64(2))) == "pass"
 
 
 def test_effort_of_a_run_and_goals_in_the_report(project):
