@@ -119,6 +119,13 @@ def test_every_dtype(check, backend):
     assert len(names(cell)) == len(dtypes)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+def test_sorted_unsigned_numbers_can_be_probed(check, dtype):
+    counts = torch.arange(12).view(2, 6).to(dtype)
+    cell = check(module(lambda self, x: x.float()), (counts,), dynamic_shapes=({1: "n"},))
+    assert verdict(cell) == "pass"
+
+
 def test_complex_numbers(check):
     cell = check(module(lambda self, z: z * z), torch.randn(3, dtype=torch.complex64))
     assert verdict(cell) == "pass"

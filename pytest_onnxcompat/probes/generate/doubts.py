@@ -117,10 +117,14 @@ def _of_range(domain: Integers) -> Iterator[_Doubt]:
 
 def _of_rows(domain: Integers) -> Iterator[_Doubt]:
     example, axis = domain.example, domain.axis_of_rows
+
+    def has_repeats(tensor: torch.Tensor) -> bool:  # torch cannot subtract wide unsigned numbers
+        return not tensor.long().sort(axis).values.diff(1, axis).all()
+
     if domain.is_distinct:
         width = example.shape[axis]
         pairs = example.index_select(axis, torch.arange(width) // 2 * 2)
-        yield _Doubt("repeated values", [pairs], lambda t: not t.sort(axis)[0].diff(1, axis).all())
+        yield _Doubt("repeated values", [pairs], has_repeats)
     yield from _of_order(example, axis, domain.order)
 
 
@@ -141,7 +145,10 @@ def _of_order(example: torch.Tensor, axis: int, order: int) -> Iterator[_Doubt]:
         return bool((tensor.double().diff(1, axis) * order < 0).any())
 
     if order:  # a reversed row is still monotonic, and a rotated one is not
-        yield _Doubt("unsorted values", [example.flip(axis), example.roll(1, axis)], is_unsorted)
+        places = torch.arange(example.shape[axis], device=example.device)
+        # By index, since torch cannot flip wide unsigned numbers.
+        unsorted = [example.index_select(axis, at) for at in (places.flip(0), places.roll(1))]
+        yield _Doubt("unsorted values", unsorted, is_unsorted)
 
 
 def _of_mask(domain: Mask) -> Iterator[_Doubt]:
