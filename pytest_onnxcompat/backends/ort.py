@@ -202,7 +202,8 @@ def _refusal(error: Exception) -> Refusal:
         if versions := pattern.search(str(error)):
             needed, limit = versions.groups()
             message = f"the model has {what} {needed}; this onnxruntime takes up to {limit}"
-            hint = f"opset={limit}" if what == "opset" else _TO_IR9 if limit == "9" else None
+            older = f"an export with opset={limit}, or a newer runtime"
+            hint = older if what == "opset" else _TO_IR9 if limit == "9" else None
             return Refusal(message, about="version", hint=hint)
     found = _OPERATOR_IN_MESSAGE.search(str(error))
     operators = [name for name in found.groups() if name] if found else []

@@ -72,8 +72,8 @@ def _advice(cell: Cell) -> Iterator[tuple[str, str]]:
     # Advice on exporters and markers is of no use for a bare file.
     if not cell.faults[0].is_excusable or not Row.of(cell).has_model:
         return
-    # The hint for a file that is too new is among the first changes that are tried.
-    is_hint_tried = cell.remedies and cell.faults[0].about == "version"
+    # Where any change is tried, ir9 is the first, unless the test cannot take a transform.
+    is_hint_tried = cell.remedies and (cell.faults[0].hint or "").startswith('transform="ir9"')
     if not is_hint_tried and not any(remedy.works for remedy in cell.remedies):
         for hint in dict.fromkeys(filter(None, (fault.hint for fault in cell.faults))):
             yield "guess", hint
