@@ -46,7 +46,7 @@ _CPP_ORIGIN = re.compile(
 )
 # How an error of loading begins. It is dropped, because it holds a temporary path.
 _PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : Load model from .*? failed:")
-_TO_IR9 = 'transform="ir9", or after another transform, as in ["fp16", "ir9"]'
+_TO_IR9 = 'transform="ir9" (after another transform, as in ["fp16", "ir9"])'
 _TOO_NEW = {
     "opset": re.compile(r"Opset (\d+) is under development.* ai\.onnx is till opset (\d+)"),
     "IR version": re.compile(r"model IR version: (\d+), max supported IR version: (\d+)"),

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from pytest_onnxcompat import Inputs
-from tests.helpers import TS, both_exporters, module, needs_tvm, verdict
+from tests.helpers import TS, both_exporters, graph, module, needs_tvm, verdict
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -124,6 +124,12 @@ def test_sorted_unsigned_numbers_can_be_probed(check, dtype):
     counts = torch.arange(12).view(2, 6).to(dtype)
     cell = check(module(lambda self, x: x.float()), (counts,), dynamic_shapes=({1: "n"},))
     assert verdict(cell) == "pass"
+
+
+@pytest.mark.parametrize("values", [[[3]], [[0, 1, 2, 3]], [[5, 1, 3]]])
+def test_unsigned_integers_of_any_structure_are_probed(check, values):
+    own = graph("g (uint32[a,b] x) => (uint32[b,a] y) { y = Transpose(x) }")
+    assert verdict(check(torch.t, torch.tensor(values).to(torch.uint32), onnx_model=own)) == "pass"
 
 
 def test_complex_numbers(check):

@@ -305,4 +305,5 @@ def _nudged(domain: Domain) -> Iterator[torch.Tensor]:
     elif tensor.is_floating_point() or tensor.is_complex():
         yield domain.cast(tensor * 0.75 if tensor.item() else tensor + 0.25)
     else:
-        yield from (domain.cast(tensor.long() + by) for by in ((-1, 1) if tensor > 1 else (1,)))
+        number = tensor.long()
+        yield from (domain.cast(number + by) for by in ((-1, 1) if number > 1 else (1,)))
