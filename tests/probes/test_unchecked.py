@@ -88,8 +88,20 @@ def test_only_doubtful_probes_break_the_structure(check, monkeypatch, example, h
     )
     breaking = {probe for probe, feed in feeds.items() if not has_structure(feed["x"].tolist())}
     assert breaking
-    assert all(re.match("(negative|far larger|repeated|unsorted) values|rows", p) for p in breaking)
+    doubtful = "(negative|(far|slightly) larger|repeated|unsorted) values|rows"
+    assert all(re.match(doubtful, probe) for probe in breaking)
     assert len(feeds) - len(breaking) > 10
+
+
+def test_bound_that_only_a_larger_integer_exceeds(check):
+    def total(self, x, count):
+        longest = int(count.max())
+        return (x[:longest] * (torch.arange(longest) < count)).sum()
+
+    model, args = module(total), (torch.randn(6), torch.tensor([4]))
+    assert verdict(check(model, args, exporter=TS, ranges={"count": (1, 4)})) == "pass"
+    assert check(model, args, exporter=TS, ranges={"count": (1, 5)}).status == "fail"
+    assert "ranges={'count': (4, 5)}" in " ".join(check(model, args, exporter=TS).unchecked)
 
 
 def test_reduced_precision_stays_in_the_range_unless_one_is_declared(check, monkeypatch):

@@ -110,6 +110,10 @@ def _of_range(domain: Integers) -> Iterator[_Doubt]:
         mixed = domain.ordered(mirrored.where(places % 2 == 0, example))
         ranges = (min(int(mixed.min()), -most), most), (0, most)
         yield _Doubt("negative values", [mixed], lambda t: (t < 0).any(), ranges)
+    if not domain.is_bounded and high < torch.iinfo(example.dtype).max:
+        # A bound that a trace baked in, such as the longest length, is harmless for smaller ones.
+        raised, ranges = example + (example == high), ((low, high + 1), (low, high))
+        yield _Doubt("slightly larger values", [raised], lambda t: (t > high).any(), ranges)
     if not domain.is_bounded and high < _FAR:
         ranges = (low, high + _FAR), (low, most)
         yield _Doubt("far larger values", [example + _FAR], lambda t: (t >= _FAR).any(), ranges)
