@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import os
 import shutil
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +13,11 @@ from typing import Any
 
 from .backends.pool import backend_names
 from .backends.registry import Registry
+from .core.progress import show_progress
 from .core.result import Cell, Party, Status
 from .core.row import Row
 from .core.settings import Settings
-from .core.text import function_name, one_line
+from .core.text import function_name
 from .model.eager.randomness import seeded
 from .pipeline.compat import Compat
 from .pipeline.item import Item
@@ -81,8 +81,8 @@ def check(
         for key, value in keywords.items()
         if isinstance(value, Iterator)
     }
-    with contextlib.closing(Resources(settings, known, _show_progress)) as resources:
-        resources.pool.install(_show_progress)
+    with contextlib.closing(Resources(settings, known, show_progress)) as resources:
+        resources.pool.install(show_progress)
         for worker in resources.pool.selected.values():
             worker.launch()
         for backend in settings.backends:
@@ -104,7 +104,3 @@ def _cell(item: Item, /, *args: Any, **keywords: Any) -> Cell:
         if not item.cells.all or item.cells.all[0].faults[0].party is Party.PLUGIN:
             raise
         return item.cells.all[0]
-
-
-def _show_progress(line: str) -> None:
-    print(one_line(line), file=sys.stderr)

@@ -14,6 +14,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from ..core.environment import installed_version
+from ..core.progress import show_progress
 from ..core.result import Cell, Party
 from ..core.text import excerpt, is_plain_name, one_line, plural, printable
 from ..releases.folders import CannotInstall
@@ -24,7 +25,6 @@ from ..report.formats import REPORT_FOLDER
 from ..report.json_report import read_report
 from ..report.merge import gathered
 from . import BadInput
-from .running import show_progress
 
 
 @dataclass(frozen=True)

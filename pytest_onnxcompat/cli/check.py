@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..backends.pool import WorkerPool
 from ..core.outcome import Outcome
+from ..core.progress import show_progress
 from ..core.result import Cell, Stage, Status
 from ..core.row import Row
 from ..core.tolerance import Tolerance
@@ -25,7 +26,7 @@ from . import BadInput
 from .generated import generated
 from .inputs import from_files
 from .inspect import open_graph
-from .running import load_metric, publish, read_settings, show_progress
+from .running import load_metric, publish, read_settings
 from .selection import report_unmet, select_backends
 
 _REFERENCES = {"ort": "unoptimised onnxruntime", "onnx": "the ONNX reference"}
@@ -100,7 +101,7 @@ def _cell(
     if executed.outcome.error:
         raise executed.outcome.error
     if cell.stage is Stage.RUN and bare.are_generated:
-        advice = "generated inputs may be outside the model's domain: try --inputs"
+        advice = "the generated inputs may be invalid for this model: give real ones with --inputs"
         cell = replace(cell, notes=(*cell.notes, advice))
     return cell, executed.is_undecided
 

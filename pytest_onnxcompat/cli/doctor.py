@@ -22,12 +22,12 @@ from ..backends.isolation.worker import Worker
 from ..backends.ort import OrtBackend
 from ..backends.pool import WorkerPool
 from ..core.environment import installed_version
+from ..core.progress import show_progress
 from ..core.result import BackendUnavailable, Cause, Fault, Stage, StageError
 from ..core.settings import Settings
 from ..core.text import describe_error, one_line
 from ..execute.witnesses import attempt
 from ..graph.model import opset_of, read_model
-from .running import show_progress
 from .selection import backend_names, known_backends
 
 
@@ -68,7 +68,7 @@ def doctor(options: Namespace) -> int:
 
 def _exporter(folder: Path) -> tuple[_Finding, _Versions | None]:
     if missing := [name for name in ("torch", "onnxscript") if not find_spec(name)]:
-        remedy = f"only pytest needs one: pip install {' '.join(missing)}"
+        remedy = f"only tests need one, and this command does not: pip install {' '.join(missing)}"
         return _Finding("exporter: not installed", [remedy]), None
     versions = (f"{name} {installed_version(name)}" for name in ("torch", "onnx", "onnxscript"))
     finding = _Finding(f"exporter: {', '.join(versions)}")

@@ -16,7 +16,7 @@ from ..cache.disk import EngineCache
 from ..core.environment import EXPORTING
 from ..core.files import check_writable, write_atomically
 from ..core.machine import machine_share
-from ..core.progress import Progress
+from ..core.progress import Progress, show_progress
 from ..core.result import Cell
 from ..core.text import natural_order, plural
 from ..pipeline.resources import Resources
@@ -30,7 +30,7 @@ from ..report.terminal import wrapped
 from ..verdict import upkeep
 from ..verdict.baseline import Baseline, Key
 from . import BadInput
-from .running import load_metric, publish, read_settings, show_progress
+from .running import load_metric, publish, read_settings
 from .selection import report_unmet, select_backends
 
 

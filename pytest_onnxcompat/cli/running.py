@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import runpy
-import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 from ..core.result import Cell, Party
 from ..core.settings import Settings, diagnose_seconds, positive_seconds
-from ..core.text import describe_error, one_line
+from ..core.text import describe_error
 from ..report.account import account
 from ..report.formats import reports_for_bisect, write_report
 from . import BadInput
@@ -46,10 +45,6 @@ def load_metric(text: str) -> Any:
         return runpy.run_path(file)[name]
     except Exception as error:
         raise BadInput(f"--metric: {file} gives no {name}: {describe_error(error, 1)}") from None
-
-
-def show_progress(line: str) -> None:
-    print(one_line(line), file=sys.stderr)
 
 
 def publish(cells: Sequence[Cell], reports: Sequence[Path], *, verbose: bool = False) -> None:

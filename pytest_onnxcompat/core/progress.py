@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable
 
+from .text import one_line
+
 _EVERY = 5  # seconds
+
+
+def show_progress(line: str) -> None:
+    """For the command and the function `check`. Under pytest, the terminal reporter shows it."""
+    print(one_line(line), file=sys.stderr)
 
 
 class Progress:
