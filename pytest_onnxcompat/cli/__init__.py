@@ -74,18 +74,19 @@ def _parser() -> argparse.ArgumentParser:
 
     check = command("check", ".check", "check an ONNX file that has no torch model behind it")
     _add_check_options(check)
-    replay = command("replay", ".replay", "check what pytest --onnx-record wrote, without torch")
+    replay = command("replay", ".replay", "check the models that pytest --onnx-record saved")
     _add_replay_options(replay)
-    inspect = command("inspect", ".inspect", "print an ONNX file's versions, interface and nodes")
+    inspect = command("inspect", ".inspect", "print an ONNX file's opset, inputs, outputs, nodes")
     inspect.add_argument("model", type=Path)
     doctor = command("doctor", ".doctor", "show which backends work here, and what to do if not")
-    doctor.add_argument("--backends", metavar="NAMES", help="only these, such as ort==1.17.3")
+    doctor.add_argument("--backends", metavar="NAMES", help="only these, as in trt,ort==1.17.3")
     _add_backends_from(doctor)
     bisect = command("bisect", ".bisect", "find the release that changed a command's result")
-    for name in ("package", "old", "new"):
-        bisect.add_argument(name, metavar=name.upper())
+    bisect.add_argument("package", metavar="PACKAGE", help="as pip names it, such as onnxruntime")
+    for name in ("old", "new"):
+        bisect.add_argument(name, metavar=name.upper(), help=f"the {name}est version to try")
     bisect.add_argument("command", nargs="+", metavar="COMMAND",
-        help="after --; status 0 is a pass, 1 a failure, and any other says nothing")  # fmt: skip
+        help="what to run, after --; status 0 is a pass, 1 a failure, others a skip")  # fmt: skip
     _add_environments(bisect)
     merge = command("merge", ".reports", "join JSON reports of shards, machines or environments")
     merge.add_argument("reports", nargs="+", type=Path, metavar="REPORT")
@@ -96,11 +97,11 @@ def _parser() -> argparse.ArgumentParser:
             "-o", "--output", action="append", default=[], type=Path, metavar="PATH",
             help="a .json, .md or .html file; may be repeated (default: print the matrix)",
         )  # fmt: skip
-    diff = command("diff", ".reports", "list what changed, and exit with 1 on a regression")
+    diff = command("diff", ".reports", "compare two JSON reports; exit with 1 on a regression")
     diff.add_argument("old", type=Path)
     diff.add_argument("new", type=Path)
     diff.add_argument("--max-slowdown", type=float, metavar="FACTOR",
-        help="count a latency that grew beyond this, such as 1.5, as a regression")  # fmt: skip
+        help="count a slowdown by more than this factor, such as 1.5, as a regression")  # fmt: skip
     return parser
 
 
@@ -117,38 +118,39 @@ def _add_environments(parser: argparse.ArgumentParser) -> None:
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
     defaults, add = Settings(), parser.add_argument
-    add(
-        "--backends",
-        default="ort",
-        metavar="NAMES",
-        help="ort (default), trt, tvm, ort==1.17.3, all",
-    )
+    add("--backends", default="ort", metavar="NAMES",
+        help="any of ort (default), trt, tvm, a release as in ort==1.17.3, or all")  # fmt: skip
     _add_backends_from(parser)
-    add("--require", metavar="NAMES", help="select these, and fail unless each ran and compared")
-    add("--benchmark", action="store_true", help="time each engine on the first inputs")
-    add("--strict", action="store_true", help="fail a pass* cell, which left something unchecked")
-    add("--timeout", type=float, default=defaults.timeout, metavar="SECONDS", help="for each stage")
-    add("--diagnose", default="auto", metavar="auto|off|SECONDS", help="locate failures")
-    add("--artifacts", type=Path, metavar="DIR", help=f"default: {defaults.artifacts}")
+    add("--require", metavar="NAMES", help="add these, and fail unless each really ran a model")
+    add("--benchmark", action="store_true", help="time each backend on the first inputs")
+    add("--strict", action="store_true", help="fail a pass that left something unchecked (pass*)")
+    add("--timeout", type=float, default=defaults.timeout, metavar="SECONDS",
+        help="limit for each stage of a backend (default: %(default)g)")  # fmt: skip
+    add("--diagnose", default="auto", metavar="auto|off|SECONDS",
+        help="time to find each failure's cause and a remedy (default: auto)")  # fmt: skip
+    add("--artifacts", type=Path, metavar="DIR",
+        help=f"where failed checks leave their files (default: {defaults.artifacts})")  # fmt: skip
     add("--report", action="append", default=[], type=Path, metavar="PATH",
         help="write a .json, .md or .html report; may be repeated")  # fmt: skip
 
 
 def _add_replay_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folders", nargs="+", type=Path, metavar="DIR", help="or the folder of one row in it")
+    add("folders", nargs="+", type=Path, metavar="DIR", help="a recording, or one row's folder")
     _add_run_options(parser)
     add("--junitxml", "--junit-xml", type=Path, metavar="PATH", help="write a JUnit report")
-    add("--baseline", type=Path, metavar="PATH", help="compare with this committed matrix")
-    add("--baseline-update", action="store_true", help="rewrite the baseline from this run")
+    add(
+        "--baseline", type=Path, metavar="PATH", help="known results; only a change from them fails"
+    )
+    add("--baseline-update", action="store_true", help="write this run's results to --baseline")
     add("--metric", action="append", default=[], metavar="FILE.py:FUNCTION",
         help="the function that a tolerance names as its metric; may be repeated")  # fmt: skip
     add("--cache", type=Path, metavar="DIR", help="keep compiled engines here")
     add("-k", action="append", default=[], metavar="TEXT",
-        help="only the rows with this in their key; may be repeated")  # fmt: skip
-    add("--shard", type=_shard, metavar="I/N", help="only the I-th of N parts, counted from 1")
+        help="only the rows with this text in their test id; may be repeated")  # fmt: skip
+    add("--shard", type=_shard, metavar="I/N", help="run only part I of N, counted from 1")
     add("-n", "--workers", default="1", metavar="N|auto",
-        help="tests at a time, spread over the GPUs; auto is one for each GPU")  # fmt: skip
+        help="how many tests run at once, spread over the GPUs; auto is one per GPU")  # fmt: skip
     add("-v", "--verbose", action="store_true", help="show every row of a long matrix")
 
 
@@ -161,19 +163,22 @@ def _shard(text: str) -> tuple[int, int]:
 
 def _add_check_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path)
+    add("model", type=Path, help="the ONNX file")
     _add_run_options(parser)
     add("--shape", action="append", default=[], metavar="NAME=SIZES",
-        help="for generated inputs: image=1,3,224,224, or a symbolic size, batch=4")  # fmt: skip
+        help="an input's shape (image=1,3,224,224) or a dynamic size (batch=4)")  # fmt: skip
     add("--inputs", action="append", default=[], type=Path, metavar="PATH",
         help="an .npz file, or a test_data_set folder, or a folder of those")  # fmt: skip
     add("--outputs", action="append", default=[], type=Path, metavar="NPZ",
-        help="what the inputs in the same position should give")  # fmt: skip
+        help="the expected outputs; give one for each --inputs, in the same order")  # fmt: skip
     add("--reference", metavar="ort|onnx|FILE",
         help="the runtime, or the graph in float32, to compare with where no outputs are given "
         "(default: onnxruntime, and for ort itself the ONNX reference)")  # fmt: skip
-    for name in ("--rtol", "--atol", "--min-cosine", "--min-agreement", "--at-least"):
-        add(name, type=float, help="as in the onnx_tolerance marker")
-    add("--axis", type=int, help="hold each slice along this axis to --min-cosine")
-    add("--metric", metavar="FILE.py:FUNCTION", help="a function of (actual, expected)")
-    add("--seed", type=int, default=0, help="varies the generated inputs")
+    add("--rtol", type=float, help="relative tolerance; give it with --atol")
+    add("--atol", type=float, help="absolute tolerance; give it with --rtol")
+    add("--min-cosine", type=float, help="the least cosine similarity that passes")
+    add("--axis", type=int, help="apply --min-cosine to each slice along this axis")
+    add("--min-agreement", type=float, help="the least share of equal argmaxes that passes")
+    add("--metric", metavar="FILE.py:FUNCTION", help="your own score of (actual, expected)")
+    add("--at-least", type=float, help="the least value of --metric that passes")
+    add("--seed", type=int, default=0, help="seed for the generated inputs")

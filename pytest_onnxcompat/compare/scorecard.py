@@ -49,7 +49,7 @@ class Scorecard:
                 self._doubts.setdefault(
                     name,
                     f"on the probe {case.name}, '{name}' is far from eager torch's (cosine "
-                    f"{found:.2f}). {which} do not count towards a metric",
+                    f"{found:.2f}). {which} do not count towards a metric, so it did not fail",
                 )
 
     def verdict(self) -> tuple[list[Metric], list[Fault], list[str]]:

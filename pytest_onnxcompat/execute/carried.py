@@ -69,14 +69,14 @@ class Carried:
             return found
         if recording.before:
             note = (
-                "an earlier graph's rounding showed in the logits, so the steps went on from eager "
-                "torch's state"
+                "the rounding errors of an earlier graph showed in the logits, so the backend's "
+                "state was reset to eager torch's for the remaining steps"
             )
             return replace(found, notes=(note,))
         note = (
             f"drift was followed for at most {plural(max(self._runs), 'step')} in a row: "
-            "eager torch itself magnifies rounding that fast, so the backend then went on "
-            "from eager's state"
+            "the model magnifies rounding errors that fast even in eager torch, so the backend's "
+            "state was then reset to eager torch's. A slower drift would not show"
         )
         is_long = max(self._runs) >= _LONG_RUN
         return replace(found, notes=(note,)) if is_long else replace(found, unchecked=(note,))

@@ -47,21 +47,23 @@ def _rule_out(origin: Origin, example: Case) -> str | None:
     if not origin.is_wide:
         return None
     if _is_about_size(origin):
-        return "if the axis never has that size, say so with Dim(..., max=) in dynamic_shapes="
+        return (
+            "if the axis never has that size, say so with Dim(..., min=, max=) in dynamic_shapes="
+        )
     ends = {name: _ends(x) for name, x in _with_ends(example, origin).items()}
     if not ends:
-        return "if the model never meets such values, give probes= and auto_probes=False"
+        return "if the model never gets such values, give your own probes= and auto_probes=False"
     # Equal ends would pin the input to its dummy, and so hide every fault that it has.
     if constant := [
         n for n, x in _with_ends(example, origin).items() if (x == x.ravel()[:1]).all()
     ]:
         return (
-            f"if the model never meets such values, give the lowest and highest that it does meet, "
+            f"if the model never gets such values, give the lowest and highest that it does get, "
             f"as ranges={{{constant[0]!r}: (low, high)}}. A constant example does not show them"
         )
     ranges = [f"{name!r}: ({', '.join(pair)})" for name, pair in ends.items()]
     return (
-        "if the model never meets such values, say what it does meet. The example alone gives "
+        "if the model never gets such values, declare those that it does get. The example has "
         f"ranges={{{_first_two(ranges)}}}"
     )
 

@@ -28,7 +28,7 @@ from .trace import GenerateTrace, trace_generate
 PARTS = ("encoder", "prefill", "decode")
 _LONGEST_WINDOW = 4096  # to test a window, eager torch must run on a prompt that long
 _ENCODER_PROBE = "encoder of another batch"
-_NO_ENCODER = "onnx_model has no encoder, so eager torch's feeds the decoder"
+_NO_ENCODER = "onnx_model has no encoder, so the decoder was fed by eager torch's encoder"
 _FIXED_PROMPT = (
     "the prefill was exported for {} only, as recurrent layers loop over a prompt. Check other "
     "lengths with dynamic_shapes= in check(), or with graphs of your own"
@@ -192,7 +192,7 @@ class Generation:
         if self._unpaddable and not is_padded:
             yield (
                 f"no batch with padding was checked, since the graph takes no "
-                f"{some_of(self._unpaddable)}. If it will meet one, give such inputs"
+                f"{some_of(self._unpaddable)}. If it will get one, give padded inputs"
             )
         if self._window and self._window > _LONGEST_WINDOW:
             yield (

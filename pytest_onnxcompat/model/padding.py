@@ -16,7 +16,10 @@ from ..core.recording import Array, Arrays
 from .arguments.caches import is_by_token
 from .eager.runs import Eager, tolerating_failure
 
-LEFT_OUT = "what the model gives for the padding on the left was not compared: it sees no token"
+LEFT_OUT = (
+    "the outputs for the padding on the left were not compared: such a position attends to no "
+    "token, so any result is right for it"
+)
 _BY_TOKEN = ("logits", "last_hidden_state")
 
 

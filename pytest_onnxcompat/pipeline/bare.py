@@ -124,13 +124,15 @@ class _Vote(Comparer):
             return found
         if allies and is_doubtful:
             name, theirs = allies[0].name, self.bare.ask(allies[0])[case.name]
-            note = f"on {case.name}, {reference} is alone with its result, so {name}'s is expected"
+            note = (
+                f"on {case.name}, {reference} is alone with its result, so {name} was the reference"
+            )
             agreed = super().compare(self.bare.expecting(case, theirs), outputs)
             return replace(agreed, notes=(note,))
         doubt = f"{allies[0].name} agrees with the backend" if allies else "it is not always right"
         message = (
-            f"undecided: only {reference} objects, and {doubt}. Give --inputs and --outputs, "
-            f"add a backend, or choose a --reference\n{found.faults[0].message}\n"
+            f"undecided: only {reference} objects to its result, and {doubt}. Give --inputs and "
+            f"--outputs, add a backend, or choose a --reference\n{found.faults[0].message}\n"
             f"on {self.recording.describe(case)}"
         )
         return replace(found, faults=(replace(found.faults[0], message=message),), is_binding=False)

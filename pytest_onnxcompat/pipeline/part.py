@@ -20,14 +20,16 @@ def as_part(recording: Recording, part: GenerationPart) -> Recording:
     ]
     unchecked = [*recording.unchecked, *part.unchecked]
     if unfit:
-        unchecked.append(f"the graph's fixed sizes kept out the probe {some_of(unfit)}")
+        unchecked.append(
+            f"the graph's fixed sizes kept out the probe {some_of(unfit)}: it was not run"
+        )
     if part.last_logits is not None:
         last = [recording.cases[0], *(c for c in recording.cases if c.role is Role.STEP)][-1]
         ours = last.outputs["logits"][:, -1]
         if largest_difference(ours, part.last_logits) > 100 * default_factor(ours):
             unchecked.append(
                 "generate() gets other logits than these steps do, even in eager torch: it does "
-                "something between the calls that the graphs were not held to"
+                "something between the model's calls that this check leaves out"
             )
     return replace(
         recording,

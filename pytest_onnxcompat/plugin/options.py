@@ -23,7 +23,7 @@ _REPEATED: tuple[Any, dict[str, Any]] = ("linelist", {"action": "append"})
 MARKERS = [
     "onnx_gap(*backends, reason, stage=None, cause=None, match=None, affects=None, strict=True, "
     "name=None, exporter=None, opset=None, probe=None, output=None, transform=None): "
-    "expect this failure.",
+    "declare a known failure, which must keep failing in this way.",
     "onnx_tolerance(*backends, rtol=None, atol=None, min_cosine=None, output=None, axis=None, "
     "min_agreement=None, metric=None, at_least=None, transform=None): "
     "compare with this tolerance instead of the default one.",
@@ -40,24 +40,24 @@ def add_options(parser: pytest.Parser) -> None:
         group.addoption(_flag(name), help=text, default=None, **shown, **parsing)
         parser.addini(f"onnx_{name}", text, type=kind, default=None)
 
-    add("backends", "NAMES", "backends to check on: ort (default), trt, tvm, ort==1.17.3, or all")
-    add("require", "NAMES", "select these backends, and fail unless each ran and compared")
-    add("exporters", "NAMES", "a row for each of these: dynamo (default), torchscript, or your own")
-    add("opsets", "NUMBERS", "a row for each of these opsets")
-    add("transforms", "NAMES", "a row for each of these: none, fp16, int8, slim, or your own")
-    add("strict", None, "fail a pass* cell, which left something unchecked")
-    add("benchmark", None, "time each engine on the example, beside eager torch")
-    add("effort", "FACTOR", "multiplies the work that the search for probes may spend (default: 1)")
-    add("seed", "N", "varies weights and probes (default: 0)")
+    add("backends", "NAMES", "any of ort (default), trt, tvm, a release as in ort==1.17.3, or all")
+    add("require", "NAMES", "add these backends, and fail unless each really ran a model")
+    add("exporters", "NAMES", "export with each of these: dynamo (default), torchscript, your own")
+    add("opsets", "NUMBERS", "export at each of these opsets, such as 18,20")
+    add("transforms", "NAMES", "check after each of these: none, fp16, int8, slim, ir9, your own")
+    add("strict", None, "fail a check that passed but left something unchecked (pass*)")
+    add("benchmark", None, "time each backend on the example input, and eager torch too")
+    add("effort", "FACTOR", "multiplies the work spent on finding further inputs (default: 1)")
+    add("seed", "N", "seed for random weights and generated inputs (default: 0)")
     add("timeout", "SECONDS", f"limit for each backend stage (default: {_DEFAULTS.timeout})")
     add("export_timeout", "SECONDS", f"limit for each export (default: {_DEFAULTS.export_timeout})")
     add("report", "PATH", "write a .json, .md or .html report; may be repeated", repeats=True)
-    add("record", "DIR", "keep graphs, inputs and outputs here, for `onnxcompat replay`")
-    add("baseline", "PATH", "compare with this committed matrix")
-    add("baseline_update", None, "rewrite the baseline from this run")
-    add("diagnose", "auto|off|SECONDS", "locate unexpected failures; auto is 60 s for each")
-    add("artifacts", "DIR", "where failed cells leave their files (default: onnx-artifacts)")
-    add("environments", "DIR", "where releases such as ort==1.17.3 go (default: the user's cache)")
+    add("record", "DIR", "save graphs, inputs and expected outputs for `onnxcompat replay`")
+    add("baseline", "PATH", "a file of known results: only a change from them fails the run")
+    add("baseline_update", None, "write this run's results to the --onnx-baseline file")
+    add("diagnose", "auto|off|SECONDS", "time to find each failure's cause and remedy (auto: 60+)")
+    add("artifacts", "DIR", "where failed checks leave their files (default: onnx-artifacts)")
+    add("environments", "DIR", "where to install releases like ort==1.17.3 (default: user cache)")
     add("cache", "DIR|off", "where exports and engines are kept (default: in pytest's cache)")
 
 

@@ -27,16 +27,20 @@ class Refusal(NamedTuple):
     reason: str
 
 
-NO_CANDIDATE = Refusal(Why.NO_CANDIDATE, "no such input keeps the example's structure and range")
+NO_CANDIDATE = Refusal(
+    Why.NO_CANDIDATE, "the search found no such input that keeps the example's structure and range"
+)
 NOT_FOUND = Refusal(Why.NOT_FOUND, "no input that was tried gets there")
 UNSTEADY = Refusal(
-    Why.UNSTEADY, "eager torch takes such input, but its own result turns on ties or rounding there"
+    Why.UNSTEADY,
+    "eager torch takes such input, but its own result then depends on rounding or on how ties are "
+    "broken, so a correct graph might differ from it too",
 )
-SPENT = Refusal(Why.SPENT, "the search had spent its calls of the model")
+SPENT = Refusal(Why.SPENT, "the search had spent its calls of the model, which are limited")
 
 
 def too_costly(effort: float) -> Refusal:
-    return Refusal(Why.TOO_COSTLY, f"that is too much work. {_advice(effort)}")
+    return Refusal(Why.TOO_COSTLY, f"that is too much work at this effort. {_advice(effort)}")
 
 
 def _advice(effort: float) -> str:
@@ -64,6 +68,8 @@ class Goals:
         if goal in self._goals and self._goals[goal].state is GoalState.MET:
             return
         reason = f"{star}: {refusal.reason}" if refusal else star
+        if refusal and refusal.why in (Why.NO_CANDIDATE, Why.NOT_FOUND, Why.UNSTEADY):
+            reason += ". To check it, give such an input in probes="
         self._goals[goal] = Goal(goal, GoalState.UNMET, reason)
         self._starved = self._starved | {goal} if refusal is SPENT else self._starved - {goal}
 

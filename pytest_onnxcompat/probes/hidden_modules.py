@@ -19,7 +19,7 @@ def settle_modules(search: Search) -> None:
     for goal, problem in hidden:
         search.goals.miss(goal, f"{goal} {problem}")
     if search.weights and not hidden:
-        search.goals.meet("a share in the outputs for each module")
+        search.goals.meet("each module has a visible effect on the outputs")
 
 
 def _hidden(search: Search) -> Iterator[tuple[str, str]]:
@@ -45,20 +45,20 @@ def _hidden(search: Search) -> Iterator[tuple[str, str]]:
         names = "the model" if "" in hidden else f"module {some_of(hidden)}"
         yield (
             names,
-            "could be wrong unseen: weights that are zero or tiny keep the result out "
-            f"of the outputs. {remedy}",
+            "could be wrong unseen: weights that are zero or tiny keep the result out of the "
+            f"outputs, so a fault there would not show. {remedy}",
         )
     elif any(is_within(weights[name].detach(), TINY) for name in parameters):
         yield (
             f"the use of parameter {some_of(parameters)}",
-            "could be wrong unseen: weights that are zero or tiny keep it out of the outputs. "
-            f"{remedy}",
+            "could be wrong unseen: weights that are zero or tiny keep it out of the outputs, so "
+            f"a fault there would not show. {remedy}",
         )
     if untrained:
         yield (
             f"batch norm {some_of(name or 'the model itself' for name in untrained)}",
-            "could be lost unseen: with the statistics that it was made with, it changes nothing. "
-            f"{remedy}",
+            "could be lost unseen: it still has its initial statistics (mean 0, variance 1), so "
+            f"the outputs would match even if the export dropped it. {remedy}",
         )
 
 

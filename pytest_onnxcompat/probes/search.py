@@ -94,9 +94,8 @@ class Search:
     def settled_goals(self) -> tuple[Goal, ...]:
         if self.is_blind:
             goal = "its branches"
-            self.goals.miss(
-                goal, f"the model fails while it is watched, so {goal} were not looked for"
-            )
+            star = "the model fails while it is watched through a torch dispatch mode"
+            self.goals.miss(goal, f"{star}, so {goal} were not looked for")
         return self.goals.all(self.effort, 1 / _GOALS_IN_A_BUDGET)
 
     def free_name(self, label: str) -> str:

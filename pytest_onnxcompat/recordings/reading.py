@@ -189,7 +189,9 @@ def _consistent(recording: Recording) -> Recording:
 def _inside(folder: Path, name: str) -> Path:
     file = folder / name
     if any(path.is_symlink() for path in [file, *file.parents][: len(Path(name).parts)]):
-        raise BadFile(f"{file} is a link, or behind one, and a recording is read without those")
+        raise BadFile(
+            f"{file} is a link, or inside a linked folder, which a replay does not follow"
+        )
     if not file.is_file():
         raise BadFile(f"{file} is missing, so the recording is partial: {_AGAIN}")
     return file

@@ -24,8 +24,8 @@ from ..verdict.markers import narrowed
 from .without_code import Metrics, comparer_for, gaps_for
 
 _OTHER_BACKEND = (
-    "the test asks for onnx_backend, so it may do otherwise on each backend, and it was not "
-    "recorded for this one"
+    "the test asks for onnx_backend, so it may behave differently on each backend, and it was "
+    "not recorded for this one"
 )
 
 

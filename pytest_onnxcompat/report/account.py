@@ -76,12 +76,12 @@ def _advice(cell: Cell) -> Iterator[tuple[str, str]]:
     is_hint_tried = cell.remedies and (cell.faults[0].hint or "").startswith('transform="ir9"')
     if not is_hint_tried and not any(remedy.works for remedy in cell.remedies):
         for hint in dict.fromkeys(filter(None, (fault.hint for fault in cell.faults))):
-            yield "guess", hint
+            yield "note" if cell.faults[0].about == UNCHECKED else "guess", hint
     rule_out = next((fault.rule_out for fault in cell.faults if fault.rule_out), None)
     if rule_out and not any(r.works and "dynamic_shapes=" in r.change for r in cell.remedies):
-        yield "or", rule_out
+        yield "rule out", rule_out
     if Row.of(cell).is_from_test and any(f.probe not in (None, EXAMPLE) for f in cell.faults):
-        yield "replay", f"the probes are the same on every run with --onnx-seed={cell.seed}"
+        yield "seed", f"the probes are the same on every run with --onnx-seed={cell.seed}"
 
 
 def _findings(found: Diagnosis) -> Iterator[tuple[str, str]]:
@@ -167,7 +167,7 @@ def _pattern(fault: Fault) -> str | None:
         return "float16 overflow"
     if fault.is_drift:
         return ONLY_BY_DRIFT
-    if fault.about == UNCHECKED:
+    if fault.about == UNCHECKED:  # users' suites have these words, so a star's start must stay
         return " ".join(fault.message.split()[:3]).partition("'")[0].strip()
     operator = (fault.operator or "").partition(",")[0]
     if operator and operator in fault.message:

@@ -33,16 +33,20 @@ class _StatusStyle(NamedTuple):
 
 _STYLES = {
     "fail": _StatusStyle(
-        "fail", "\N{MULTIPLICATION X}", "Failed at the stage named, and no gap expects that."
+        "fail", "\N{MULTIPLICATION X}", "Failed at the stage named, and is no known failure."
     ),
-    "fixed": _StatusStyle("fixed", "!", "An expected failure did not occur: remove its gap."),
+    "fixed": _StatusStyle(
+        "fixed", "!", "A known failure is gone: remove its marker or update the baseline."
+    ),
     "pass*": _StatusStyle(
         "starred",
         "\N{CIRCLE WITH LEFT HALF BLACK}",
         "Matched on all that was run, but something stayed unchecked. The opened cell says what.",
     ),
     "gap": _StatusStyle(
-        "gap", "\N{WHITE UP-POINTING TRIANGLE}", "Failed as a marker or the baseline expects."
+        "gap",
+        "\N{WHITE UP-POINTING TRIANGLE}",
+        "A known failure, declared by a marker or in the baseline.",
     ),
     "built": _StatusStyle(
         "built",

@@ -15,8 +15,8 @@ ONLY_BY_DRIFT = "only by drift"  # markers in users' suites match these words
 def rounding_note(found: Sequence[OnlyRounding]) -> str:
     first, more = found[0], f" (and {len(found) - 1} more like it)" if found[1:] else ""
     return (
-        f"on {first.probe}, '{first.output}' is over the default tolerance by rounding alone: "
-        f"against float64, the backend is off by {first.backend_error:.1g} "
+        f"on {first.probe}, '{first.output}' is over the default tolerance by rounding alone, so "
+        f"it passes: against the model in float64, the backend is off by {first.backend_error:.1g} "
         f"and eager torch by {first.eager_error:.1g}{more}"
     )
 

@@ -177,5 +177,5 @@ def _with_axes(reference: Reference, cases: list[Case], shapes: list[dict[str, A
         return sum(max(0, 2 - size) for size in sizes)
 
     if best := min(range(len(cases)), key=small_axes):
-        notes.append(f"exported from {cases[best].name}, as torch may fix a size of 0 or 1")
+        notes.append(f"exported from {cases[best].name}, as torch may make a size of 0 or 1 static")
     return Steps(tuple(cases[1:]), axes, cases[best] if best else None, tuple(notes))

@@ -224,7 +224,7 @@ class _Auditor:
         if more := len(overflows) - 1:
             message += f"\nfloat16 cannot hold {plural(more, 'more value')} after it"
         stage = Stage.TRANSFORM if self._recording.transform else Stage.VALIDATE
-        hint = "keep those nodes in float32, or scale the values down. A GPU would not hide this"
+        hint = "keep those nodes in float32, or scale the values down. A GPU would overflow there"
         fault = Fault(
             stage, Cause.ERROR, message, operator=node.op_type, about="overflow", hint=hint
         )

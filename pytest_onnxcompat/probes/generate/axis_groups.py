@@ -24,8 +24,7 @@ class AxisGroup:
     symbols: frozenset[str] = frozenset()  # the user's and the graph's names for n
 
     def __str__(self) -> str:
-        others = len(self.axes) - 1
-        return str(self.axes[0]) + (f", with {others} more of that size," if others else "")
+        return str(self.axes[0])
 
     @property
     def label(self) -> str:

@@ -38,13 +38,13 @@ _NAMES = {
     Kind.OVERFLOW: "more than {against} for the exponential{at}",
     Kind.EDGE: "exactly {against} for the operator{at}",
 }
-# What an export bakes in, with the words of its star.
+# What an export bakes in: what its star says, and what the user's own probes would have to do.
 _BAKED = {
-    Kind.BRANCH: ("went only one way", "give probes= that take the other"),
-    Kind.NUMBER: ("never changed", "give probes= that change it"),
+    Kind.BRANCH: ("went only one way, so its other side is unchecked", "take the other side"),
+    Kind.NUMBER: ("never changed, so the graph may hold it as a constant", "change it"),
 }
-_RAISES = Refusal(Why.REJECTED, "the other way raises")
-_BY_RANGES = "the inputs' ranges do not get there"
+_RAISES = Refusal(Why.REJECTED, "the other side raises an exception")
+_BY_RANGES = "no value within the inputs' ranges gets there"
 _MOST_AXES = 5
 _FARTHEST = 1e7  # beyond this, a limit is there to catch overflow
 _Points = dict[DecisionPoint, Trial]  # each with the first trial that reached it
@@ -134,21 +134,21 @@ def _settle_baked(search: Search, goal: str, left: _Points) -> None:
         if _is_ruled_out(search, trial.seen.decisions[point]):
             goals.rule_out(goal, _BY_RANGES)
         elif _is_asked_again(point, trial):
-            goals.rule_out(goal, "the model has asked the same before it gets there")
+            goals.rule_out(goal, "an earlier branch tests the same, so one side is unreachable")
         elif (point.source or "").startswith("transformers/masking_utils"):
             goals.rule_out(goal, "it decides whether to skip a mask, which no export does")
         else:
             if (other := other_side(search, point, trial)) is not OtherSide.DIFFERS:
-                deed = "raises" if other is OtherSide.RAISES else "computes the same"
-                goals.rule_out(goal, f"the other way {deed}")
+                deed = "raises an exception" if other is OtherSide.RAISES else "computes the same"
+                goals.rule_out(goal, f"the other side {deed}")
                 return
             is_on = search.reference.request.auto_probes
             refusal = search.pursued.get(point, SPENT if is_on else NOT_FOUND)
             star, advice = _BAKED[point.kind]
-            if refusal is not SPENT:
-                cause = f"{refusal.reason}, so " if refusal.why is Why.UNSTEADY else ""
-                refusal = Refusal(refusal.why, cause + advice)
-            goals.miss(goal, f"{goal} {star}", refusal)
+            if refusal is SPENT or refusal.why is Why.UNSTEADY:
+                goals.miss(goal, f"{goal} {star}", refusal)
+            else:
+                goals.miss(goal, f"{goal} {star}: give probes= that {advice}")
             return
 
 

@@ -41,7 +41,7 @@ def probe_doubts(search: Search) -> None:
             if any(t.tensors[name].numel() and doubt.is_in(t.tensors[name]) for t in others):
                 search.goals.meet(goal)
             elif not doubt.ranges and any(not torch.equal(t, example.tensors[name]) for t in given):
-                search.goals.rule_out(goal, "the test's other inputs have the example's structure")
+                search.goals.rule_out(goal, "all of the test's inputs have the example's structure")
             else:
                 alike.setdefault(doubt.what, {})[name] = doubt
     for doubts in alike.values():
@@ -75,11 +75,14 @@ def _how_to_settle(doubts: dict[str, _Doubt]) -> str:
     ranges = {name: doubt.ranges for name, doubt in list(doubts.items())[:3] if doubt.ranges}
     if not ranges:
         return (
-            "Give such an input in probes= if the model can meet it, or else a second input "
-            "with the example's structure"
+            "If the model can get such input, give one in probes=, which makes this a failure. If "
+            "not, give a second input with the example's structure there, which removes the star"
         )
     wider, narrower = ({name: pair[which] for name, pair in ranges.items()} for which in (0, 1))
-    return f"If the model can meet them, give ranges={wider}, or else ranges={narrower}"
+    return (
+        f"If the model can get such values, give ranges={wider}, which makes this a failure. If "
+        f"not, give ranges={narrower}, which removes the star"
+    )
 
 
 def _doubts(domain: Domain) -> Iterator[_Doubt]:

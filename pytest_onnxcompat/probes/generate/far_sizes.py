@@ -21,7 +21,7 @@ _NO_LIMIT = 2**24  # a threshold beyond this is there to catch overflow
 _CORRECTIONS = 3  # of an estimated size, where a stride or a curve makes the first one fall short
 _MAXIMUM, _TABLE = "its declared maximum", "the end of its table"
 _THRESHOLDS = (Kind.SIZE, Kind.BRANCH, Kind.LIMIT, Kind.REMAINDER)
-_HARMLESS = "the other way does the same, or the exporter has made a guard of it"
+_HARMLESS = "both sides compute the same, or torch.export has a guard for it, which is probed apart"
 _SPECIAL = {
     Kind.SIZE: "where the branch at {source} goes the other way",
     Kind.BRANCH: "where the branch at {source} goes the other way",
@@ -84,7 +84,7 @@ def reach_far(sizes: SizeProbes) -> None:
                 if _is_legal(search, target):
                     _reach(sizes, group, target)
                 else:
-                    search.goals.rule_out(target.goal(group), "the model raises there")
+                    search.goals.rule_out(target.goal(group), "the model raises an exception there")
 
 
 def _look_past_table(sizes: SizeProbes, group: AxisGroup, rows: int) -> None:
@@ -134,7 +134,7 @@ def _reach(sizes: SizeProbes, group: AxisGroup, target: _Target) -> None:
     if point and point not in open_points(search, point.kind):
         return
     if not sizes.allows(group, target.n):
-        search.goals.rule_out(goal, "the axis has no such size")
+        search.goals.rule_out(goal, "the axis cannot have that size")
         return
     if not point and target.n in sizes.visited(group):
         search.goals.meet(goal)
@@ -157,7 +157,7 @@ def _reach(sizes: SizeProbes, group: AxisGroup, target: _Target) -> None:
             if not point:
                 search.goals.meet(goal)
             return
-    star = f"{group} was probed up to {max(sizes.visited(group))}, and not with {goal}"
+    star = f"{group} was probed at sizes up to {max(sizes.visited(group))}, but not with {goal}"
     if point and refusal.why > Why.REJECTED and _is_harmless(search, point):
         search.goals.rule_out(goal, _HARMLESS)
     else:

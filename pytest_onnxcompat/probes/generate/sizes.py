@@ -137,7 +137,7 @@ class SizeProbes:
                 "this pytest-onnxcompat. Upgrade that, or give other sizes in probes=",
             )
         for group in self.layout.free:
-            goal, star, stuck = str(group.axes[0]), f"{group} was not probed", self.stuck(group)
+            goal, star, stuck = str(group), f"{group} was not probed", self.stuck(group)
             if self.has_moved(group):
                 goals.meet(f"{group.label} at another size than the example's")
             elif group.least == group.most:
@@ -151,8 +151,8 @@ class SizeProbes:
                 goals.rule_out(goal, stuck.reason)
                 yield f"{star}, since eager torch takes no other size"
             else:
-                why = "eager torch rejects the other sizes that were tried. Give one in probes="
-                goals.miss(goal, f"{star}: {why}")
+                why = "eager torch rejects the other sizes that were tried"
+                goals.miss(goal, f"{star}: {why}. Give an input of another size in probes=")
 
     def allows(self, group: AxisGroup, n: int) -> bool:
         return group.allows(n) and n <= self.table_ends.get(group, n)

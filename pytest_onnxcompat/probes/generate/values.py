@@ -92,6 +92,9 @@ def settle_values(search: Search) -> None:
             )
             if _has_seen(search, name, end):
                 goals.meet(goal)
+            elif domain.declared and refusal.why is Why.REJECTED:
+                advice = "If that is no valid input, narrow ranges="
+                goals.miss(goal, f"input {goal}, was not probed: {refusal.reason}. {advice}")
             elif domain.declared or refusal.why > Why.REJECTED:
                 goals.miss(goal, f"input {goal}, was not probed", refusal)
             else:

@@ -14,7 +14,7 @@ from ...model.reference import Reference
 from .perturbation import TieBreaker
 
 _MOST_OF_A_RESULT = 0.25  # a share of the elements, from which a change may alter a count too
-_COMPARE_SCORES = "use postprocess= to compare the scores, or to sort"
+_COMPARE_SCORES = "use postprocess= to compare the scores instead, or to sort the results"
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,20 @@ const REMEDY_LINES = /(?:\n {2}(?:remedy: {4}|in vain: {3}).*(?:\n {13}.*)*)+\n?
 const MEANINGS = {
   cosine:
     "How alike in direction the output and the reference's are: 1 is the same, 0 unrelated and -1 opposite. " +
-    "This is the least of any call, or of any slice along axis=. The length may be off by only as much as the direction.",
+    "This is the lowest value on any call, or on any slice along axis=. Since a cosine ignores length, the norms must agree too.",
   "cosine of the worst row": "The least cosine of any vector along the last axis.",
   "top-1": "Agreement on the class: the share of rows whose highest score is in the same place as the reference's.",
   agreement: "The share of integers that equal the reference's.",
   tokens: "The share of greedy tokens that agree with eager torch's.",
-  headroom: "How many times float16's largest value is above the graph's largest. Below 1 it overflows.",
+  headroom: "The largest float16 value, 65504, divided by the largest value in the graph. Below 1, the graph overflows.",
 };
 const OUTPUTS_NOTE =
   "A probe is one input to the same graph: the example that it was exported with, a call of the test's own, " +
   "or one that was made automatically and is named for what it changes. " +
   "The scaled error is relative to the size of the output.";
-const METRICS_NOTE = " Under a metric, single elements may be far off. One that pools all the calls leaves out the automatic probes where there is data=.";
+const METRICS_NOTE = " Where a metric decides, single elements may be far off. If the test gives data=, a metric over all calls leaves out the automatic probes.";
 const GOALS_NOTE =
-  "What the probes were to reach. Met: a probe got there, whatever the backend then made of it. " +
+  "A goal is a size, value or branch that the probes try to cover. Met: a probe covered it, whether or not it passed. " +
   "Ruled out: the model or the test does not allow it. Unmet: it stayed unchecked.";
 
 // A metric of the user's own has no entry.
@@ -62,8 +62,10 @@ function remediesPart({ remedies = [], inVain }) {
 // Many met goals are folded away, since they need nothing done.
 function goalsPart(goals) {
   const group = ([state, count, listed]) => {
-    const why = (goal, reason) => reason && element("span", { class: "quiet" }, `: ${reason.replace(`: ${goal}`, "")}`);
-    const items = listed.map(([goal, reason]) => element("li", {}, goal, why(goal, reason)));
+    const why = (reason) => reason && element("span", { class: "quiet" }, `: ${reason}`);
+    // The reason of an unmet goal is a sentence that names the goal.
+    const isNamed = (goal, reason) => state === "unmet" && reason.includes(goal);
+    const items = listed.map(([goal, reason]) => element("li", {}, isNamed(goal, reason) ? reason : [goal, why(reason)]));
     const more = count > listed.length && element("li", { class: "quiet" }, `and ${count - listed.length} more`);
     return element("details", { open: state !== "met" || count <= 5 }, element("summary", {}, `${count} ${state}`), element("ul", {}, items, more));
   };
@@ -118,7 +120,7 @@ function measurements({ metrics, timings, steps, layers, outputs, moreOutputs, m
           "Where the errors lie",
           element("div", { class: "maps" }, maps.map(errorMap)),
           errorScale(),
-          note("Each element's error over its limit, along the last two axes."),
+          note("Each element's error divided by its limit, along the last two axes."),
         ),
       goals && goalsPart(goals),
     ],
