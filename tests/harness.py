@@ -14,10 +14,11 @@ from pytest_onnxcompat.pipeline.resources import Resources
 
 
 @contextlib.contextmanager
-def open_resources(backends=None, selected=("ort",), **settings):
+def open_resources(backends=None, selected=("ort",), cache=None, **settings):
     with tempfile.TemporaryDirectory() as artifacts:
         settings = Settings(backends=selected, artifacts=Path(artifacts), **settings)
-        with contextlib.closing(Resources(settings, backends or builtin_backends())) as resources:
+        resources = Resources(settings, backends or builtin_backends(), cache=cache)
+        with contextlib.closing(resources):
             yield resources
 
 
