@@ -82,7 +82,8 @@ class TvmBackend(BuiltinBackend):
         return self.target != "llvm"
 
     def _requirements(self) -> list[str]:
-        return [f"apache-tvm=={self.version}", "onnx", "onnxruntime"]  # which folds static shapes
+        # The last two fold a graph with static shapes.
+        return [f"apache-tvm=={self.version}", "onnx", "onnxruntime", "onnxscript"]
 
     def _load_with_cache(self, path: Path, cache: EngineCache) -> _Model:
         # A key cannot cover a subclass's code, edits to a source build of TVM, or a GPU.
@@ -222,6 +223,13 @@ def _folded(path: Path, shapes: Mapping[str, Sequence[int]]) -> Any:
             for dim, size in zip(value.type.tensor_type.shape.dim, sizes, strict=False):
                 dim.dim_value = size
         del model.graph.value_info[:]  # it has the symbolic sizes
+        # onnxruntime refuses a branch that these shapes do not fit, even if it is never taken.
+        if any(node.op_type == "If" for node in model.graph.node):
+            import onnxscript.optimizer
+
+            for value in model.graph.output:  # its rank may depend on the branch
+                value.type.tensor_type.ClearField("shape")
+            onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
         onnx.save(model, fixed, save_as_external_data=True, location="weights")
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC

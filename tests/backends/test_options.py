@@ -66,3 +66,12 @@ def test_tvm_with_static_shapes_folds_the_sizes_that_a_graph_computes(check_on):
     options = {"dynamic_shapes": ({1: "n"},), "probes": [(torch.randn(2, 3),)]}
     cell = check_on(TvmBackend(static_shapes=True), *args, **options, auto_probes=False)
     assert verdict(cell) == "pass"
+
+
+@needs_tvm
+def test_tvm_with_static_shapes_drops_the_branch_that_they_rule_out(check_on):
+    # torchscript writes an If, whose Squeeze is invalid for a batch of 4.
+    args, probes = (lambda x: x.sin().squeeze(0), torch.randn(1, 3)), [(torch.randn(4, 3),)]
+    options = {"dynamic_shapes": ({0: "n"},), "probes": probes, "exporter": TS}
+    cell = check_on(TvmBackend(static_shapes=True), *args, **options, auto_probes=False)
+    assert verdict(cell) == "pass"
