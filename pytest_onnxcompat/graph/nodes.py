@@ -91,6 +91,11 @@ def node_table(
     )
 
 
+def unwrapped(name: str) -> str:
+    """A node's name as torchscript gives it where the model is exported without our wrapper."""
+    return re.sub(f"^/{WRAPPED}/", "/", name)
+
+
 def find_node(graph: Graph, name: str) -> Node | None:
     nodes = node_table(read_model(graph.path), graph.modules)
     return next((node for node in nodes if node.name == name), None)

@@ -15,7 +15,7 @@ import onnx
 from ..core.recording import Arrays
 from ..core.text import name_matches, some_of
 from ..graph.model import nested, node_inputs
-from ..graph.nodes import node_table
+from ..graph.nodes import node_table, unwrapped
 from ..graph.writing import save_model, sort_nodes
 from .ir_version import ir9
 
@@ -119,6 +119,7 @@ def _kept_nodes(model: onnx.ModelProto, keep: Collection[str]) -> list[str]:
             for node in table
             if any(name_matches(name, pattern) for name in (node.name, node.op_type, node.module))
             or name_matches(node.module, f"{pattern}.*")
+            or name_matches(unwrapped(node.name), pattern)
         ]
         kept.update(dict.fromkeys(found))
         unknown += [] if found or isinstance(pattern, MayMiss) else [pattern]
