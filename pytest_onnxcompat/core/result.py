@@ -156,6 +156,10 @@ class Fault:
         return self.with_line(f"in the {part} graph", part=part) if part else self
 
     @property
+    def operators(self) -> list[str]:
+        return self.operator.split(", ") if self.operator else []
+
+    @property
     def party(self) -> Party | None:
         return next((party for party in Party if party == self.about), None)
 
@@ -271,7 +275,7 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Remedy:
-    """A change with which the whole check was run again."""
+    """A change that was tried. One that works has passed the whole check."""
 
     change: str  # what to paste
     works: bool
@@ -282,6 +286,7 @@ class Remedy:
     is_only_built: bool = False  # the backend cannot run here
     error: float | None = None  # the largest scaled one; onnxruntime's, if it was only built
     fails_later_at: Stage | None = None  # if it got past the failure, and then met another
+    tried_only_on: str | None = None  # a small part of the model, if it failed even there
 
 
 @dataclass(frozen=True)

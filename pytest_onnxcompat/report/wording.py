@@ -44,6 +44,8 @@ def remedy_lines(remedy: Remedy, cell: Cell, folder: str | None) -> Iterator[str
 def remedy_in_short(remedy: Remedy) -> str:
     is_brief = not remedy.has_code and len(remedy.change) <= 48 and "#" not in remedy.change
     change = remedy.change.replace("\n", " with ") if is_brief else remedy.what
+    if remedy.tried_only_on:
+        return f"{change} (tried only on {remedy.tried_only_on})"
     stage = remedy.fails_later_at
     return f"{change} (gets past this, and then fails at stage {stage})" if stage else change
 
