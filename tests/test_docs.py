@@ -32,14 +32,32 @@ def run_transcript(project, page, file):
 
 def without_floats(line):
     """The last digits depend on the processor."""
-    return re.sub(r"(?<![\d.])(\d(\.\d+)?e-\d+|0\.\d{4,})", "#", line).rstrip()
+    return re.sub(r"(?<![\d.])(\d(\.\d+)?e-\d+|\d+\.\d{4,})", "#", line).rstrip()
+
+
+def missing(shown, printed):
+    """The lines of an excerpt that were not printed, or not in its order."""
+    rest = iter(printed)
+    return [line for line in shown if line not in rest]
+
+
+def test_getting_started_from_the_first_test_to_the_remedy(project):
+    page, statuses = "docs/getting-started.md", []
+    for source, transcript in zip(blocks(page, "python"), blocks(page, "console"), strict=True):
+        (project.path / source.splitlines()[0].removeprefix("# ")).write_text(source)
+        for copied in re.findall(r"^\$ cp (\S+) \.$", transcript, re.MULTILINE):
+            shutil.copy(copied, project.path)
+        command, *shown = transcript.partition("$ pytest")[2].splitlines()
+        result = project.run(*command.split(), "--onnx-diagnose=auto")
+        assert missing(map(without_floats, shown), map(without_floats, result.outlines)) == []
+        statuses += result.statuses.values()
+    assert statuses == ["pass", "fail compare", "pass"]
 
 
 def test_readme_prints_what_it_shows(project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     shown, printed = run_transcript(project, "README.md", "test_models.py")
-    rest = iter(printed)  # it shows an excerpt, in order
-    assert [line for line in shown if line not in rest] == []
+    assert missing(shown, printed) == []
 
 
 def test_diagnosis_prints_what_it_shows(project):
@@ -52,7 +70,7 @@ def test_other_examples_pass(project):
     sources = {
         page.stem.replace("-", "_"): "\n".join(blocks(page, "python"))
         for page in PAGES
-        if page.stem not in ("README", "diagnosis")
+        if page.stem not in ("README", "diagnosis", "getting-started")
     }
     project.pytester.makeconftest(sources.pop("backends"))
     project.pytester.makepyfile(**{f"test_{name}": code for name, code in sources.items() if code})
