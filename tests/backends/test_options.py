@@ -72,6 +72,6 @@ def test_tvm_with_static_shapes_folds_the_sizes_that_a_graph_computes(check_on):
 def test_tvm_with_static_shapes_drops_the_branch_that_they_rule_out(check_on):
     # torchscript writes an If, whose Squeeze is invalid for a batch of 4.
     args, probes = (lambda x: x.sin().squeeze(0), torch.randn(1, 3)), [(torch.randn(4, 3),)]
-    options = {"dynamic_shapes": ({0: "n"},), "probes": probes, "exporter": TS}
+    options = {"dynamic_shapes": ({0: "n"},), "probes": probes}
     cell = check_on(TvmBackend(static_shapes=True), *args, **options, auto_probes=False)
     assert verdict(cell) == "pass"
