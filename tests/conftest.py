@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -22,6 +23,14 @@ X = torch.arange(6.0).reshape(2, 3)
 def quick(onnx_compat, model=lambda x: x * 2, args=(X,), **options):
     return onnx_compat.check(model, args, **{"exporter": "torchscript", **options})
 """
+
+
+def pytest_configure(config):
+    """The tests have a cache folder in place of the user's, which all their processes share."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="onnxcompat-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["XDG_CACHE_HOME"] = folder.name
 
 
 @pytest.fixture(autouse=True)

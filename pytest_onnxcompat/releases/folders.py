@@ -19,10 +19,14 @@ class CannotInstall(Exception):
 
 
 def default_root() -> Path:
+    return users_cache() / "environments"
+
+
+def users_cache() -> Path:
     """Our part of the user's cache folder."""
     own = {"win32": "~/AppData/Local", "darwin": "~/Library/Caches"}.get(sys.platform, "~/.cache")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or own).expanduser().absolute()
-    return cache / "pytest-onnxcompat" / "environments"
+    return cache / "pytest-onnxcompat"
 
 
 def made_once(

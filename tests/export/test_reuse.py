@@ -2,8 +2,11 @@
 
 import itertools
 import random
+import re
 import runpy
+import shutil
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import onnx
@@ -17,7 +20,8 @@ from pytest_onnxcompat.core.machine import gc_paused
 from pytest_onnxcompat.core.result import StageError
 from pytest_onnxcompat.export.graphs import write_graph
 from pytest_onnxcompat.export.messages import quietly
-from pytest_onnxcompat.export.reuse import NotReusable, self_check
+from pytest_onnxcompat.export.reuse import NotReusable, cached, capture, patches, self_check
+from pytest_onnxcompat.export.reuse import toolchain as toolchain_module
 from pytest_onnxcompat.export.reuse.patches import check_not_customised
 from pytest_onnxcompat.export.reuse.toolchain import toolchain
 from pytest_onnxcompat.model.reference import Reference
@@ -240,6 +244,8 @@ def exporter_patches():
         "limit": mock.patch.object(folding, "DEFAULT_CONSTANT_FOLD_INPUT_SIZE_LIMIT", 1),
         "default opset": mock.patch("torch.onnx._constants.ONNX_DEFAULT_OPSET", 19),
         "function mode": torch.device("cpu"),
+        "private helper": mock.patch("torch._higher_order_ops.utils.unique_graph_id", mine),
+        "setting": torch._dynamo.config.patch(specialize_float=True),
         "no gradients": torch.no_grad(),
         "environment": mock.patch.dict("os.environ", TORCHLIB_SOME_SWITCH="1"),
     }
@@ -300,16 +306,54 @@ def test_transformers_model_is_reused_by_another_process(project):
         assert [cell["export_reused"] for cell in result.cells.values()] == [is_reused] * 2
 
 
-def test_missing_private_api_exports_again(exported):
-    first = exported(nn.ReLU())
-    with mock.patch.dict("sys.modules", {"torch.onnx._internal.exporter._flags": None}):
-        again = exported(nn.ReLU())
-    assert not again.is_reused
-    assert "_flags" in again.why_not_reusable
-    assert files(again.path) == files(first.path)
+# The private names that reuse needs, as docs/performance.md counts them.
+NEEDED = ["CAPTURE_STRATEGIES", "set_onnx_exporting_flag", "_decomp", "_refs"]
+NEEDED += ["_impls", "_dispatch_dump", "_len_torch_dispatch_stack"]
+# These only say what need not be watched. If one is moved, more is watched than is necessary.
+EXEMPTED = {"_dynamo", "_inductor", "_native", "_vendor", "torchscript_exporter"}
+EXEMPTED |= {"_matcher", "_target_pattern", "_pt_onnx_signature"}
 
 
-def test_torch_that_captures_otherwise_is_found_out(exported, monkeypatch):
+def test_no_other_private_name_is_used():
+    source = "".join(file.read_text() for file in Path(cached.__file__).parent.glob("*.py"))
+    # An import counts as the name that it brings, and a dotted name as its last part.
+    imported = re.findall(r"from torch\S*\._\S+ import (\w+)", source)
+    rest = re.sub(r"from \S+ import|self\.\w+", "", source)
+    dotted = re.findall(r'\w\._[a-zA-Z][\w.]*\w|"_[a-z]\w*', rest)
+    names = {name.lstrip('"').rpartition(".")[2] for name in dotted}
+    assert {*imported, *names} - {"_operator"} == {*NEEDED, *EXEMPTED}  # that one is Python's
+
+
+@pytest.mark.parametrize("name", NEEDED)
+def test_private_name_that_torch_has_moved_turns_reuse_off(exported, monkeypatch, name):
+    """Only we miss the name, since torch would have changed its own uses of it."""
+    for module in (capture, patches):
+        moved = Path(module.__file__).read_text().replace(name, f"{name}_moved")
+        exec(moved, namespace := {"__name__": module.__name__, "__package__": module.__package__})
+        for user in (cached, toolchain_module):
+            for function in {"capture", "check_not_customised", "exporters_state"} & {*vars(user)}:
+                monkeypatch.setattr(user, function, namespace.get(function, vars(user)[function]))
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        if name == "_dispatch_dump":  # which is only asked about such a kernel
+            library.impl("hardshrink", torch.sin, "XLA")
+        written = exported(nn.ReLU())
+    finally:
+        library._destroy()
+    assert f"{name}_moved" in written.why_not_reusable
+    assert [node.op_type for node in onnx.load(written.path).graph.node] == ["Relu"]
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """That of a user whose installation has not been checked yet."""
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    home.mkdir()
+    return home
+
+
+def test_torch_that_captures_otherwise_is_found_out(exported, monkeypatch, home):
     def plain_capture(model, args, options):  # which the model can tell from the exporter's
         shapes = {**options["dynamic_shapes"], "x": {0: Dim.AUTO}}
         return torch.export.export(model, args, options["kwargs"], dynamic_shapes=shapes)
@@ -321,12 +365,29 @@ def test_torch_that_captures_otherwise_is_found_out(exported, monkeypatch):
     written = exported(nn.ReLU())
     assert "capturing and translating apart" in written.why_not_reusable
     assert onnx.load(written.path).graph.node
+    assert not [*home.iterdir()]
 
 
-def test_installation_is_checked_once(exported, monkeypatch):
-    exported(nn.ReLU())
-    monkeypatch.setattr(self_check, "_are_both_ways_alike", None)
-    assert exported(nn.ReLU()).is_reused
+def test_installation_is_checked_once_for_all_projects(tmp_path, monkeypatch, home):
+    monkeypatch.setattr(self_check, "_are_both_ways_alike", compare := mock.Mock())
+    for project in ("one", "another"):
+        self_check.check_installation(EngineCache(tmp_path / project))
+    shutil.rmtree(home)  # as on a runner that has restored only the project's cache
+    self_check.check_installation(EngineCache(tmp_path / "another"))
+    assert compare.call_count == 1
+    assert not home.exists()
+    monkeypatch.setattr(self_check, "installation", lambda: "another torch")
+    self_check.check_installation(EngineCache(tmp_path / "another"))
+    assert compare.call_count == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_home_that_cannot_be_written_to_does_no_harm(cache, monkeypatch, home):
+    (home / ".cache").touch()
+    self_check.check_installation(cache)
+    monkeypatch.setattr(Path, "expanduser", mock.Mock(side_effect=RuntimeError("no home")))
+    self_check.check_installation(cache)
+    assert len([*cache.folder.iterdir()]) == 1
 
 
 def test_summary_says_why_reuse_is_off(project):

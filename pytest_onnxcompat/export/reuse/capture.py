@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 
+from ...model.arguments.containers import map_leaves
 from . import NotReusable
 from .patches import noting_imports
 
@@ -22,13 +23,15 @@ def capture(
     """
     with noting_imports():
         from torch.onnx._internal.exporter._capture_strategies import CAPTURE_STRATEGIES
-        from torch.onnx._internal.exporter._dynamic_shapes import convert_str_to_export_dim
         from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 
     kwargs = options["kwargs"]
     if not kwargs and args and isinstance(args[-1], dict):
         args, kwargs = args[:-1], args[-1]
-    shapes, _ = convert_str_to_export_dim(options["dynamic_shapes"])
+    # Only the ONNX exporter takes a name for an axis, which it gives to the graph afterwards.
+    shapes = map_leaves(
+        lambda _, axis: Dim.DYNAMIC if isinstance(axis, str) else axis, options["dynamic_shapes"]
+    )
     attempt = set_onnx_exporting_flag(CAPTURE_STRATEGIES[0](verbose=False))
     if (program := attempt(model, args, kwargs, shapes).exported_program) is None:
         raise NotReusable("the exporter's first way of capturing the model fails")

@@ -16,6 +16,7 @@ import torch
 
 from ...cache.sources import location
 
+OPERATOR: Any = type(torch.ops.aten.add.Tensor)
 _LIBRARIES = (
     *("torch", "torchgen", "onnx", "onnx_ir", "onnxscript"),
     *("numpy", "sympy", "google.protobuf", "typing_extensions"),
@@ -56,7 +57,7 @@ class ModuleSnapshot:
         described = (
             (name, self._value(value, depth))
             for name, value in copy.items()
-            if callable(value)
+            if (callable(value) and not _is_generated(name))
             or issubclass(type(value), classmethod | property)
             or (self._with_data and not _changes_with_use(name))
         )
@@ -85,7 +86,7 @@ class ModuleSnapshot:
             self.is_foreign |= self._with_data and _is_foreign_class(value)
             is_own = depth == _DEEPEST and value.__module__ == self._module.__name__
             return value.__qualname__, self._namespace(vars(value), depth - 1) if is_own else None
-        if issubclass(kind, torch._ops.OpOverload):
+        if issubclass(kind, OPERATOR):
             for kernel in self._watched(value.py_kernels).values():
                 self._value(kernel, 1)  # only sets `is_foreign`, as imports also add kernels
             return str(value)
@@ -114,6 +115,11 @@ class ModuleSnapshot:
         return None
 
 
+def _is_generated(name: str) -> bool:
+    """torch.compile leaves its results, as for `torch.cond`, in a module under such a name."""
+    return name.startswith("__") and not name.endswith("__")
+
+
 def _changes_with_use(name: str) -> bool:
     """Whether the attribute changes in normal use, as a cache or a rule's last match does."""
     return name.startswith("__") or "cache" in name.lower() or name in _RULE_STATE
@@ -121,7 +127,7 @@ def _changes_with_use(name: str) -> bool:
 
 def _is_custom_operator(key: Any) -> bool:
     """Such keys can be ignored, since a program with a custom operator is never reused."""
-    return issubclass(type(key), torch._ops.OpOverload) and key.namespace not in ("aten", "prims")
+    return issubclass(type(key), OPERATOR) and key.namespace not in ("aten", "prims")
 
 
 @cache

@@ -21,21 +21,18 @@ from ...cache.sources import location
 from . import NotReusable
 from .module_snapshot import ModuleSnapshot
 
+# What takes part in an export: these, and every private module of torch. So one that a later torch
+# adds or renames is covered too. Code from elsewhere that is patched into them prevents reuse.
+_PUBLIC = ("onnx.", "torch.export.", "torch.fx.", "torch.functional.")
+# Except for these, which are built on GPU libraries.
+_UNINVOLVED = ("torch._inductor.", "torch._native.", "torch._vendor.")
+# These do not act on a captured program, and change with use or with the optional libraries.
+_UNWATCHED = ("torch._dynamo.", "torch.onnx._internal.torchscript_exporter", "torch.onnx.symbolic_")
 # The modules that translate. Their constants and tables go into the key, as their functions do.
-_TRANSLATORS = ("onnxscript.", "onnx_ir.", "torch.onnx._constants.", "torch.onnx._internal.")
+_TRANSLATORS = ("onnxscript.", "onnx_ir.", "torch.onnx.")
 _TABLES = "torch._decomp"
 # The modules that decompositions call. Their functions go into the key, in case one was replaced.
-_OPERATIONS = ("torch", "torch._refs", "torch._tensor", "torch.linalg", "torch.nn.functional")
-# These do not go into the key, but third-party code patched into them prevents reuse.
-_HELPERS = (
-    *("onnx.", "torch.onnx.", "torch.export.", "torch._export.", "torch.fx.", "torch._functorch."),
-    *("torch._decomp.", "torch._refs.", "torch._prims", "torch._subclasses.", "torch.functional."),
-)
-_OTHER_EXPORTER = ("torch.onnx._internal.torchscript_exporter", "torch.onnx.symbolic_")
-_FILLS_REGISTRIES = (
-    "torch.onnx._internal.exporter._compat",
-    "onnxscript.function_libs.torch_lib.ops",
-)
+_OPERATIONS = ("torch", "torch._refs", "torch.linalg", "torch.nn.functional")
 _NOT_CONSULTED = ("Meta", "MPS", "CUDA")
 
 _snapshots: dict[str, ModuleSnapshot] = {}
@@ -75,10 +72,11 @@ def exporters_state() -> list[tuple[str, str]]:
     Modules that are not imported, or are still as an export imported them, cannot have been patched
     and are left out. So a run that translates and a run that reuses arrive at the same key.
     """
-    if "onnxscript" in sys.modules:
-        with noting_imports():  # now, or its registries would differ after the first export
-            for name in _FILLS_REGISTRIES:
-                import_module(name)
+    with noting_imports():
+        for name in (_TABLES, *_OPERATIONS):
+            import_module(name)  # which raises if torch has moved it
+        if "onnxscript" in sys.modules:  # now, or its registry would differ after the first export
+            import_module("onnxscript.function_libs.torch_lib.ops")
     snapshots = _current_snapshots(filter(_is_in_key, list(sys.modules)))
     return sorted((name, s.digest) for name, s in snapshots if s.digest != _as_imported.get(name))
 
@@ -107,12 +105,18 @@ def _current_snapshots(names: Iterator[str]) -> Iterator[tuple[str, ModuleSnapsh
 
 
 @cache
-def _is_in_key(name: str) -> bool:
-    is_translator = f"{name}.".startswith(_TRANSLATORS) and not name.startswith(_OTHER_EXPORTER)
-    return name == _TABLES or name in _OPERATIONS or is_translator
+def takes_part(name: str) -> bool:
+    """Whether an export may run the code of this module."""
+    is_covered = f"{name}.".startswith(("torch._", *_PUBLIC, *_TRANSLATORS)) or name in _OPERATIONS
+    return is_covered and not f"{name}.".startswith(_UNINVOLVED)
 
 
 @cache
 def _is_watched(name: str) -> bool:
-    is_helper = f"{name}.".startswith(_HELPERS) and not name.startswith(_OTHER_EXPORTER)
-    return is_helper or _is_in_key(name)
+    return takes_part(name) and not f"{name}.".startswith(_UNWATCHED)
+
+
+@cache
+def _is_in_key(name: str) -> bool:
+    is_listed = name in (_TABLES, *_OPERATIONS) or f"{name}.".startswith(_TRANSLATORS)
+    return is_listed and _is_watched(name)

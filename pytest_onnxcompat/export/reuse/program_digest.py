@@ -13,8 +13,10 @@ import torch
 from torch import fx
 from torch.export import Dim, ExportedProgram
 
+from ...model.arguments.containers import leaves
 from ...model.eager.tensors import tensor_digest
 from . import NotReusable
+from .module_snapshot import OPERATOR
 
 # Any other operator may bring Python code of its own, which runs only after the capture.
 _NAMESPACES = ("aten", "prims", "onnx", "onnx_symbolic")
@@ -22,7 +24,7 @@ _WITH_SUBGRAPHS = ("cond", "while_loop", "scan", "wrap_with_autocast", "wrap_wit
 _FUNCTION_MODULES = ("_operator", "math", "torch")
 _LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
 _TORCH_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format)
-_OPERATOR = type(torch.ops.aten.add.Tensor)
+_META = torch.device("meta")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Metadata that does not affect the graph: where a node came from, and a summary of its `val`.
 _IGNORED_METADATA = ("stack_trace", "from_node", "seq_nr", "source_fn_stack", "tensor_meta")
@@ -30,7 +32,7 @@ _IGNORED_METADATA = ("stack_trace", "from_node", "seq_nr", "source_fn_stack", "t
 
 def program_digest(program: ExportedProgram, *more: object) -> str:
     """`more` goes into the digest as well, and may hold plain values and Dims."""
-    inputs = torch.utils._pytree.tree_leaves(program.example_inputs)
+    inputs = [leaf for _, leaf in leaves(program.example_inputs)]
     tensors = {"weights": program.state_dict, "constants": program.constants, "inputs": inputs}
     everything = (
         [(name, list(_nodes(module))) for name, module in _graphs(program)],
@@ -70,8 +72,8 @@ def _nodes(module: fx.GraphModule) -> Iterator[object]:
 
 def _assumptions(program: ExportedProgram) -> Iterator[object]:
     """The guards and ranges that the capture found for symbolic sizes. Decomposing uses them."""
-    values = torch.utils._pytree.tree_leaves([n.meta.get("val") for n in program.graph.nodes])
-    modes = (value.fake_mode for value in values if hasattr(value, "fake_mode"))
+    values = (node.meta.get("val") for node in program.graph.nodes)
+    modes = (value.fake_mode for value in values if _is_fake(value))
     for sizes in {id(mode.shape_env): mode.shape_env for mode in modes if mode.shape_env}.values():
         yield sorted(map(str, sizes.get_axioms())), repr((sizes.var_to_range, sizes.replacements))
         yield sorted(map(str, getattr(sizes, "size_like", ())))  # later torch has no such set
@@ -106,8 +108,15 @@ def _described(value: Any) -> object:
     return _operator(value)
 
 
+def _is_fake(value: Any) -> bool:
+    """Whether it is one of the tensors without values that torch captures a model with."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return False
+    return type(value).__module__.startswith("torch.") and value.untyped_storage().device == _META
+
+
 def _tensor(tensor: torch.Tensor) -> object:
-    is_fake = type(tensor) is torch._subclasses.FakeTensor
+    is_fake = _is_fake(tensor)
     is_plain = is_fake or type(tensor) in (torch.Tensor, torch.nn.Parameter)
     if not is_plain or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise NotReusable("the model has a tensor that is sparse, quantised or of a subclass")
@@ -118,13 +127,13 @@ def _tensor(tensor: torch.Tensor) -> object:
 
 
 def _operator(value: Any) -> object:
-    if isinstance(value, _OPERATOR):
+    if isinstance(value, OPERATOR):
         if value.namespace in _NAMESPACES:
             return "operator", str(value)
-    elif isinstance(value, torch._ops.HigherOrderOperator):
+    elif getattr(value, "namespace", None) == "higher_order":
         if value.name() in _WITH_SUBGRAPHS:
             return "operator", value.name()
     elif callable(value) and getattr(value, "__module__", None) in _FUNCTION_MODULES:
         return "function", value.__module__, value.__qualname__
-    what = value if isinstance(value, _OPERATOR) else f"a {type(value).__name__}"
+    what = value if hasattr(value, "namespace") else f"a {type(value).__name__}"
     raise NotReusable(f"the captured program has {what}, which may bring code of its own")

@@ -6,7 +6,9 @@ the same as one call of `torch.onnx.export`. So both ways are tried on a small m
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from torch import nn
 from torch.export import Dim
 
 from ...cache.disk import EngineCache, engine_key
+from ...releases.folders import users_cache
 from . import NotReusable
 from .capture import capture
 from .patches import noting_imports
@@ -36,14 +39,24 @@ class _Sample(nn.Module):
 
 
 def check_installation(results: EngineCache) -> None:
+    """A pass is kept for all of the user's projects, and in `results`, which CI may restore."""
     key = engine_key("", "export self-check", installation())
-    if results.get(key) is None:
-        if not _are_both_ways_alike():
-            raise NotReusable(
-                f"with torch {torch.__version__}, capturing and translating apart does not give "
-                "the graph of torch.onnx.export. A later pytest-onnxcompat may mend that"
-            )
-        results.put(key, b"passed")
+    places = [results, *_of_the_user()]
+    lacking = [place for place in places if place.get(key) is None]
+    if lacking == places and not _are_both_ways_alike():
+        raise NotReusable(
+            f"with torch {torch.__version__}, capturing and translating apart does not give "
+            "the graph of torch.onnx.export. A later pytest-onnxcompat may mend that"
+        )
+    for place in lacking:
+        place.put(key, b"passed")
+
+
+def _of_the_user() -> Iterator[EngineCache]:
+    """Nobody asked for this folder, so no home is made for it, and nothing is said if it fails."""
+    with contextlib.suppress(RuntimeError, OSError):  # the user has no home, or may not read it
+        if users_cache().parents[1].is_dir():
+            yield EngineCache(users_cache() / "self-checks", warn=lambda _: None)
 
 
 @cache
@@ -61,7 +74,7 @@ def _are_both_ways_alike() -> bool:
         model, args = _Sample().eval(), (torch.ones(1, 2),)
     with tempfile.TemporaryDirectory(prefix="onnxcompat-") as folder, noting_imports():
         path = Path(folder, "model.onnx")
-        torch.onnx.export(model, args, path, **options)
-        in_one_call = path.read_bytes()
         torch.onnx.export(capture(model, args, options), (), path, **options)
-        return path.read_bytes() == in_one_call
+        apart = path.read_bytes()
+        torch.onnx.export(model, args, path, **options)
+        return path.read_bytes() == apart

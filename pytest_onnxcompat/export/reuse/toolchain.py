@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import torch
 
-from ...cache.sources import source_digest
+from ...cache.sources import location, source_digest
 from ...core.environment import installed_version
-from .patches import exporters_state
+from .patches import exporters_state, takes_part
 
 _DISTRIBUTIONS = ("onnx", "onnx-ir", "onnxscript", "numpy", "ml-dtypes", "protobuf", "sympy")
 _SOURCES = {
-    "torch": ("onnx", "export", "_export", "_decomp", "_refs", "_prims", "_functorch", "fx"),
     "onnx": ("reference",),  # it folds constants
     "onnx_ir": (),
     "onnxscript": (),
     "pytest_onnxcompat": ("export", "model"),
 }
-_CONFIGS = (
-    "torch._dynamo.config",
-    "torch._export.config",
-    "torch._functorch.config",
-    "torch.fx.experimental._config",
-)
 
 
 def toolchain() -> object:
@@ -37,14 +30,15 @@ def toolchain() -> object:
         for name, value in sorted(os.environ.items())
         if name.startswith(("TORCH", "ONNX")) and not name.endswith(("_DIR", "_HOME"))
     }
-    settings = [_settings_in(name) for name in _CONFIGS]
-    return installation(), exporters_state(), variables, _switches(), settings
+    return installation(), exporters_state(), variables, _switches(), sorted(_settings())
 
 
 @cache
 def installation() -> object:
     """The versions and the source files of all that takes part in an export."""
-    sources = [source_digest(package, *folders) for package, folders in _SOURCES.items()]
+    code = (path for path in location("torch").iterdir() if path.suffix in ("", ".py"))
+    parts = {"torch": sorted(p.name for p in code if takes_part(f"torch.{p.stem}")), **_SOURCES}
+    sources = [source_digest(package, *names) for package, names in parts.items()]
     versions = [installed_version(name) for name in _DISTRIBUTIONS]
     return sys.version, str(torch.__version__), torch.version.git_version, versions, sources
 
@@ -64,6 +58,10 @@ def _switches() -> object:
     )
 
 
-def _settings_in(config: str) -> object:
-    settings = import_module(config).get_config_copy()
-    return {name: value for name, value in settings.items() if isinstance(value, int | float)}
+def _settings() -> Iterator[tuple[str, object]]:
+    """The numbers and flags in torch's modules of settings, which are all of one kind."""
+    read = type(torch.compiler.config).get_config_copy  # type: ignore[attr-defined]
+    for name in filter(takes_part, list(sys.modules)):
+        if getattr(type(module := sys.modules[name]), "get_config_copy", None) is read:
+            settings = read(module).items()
+            yield from ((f"{name}.{key}", x) for key, x in settings if isinstance(x, int | float))
