@@ -29,7 +29,7 @@ from .guards import guards, narrowed
 from .messages import baked_constants, export_fault, overdue_fault, quietly
 from .reuse import NotReusable
 from .reuse.cached import Translated, export_with_cache
-from .reuse.patches import noting_imports
+from .reuse.patches import noting_own_changes
 
 
 class Written(NamedTuple):
@@ -108,7 +108,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
 
     def translate(model: Any, args: tuple[Any, ...], path: Path) -> Translated:
         try:
-            with noting_imports() if cache else contextlib.nullcontext():
+            with noting_own_changes() if cache and is_dynamo else contextlib.nullcontext():
                 program = torch.onnx.export(model, args, path, **options)
         except Exception as error:
             raise StageError(export_fault(error)) from None

@@ -261,6 +261,17 @@ def test_patched_exporter_is_told_from_the_original(exported):
     assert exported(nn.ReLU()).is_reused
 
 
+def test_what_the_exporter_changes_by_itself_is_no_patch(exported, monkeypatch):
+    from onnxscript import rewriter
+
+    exported(nn.ReLU())
+    with patches.noting_own_changes():
+        monkeypatch.setattr(rewriter, "FILLED_AT_FIRST_USE", [1], raising=False)
+    assert exported(nn.ReLU()).is_reused
+    rewriter.FILLED_AT_FIRST_USE.append(2)
+    assert not exported(nn.ReLU()).is_reused
+
+
 def test_workaround_that_is_taken_out_is_missed(exported):
     class Shifted(nn.Module):
         def forward(self, x):

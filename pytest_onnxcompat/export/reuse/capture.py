@@ -10,7 +10,7 @@ from torch.export import Dim, ExportedProgram
 
 from ...model.arguments.containers import map_leaves
 from . import NotReusable
-from .patches import noting_imports
+from .patches import noting_own_changes
 
 
 def capture(
@@ -21,7 +21,7 @@ def capture(
     The public `torch.export.export` will not do. The exporter captures under settings of its own,
     and a model may ask `torch.onnx.is_in_onnx_export()`.
     """
-    with noting_imports():
+    with noting_own_changes():
         from torch.onnx._internal.exporter._capture_strategies import CAPTURE_STRATEGIES
         from torch.onnx._internal.exporter._flags import set_onnx_exporting_flag
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -36,7 +36,9 @@ _OPERATIONS = ("torch", "torch._refs", "torch.linalg", "torch.nn.functional")
 _NOT_CONSULTED = ("Meta", "MPS", "CUDA")
 
 _snapshots: dict[str, ModuleSnapshot] = {}
-_as_imported: dict[str, str] = {}  # digests, of the modules that an export itself imported
+# By a module's name and digest, the digest that it had before the exporter itself changed it.
+# That is None if it was the exporter that imported the module.
+_originals: dict[tuple[str, str], str | None] = {}
 
 
 def check_not_customised() -> None:
@@ -69,30 +71,35 @@ def _is_harmless(kernel: str) -> bool:
 def exporters_state() -> list[tuple[str, str]]:
     """The digest of each module that somebody may have patched, for the cache key.
 
-    Modules that are not imported, or are still as an export imported them, cannot have been patched
-    and are left out. So a run that translates and a run that reuses arrive at the same key.
+    What the exporter has itself imported or changed does not count. So a run that translates and a
+    run that reuses arrive at the same key.
     """
-    with noting_imports():
-        for name in (_TABLES, *_OPERATIONS):
-            import_module(name)  # which raises if torch has moved it
-        if "onnxscript" in sys.modules:  # now, or its registry would differ after the first export
-            import_module("onnxscript.function_libs.torch_lib.ops")
-    snapshots = _current_snapshots(filter(_is_in_key, list(sys.modules)))
-    return sorted((name, s.digest) for name, s in snapshots if s.digest != _as_imported.get(name))
+    for name in (_TABLES, *_OPERATIONS):
+        import_module(name)  # which raises if torch has moved it
+    return sorted((name, digest) for name, digest in _original_digests().items() if digest)
 
 
 @contextlib.contextmanager
-def noting_imports() -> Iterator[None]:
-    """Remember the digests of the modules that are first imported inside this block."""
-    before = set(sys.modules)
+def noting_own_changes() -> Iterator[None]:
+    """For a call of the exporter, which imports modules and fills their tables as it goes."""
+    before = None
+    with contextlib.suppress(Exception):  # at worst, its changes go into the key
+        before = _original_digests()
     try:
         yield
     finally:
-        with contextlib.suppress(Exception):  # at worst these modules go into the key
-            added = filter(_is_in_key, sys.modules.keys() - before)
-            _as_imported.update(
-                (name, snapshot.digest) for name, snapshot in _current_snapshots(added)
-            )
+        with contextlib.suppress(Exception):
+            if before is not None:
+                _original_digests(before)
+
+
+def _original_digests(before: Mapping[str, str | None] | None = None) -> dict[str, str | None]:
+    """A digest that is new stands for the module's digest `before`, or else for itself."""
+    found = {}
+    for name, snapshot in _current_snapshots(filter(_is_in_key, list(sys.modules))):
+        original = snapshot.digest if before is None else before.get(name)
+        found[name] = _originals.setdefault((name, snapshot.digest), original)
+    return found
 
 
 def _current_snapshots(names: Iterator[str]) -> Iterator[tuple[str, ModuleSnapshot]]:

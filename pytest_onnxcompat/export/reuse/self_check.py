@@ -21,7 +21,7 @@ from ...cache.disk import EngineCache, engine_key
 from ...releases.folders import users_cache
 from . import NotReusable
 from .capture import capture
-from .patches import noting_imports
+from .patches import noting_own_changes
 from .toolchain import installation
 
 
@@ -72,9 +72,10 @@ def _are_both_ways_alike() -> bool:
     }
     with torch.random.fork_rng(devices=[]):
         model, args = _Sample().eval(), (torch.ones(1, 2),)
-    with tempfile.TemporaryDirectory(prefix="onnxcompat-") as folder, noting_imports():
+    program = capture(model, args, options)
+    with tempfile.TemporaryDirectory(prefix="onnxcompat-") as folder, noting_own_changes():
         path = Path(folder, "model.onnx")
-        torch.onnx.export(capture(model, args, options), (), path, **options)
+        torch.onnx.export(program, (), path, **options)
         apart = path.read_bytes()
         torch.onnx.export(model, args, path, **options)
         return path.read_bytes() == apart

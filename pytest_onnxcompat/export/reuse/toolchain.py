@@ -60,8 +60,9 @@ def _switches() -> object:
 
 def _settings() -> Iterator[tuple[str, object]]:
     """The numbers and flags in torch's modules of settings, which are all of one kind."""
-    read = type(torch.compiler.config).get_config_copy  # type: ignore[attr-defined]
+    kind: Any = type(torch.compiler.config)
     for name in filter(takes_part, list(sys.modules)):
-        if getattr(type(module := sys.modules[name]), "get_config_copy", None) is read:
-            settings = read(module).items()
+        module = sys.modules[name]
+        if getattr(type(module), "get_config_copy", None) is kind.get_config_copy:
+            settings = module.get_config_copy().items()
             yield from ((f"{name}.{key}", x) for key, x in settings if isinstance(x, int | float))
