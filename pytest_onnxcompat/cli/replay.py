@@ -119,7 +119,7 @@ def _selected_tests(
         if not words or any(word.casefold() in row.manifest.row.key.casefold() for word in words):
             tests.setdefault(row.manifest.item.test, []).append(row)
     if not tests:
-        raise BadInput(f"-k: no row has {' or '.join(map(repr, words))} in its key")
+        raise BadInput(f"-k: no row has {' or '.join(map(repr, words))} in its test id")
     number, count = shard or (1, 1)
     return [tests[test] for test in sorted(tests, key=natural_order)[number - 1 :: count]]
 

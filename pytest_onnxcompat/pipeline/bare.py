@@ -49,7 +49,8 @@ class BareGraph:
                 note = "the graph has no inputs, so it always computes the same result"
                 tracker.add(notes=(note,))
             elif self.are_generated:
-                tracker.add(notes=(f"on {recording.describe(self.cases[0])}",))
+                made_up = recording.describe(self.cases[0])
+                tracker.add(notes=(f"it ran on {made_up} inputs, since none were given",))
             with tracker.stage(Stage.REFERENCE):
                 if not all(case.outputs for case in self.cases):
                     recording = self._with_expected_outputs(recording, worker)

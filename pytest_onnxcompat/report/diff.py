@@ -39,7 +39,8 @@ def diff(
     versions: set[str] = set()
     for place, before, after in _pairs(old, new):
         if section := _section(before, after):
-            line = f"{place}: {cell_text(before)} -> {cell_text(after)}"
+            change = " -> ".join(cell_text(cell) if cell else "absent" for cell in (before, after))
+            line = f"{place}: {change}"
             failures = ", ".join(sorted(map(str, _failures(after) - _failures(before))))
             details = f"   [{failures}]" if failures and before and before.faults else ""
             found[section].append(line + details)

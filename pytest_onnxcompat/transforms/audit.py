@@ -119,7 +119,8 @@ class _Auditor:
                 if max(sizes, default=0) >= OVERFLOW and name not in found:
                     value = max(ends, key=abs) if name not in given else ends[1]
                     verb = "is given" if name in given else "makes"
-                    found[name] = _Overflow(name, f"{verb} {value:.6g}, beyond its 65504", case)
+                    problem = f"{verb} {value:.6g}, beyond its 65504 (the largest float16)"
+                    found[name] = _Overflow(name, problem, case)
                 least_fill = FILL_BY_SIZE if name in self._masked else np.inf
                 largest = max([largest, *(size for size in sizes if size < least_fill)])
         return found, largest
