@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar, cast
 
 import torch
 
@@ -14,7 +16,7 @@ from ..core.text import describe_error
 from ..model.arguments.axes import Axis
 from ..model.arguments.call import Tensors
 from ..model.eager.limits import NO_LIMIT, TooCostly
-from ..model.eager.tensors import is_integer
+from ..model.eager.tensors import is_integer, tensor_digest
 from ..model.reference import Reference
 from .domains.fields import as_fields
 from .domains.integers import Integers
@@ -24,6 +26,7 @@ from .observe.observation import DecisionPoint, Observation
 from .observe.observer import Observer, observe
 from .steadiness.admission import Admission
 
+T = TypeVar("T")
 # A model is heavy if a call makes more elements than this, or if it has more weights. Each probe
 # then costs a slow backend seconds, so it gets fewer.
 _HEAVY_WORK, _HEAVY_WEIGHTS = 5e6, 2e7
@@ -60,6 +63,7 @@ class Search:
         self.refusal = NO_CANDIDATE
         self.refusals: dict[str, Refusal] = {}
         self.pursued: dict[DecisionPoint, Refusal] = {}  # each with why it may be open still
+        self._answers: dict[Hashable, tuple[object, int]] = {}  # each with the calls that it took
         self.is_blind = False  # whether the model fails when observed, though it runs otherwise
         # The first and the last step show which sizes and branches the state reaches.
         steps = [case for case in recording.cases if case.role is Role.STEP]
@@ -116,11 +120,15 @@ class Search:
 
     def observe(self, tensors: Tensors) -> Observation | None:
         """None where eager torch rejects the inputs, or leaves their result undefined."""
-        eager, observer = (
-            self.reference.eager,
-            Observer(self.reference.eager, allowed=self._allowed),
-        )
-        refusal = None
+        seen = self.once(("observed", _digest(tensors)), partial(self._observed, tensors))
+        if isinstance(seen, Refusal):
+            self._refuse(tensors, seen)
+            return None
+        return seen
+
+    def _observed(self, tensors: Tensors) -> Observation | Refusal:
+        eager, refusal = self.reference.eager, None
+        observer = Observer(eager, allowed=self._allowed, known=self.usual.visible)
         try:
             outputs = eager.run_bounded(tensors, None if self.is_blind else observer)
         except TooCostly as error:
@@ -133,9 +141,22 @@ class Search:
         observer.inputs = {}  # free them now, since the observer is in a reference cycle
         if hazards := observer.seen.hazards - self._allowed:
             refusal = Refusal(Why.REJECTED, f"torch leaves the result undefined for {min(hazards)}")
-        if refusal:
-            self._refuse(tensors, refusal)
-        return None if refusal else observer.finish(outputs)
+        return refusal or observer.finish(outputs)
+
+    def once(self, key: Hashable, work: Callable[[], T]) -> T:
+        """Calls of the model that were made before are not made again, but count as they did.
+
+        Many decision points try the same inputs, such as zeros, and one run answers for them all.
+        """
+        eager = self.reference.eager
+        key = key, eager.effort, min(eager.runaways, 2)  # these set the limits on a call
+        if key in self._answers:
+            answer, calls = self._answers[key]
+            eager.calls += calls
+            return cast(T, answer)
+        before, answer = eager.calls, work()
+        self._answers[key] = answer, eager.calls - before
+        return answer
 
     def first_of(self, name: str, origin: Origin, attempts: Iterable[Tensors]) -> Trial | None:
         """Keep the first attempt that is new and is admitted, as the probe of this name."""
@@ -191,6 +212,10 @@ def domain_of(
     if example.is_floating_point():
         return Floats(example, declared)
     return Integers(example, declared, context=context) if is_integer(example) else Flag(example)
+
+
+def _digest(tensors: Tensors) -> Hashable:
+    return tuple((t.dtype, t.shape, t.stride(), tensor_digest(t)) for t in tensors.values())
 
 
 def repeats(new: torch.Tensor, old: torch.Tensor) -> bool:

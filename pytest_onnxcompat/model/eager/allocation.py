@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,6 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from .hooks import Args, Kwargs
+from .tensors import is_dense
+
+_NO_LARGER = frozenset(  # than their first operand
+    {"native_batch_norm", "native_batch_norm_legit_no_training", "native_group_norm"}
+    | {"native_layer_norm", "softmax", "safe_softmax", "to_copy", "unsafe_view"}
+)
 
 
 class _Blank(NamedTuple):
@@ -22,6 +29,8 @@ class _Blank(NamedTuple):
 
 def elements_to_make(name: str, func: Any, args: Args, kwargs: Kwargs, harmless: float) -> float:
     """The size of the operator's result. It may be given as 0 where it is at most `harmless`."""
+    if _usual_bound(name, func, args) <= harmless:
+        return 0
     operands = list(_flattened([*args, *kwargs.values()]))
     tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
     if name in ("cat", "stack"):
@@ -38,6 +47,23 @@ def elements_to_make(name: str, func: Any, args: Args, kwargs: Kwargs, harmless:
     with contextlib.suppress(Exception):
         return _on_meta_device(func, _blanked(args), tuple(kwargs), _blanked([*kwargs.values()]))
     return 0
+
+
+def _usual_bound(name: str, func: Any, args: Args) -> float:
+    """A quick upper bound on the result's size, for the operators that most models are made of."""
+    if name in _NO_LARGER:
+        return float(args[0].numel())
+    if name in ("mm", "bmm", "addmm") and is_dense(args[-2]):
+        return float(math.prod(args[-2].shape[:-1]) * args[-1].shape[-1])
+    if _is_pointwise(func):
+        shapes = [reversed(t.shape) for t in args if is_dense(t)]
+        return float(math.prod(map(max, itertools.zip_longest(*shapes, fillvalue=1))))
+    return math.inf
+
+
+@functools.cache
+def _is_pointwise(func: Any) -> bool:
+    return torch.Tag.pointwise in getattr(func, "tags", ())
 
 
 def _from_values(name: str, func: Any, tensors: list[torch.Tensor]) -> float:

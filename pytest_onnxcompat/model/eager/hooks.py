@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 Args = Sequence[Any]
@@ -26,19 +26,22 @@ class FunctionHook(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def tracking_modules(root: torch.nn.Module, running: list[str], called: set[str]) -> Iterator[None]:
-    """Keep the names of the modules in `running` as a call stack, and gather them in `called`."""
+def tracking_modules(
+    names: Mapping[int, str], running: list[str], called: set[str]
+) -> Iterator[None]:
+    """Keep the modules' names in `running` as a call stack, and gather them in `called`.
 
-    def enter(name: str, *_: Any) -> None:
-        running.append(name)
-        called.add(name)
+    `names` has them by id. Two hooks for all modules cost far less than two for each.
+    """
 
-    def leave(*_: Any) -> None:
-        running.pop()
+    def enter(module: torch.nn.Module, _: Any) -> None:
+        if (name := names.get(id(module))) is not None:
+            running.append(name)
+            called.add(name)
 
-    with contextlib.ExitStack() as hooks:
-        for name, module in root.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_pre_hook(partial(enter, name)))
-                hooks.enter_context(module.register_forward_hook(leave))
+    def leave(module: torch.nn.Module, *_: Any) -> None:
+        if id(module) in names:
+            running.pop()
+
+    with register_module_forward_pre_hook(enter), register_module_forward_hook(leave):
         yield

@@ -121,18 +121,19 @@ class Meter(TorchDispatchMode):
                 raise self._stopped from None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        if getattr(func, "namespace", None) != "aten":  # such as `while_loop`, which calls Python
-            return self._operator(func, args, kwargs or {})
+        name, is_view, is_native = _described(func)
+        if not is_native:  # such as `while_loop`, which calls Python
+            return self._operator(name, is_view, func, args, kwargs or {})
         # Tracing would slow our own code down. `settrace(None)` is slow itself from Python 3.12 on.
         _SUSPEND_TRACING(self._thread)
         try:
-            return self._operator(func, args, kwargs or {})
+            return self._operator(name, is_view, func, args, kwargs or {})
         finally:
             _RESUME_TRACING(self._thread)
 
-    def _operator(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        name, limit = func.__name__.partition(".")[0].strip("_"), self._limit
-        if getattr(func, "is_view", False):
+    def _operator(self, name: str, is_view: bool, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        limit = self._limit
+        if is_view:
             result = self._handler(name, func, args, kwargs)
             # A view costs nothing, but whatever reads one of these has to go through all of it.
             if name in ("expand", "broadcast_to", "unfold", "as_strided"):
@@ -147,8 +148,8 @@ class Meter(TorchDispatchMode):
         self._admit(name, elements_to_make(name, func, args, kwargs, limit.largest))
         result = self._handler(name, func, args, kwargs)
         for tensor in dense_tensors(result):
-            self._admit(name, tensor.numel())
-            self._elements += tensor.numel()
+            self._admit(name, elements := tensor.numel())
+            self._elements += elements
         return result
 
     def _admit(self, name: str, elements: float) -> None:
@@ -174,6 +175,13 @@ class Meter(TorchDispatchMode):
     def _stop(self, reason: str, excess: float | None = None) -> NoReturn:
         self._stopped = self._stopped or TooCostly(reason, excess)
         raise _Stop
+
+
+@functools.cache
+def _described(func: Any) -> tuple[str, bool, bool]:
+    """An operator's name, whether it only makes a view, and whether it is one of torch's own."""
+    name = func.__name__.partition(".")[0].strip("_")
+    return name, getattr(func, "is_view", False), getattr(func, "namespace", None) == "aten"
 
 
 @functools.cache

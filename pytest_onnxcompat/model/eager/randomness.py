@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import random
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def seeded(seed: int) -> Iterator[None]:
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
-    if torch.backends.cuda.is_built():
+    if _has_gpu():
         torch.cuda.manual_seed_all(seed)  # does not start CUDA
     try:
         yield
@@ -43,6 +44,12 @@ def seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[2])
         if cuda_states is not None:
             torch.cuda.set_rng_state_all(cuda_states)
-        elif torch.backends.cuda.is_built():
+        elif _has_gpu():
             # A seed for CUDA waits until it starts, and ours has taken the place of the caller's.
             torch.cuda.manual_seed_all(torch.initial_seed())
+
+
+@cache
+def _has_gpu() -> bool:
+    """Seeding CUDA before it has started formats a traceback, which can outlast a model's call."""
+    return torch.cuda.device_count() > 0

@@ -26,6 +26,7 @@ from .limits import NO_LIMIT, Cost, Meter, TooCostly
 from .noise import PinnedNoise
 from .randomness import derive_seed, generator_states, seeded
 from .state import ModelState
+from .tensors import is_dense
 from .tf32 import without_tf32
 
 T = TypeVar("T")
@@ -73,6 +74,16 @@ class Eager:
     def module_classes(self) -> dict[str, str]:
         named = self.root.named_modules(remove_duplicate=False)
         return {name: type(module).__name__ for name, module in named}
+
+    @cached_property
+    def module_names(self) -> dict[int, str]:
+        """By id. TorchScript's modules are left out, since they call one another without hooks."""
+        modules = self.root.named_modules()
+        return {id(m): name for name, m in modules if not isinstance(m, torch.jit.ScriptModule)}
+
+    @cached_property
+    def weights(self) -> Tensors:
+        return {name: weight for name, weight in self.root.named_parameters() if is_dense(weight)}
 
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:

@@ -172,6 +172,8 @@ def _content(value: Any) -> Any:
 def _differs(value: Any, content: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value is not content and value.tobytes() != content.tobytes()
+    if len(value) == len(content) == 0:  # as most of a module's tables of hooks are
+        return False
     if len(value) != len(content) or not all(map(operator.is_, value, content)):
         return True
     return isinstance(value, dict) and not all(map(operator.is_, value.values(), content.values()))

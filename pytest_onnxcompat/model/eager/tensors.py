@@ -7,6 +7,7 @@ import ctypes
 import hashlib
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..arguments.containers import leaves
@@ -29,9 +30,13 @@ def is_dense(value: Any) -> bool:
 
 def dense_tensors(value: Any) -> list[torch.Tensor]:
     """The ordinary tensors among an operator's operands or results."""
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in dense_tensors(item)]
-    return [value] if is_dense(value) else []
+    found = []
+    for item in value if isinstance(value, (list, tuple)) else (value,):
+        if isinstance(item, (list, tuple)):
+            found += dense_tensors(item)
+        elif not isinstance(item, int) and is_dense(item):  # numbers are many, and quick to tell
+            found.append(item)
+    return found
 
 
 def is_integer(tensor: torch.Tensor) -> bool:
@@ -42,20 +47,26 @@ def is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether shape, dtype and values agree. A NaN agrees with a NaN."""
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
-    if one.numel() > LARGE:
-        with contextlib.suppress(RuntimeError):  # it cannot be read eight bytes at a time
-            if torch.equal(one.view(-1).view(torch.int64), other.view(-1).view(torch.int64)):
+    if one.numel() > LARGE:  # NumPy compares several times as fast, eight bytes at a time
+        with contextlib.suppress(TypeError, ValueError):
+            if (np.frombuffer(_memory(one), "i8") == np.frombuffer(_memory(other), "i8")).all():
                 return True
     return torch.equal(one, other) or bool(((one == other) | (one != one) & (other != other)).all())
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:
     """A hash of the values alone, in row-major order. Raises TypeError unless they are dense."""
+    if is_dense(tensor):
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return hashlib.sha256(_memory(tensor)).hexdigest()
+
+
+def _memory(tensor: torch.Tensor) -> Any:
+    """The tensor's own bytes, while it lives. Raises TypeError unless they are its values."""
     # A subclass with a dispatch of its own may keep its values anywhere.
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or not is_dense(tensor):
+    is_plain = is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous()
+    if is_wrapper or not is_plain or tensor.is_conj() or tensor.is_neg():
         raise TypeError(f"cannot read the memory of this {type(tensor).__name__}")
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     # Not through `numpy()`, which lacks some dtypes and forbids resizing the tensor for good.
-    memory = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()) if dense.nbytes else b""
-    return hashlib.sha256(memory).hexdigest()
+    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()) if tensor.nbytes else b""

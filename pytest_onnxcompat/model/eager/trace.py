@@ -64,7 +64,7 @@ class _Recorder:
 def record_trace(eager: Eager, tensors: Tensors) -> Trace:
     recorder = _Recorder(eager)
     inputs = eager.call.with_copies(tensors)
-    modules = tracking_modules(eager.root, recorder.running, called=set())
+    modules = tracking_modules(eager.module_names, recorder.running, called=set())
     with eager.prepared(), eager.inference(tensors), modules, FunctionHook(recorder.call):
         outputs = eager.model(*inputs.args, **inputs.kwargs)
     steps = {name: recorder.step_of(leaf) for name, (_, leaf) in output_leaves(outputs).items()}

@@ -116,7 +116,8 @@ def settle_far(sizes: SizeProbes) -> None:
                 margins.setdefault(point, set()).add(decision.margin)
         # A place counts as reached only if every one of its turns that follows a size was.
         moving = [point for point in margins if len(margins[point]) > 1]
-        for source in {p.source for p in moving} - {p.source for p in moving if p in still_open}:
+        missed = {point.source for point in moving if point in still_open}
+        for source in (point.source for point in moving if point.source not in missed):
             goals.meet(f"a size {_SPECIAL[kind].format(source=source)}")
         for point in filter(still_open.__contains__, moving):
             goal = f"a size {_SPECIAL[kind].format(source=point.source)}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 from enum import Enum, auto
+from functools import partial
 
 import torch
 
@@ -24,7 +25,11 @@ def other_side(search: Search, point: DecisionPoint, trial: Trial) -> OtherSide:
     can_be_forced = trial.seen.decisions[point].can_be_forced
     if point.kind not in (Kind.BRANCH, Kind.SIZE) or not can_be_forced:
         return OtherSide.DIFFERS
-    observer = Observer(search.reference.eager, forced=point)
+    return search.once((point, id(trial.seen)), partial(_forced, search, point, trial))
+
+
+def _forced(search: Search, point: DecisionPoint, trial: Trial) -> OtherSide:
+    observer = Observer(search.reference.eager, forced=point, known=search.usual.visible)
     outputs = observer.run(search.reference.eager, trial.tensors)
     if observer.error:
         return OtherSide.RAISES if _is_deliberate(observer.error) else OtherSide.DIFFERS

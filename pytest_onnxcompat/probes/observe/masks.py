@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 
 from ...model.arguments.call import Tensors
-from ...model.eager.hooks import Args, Kwargs
-from ...model.eager.tensors import dense_tensors
+from ...model.eager.hooks import Kwargs
 from .observation import Use
 from .recorder import Taint
 
@@ -32,28 +31,23 @@ _PREPARATIONS = frozenset(
 
 
 class MaskUses:
-    def __init__(
-        self,
-        inputs: Tensors,
-        taint_of: Callable[[torch.Tensor], Taint | None],
-        uses: dict[str, set[Use]],
-    ) -> None:
+    def __init__(self, inputs: Tensors, uses: dict[str, set[Use]]) -> None:
         self._blank = {name for name, tensor in inputs.items() if _is_blank(tensor)}
-        self._taint_of, self._uses = taint_of, uses
+        self._uses = uses
         self._added: set[str] = set()  # by the last sum, which a softmax may be about to take
 
-    def note(self, name: str, args: Args, kwargs: Kwargs) -> None:
+    def note(
+        self, name: str, operands: Sequence[torch.Tensor], taints: Sequence[Taint], kwargs: Kwargs
+    ) -> None:
         if not self._blank:
             return
-        operands = dense_tensors([args, list(kwargs.values())])
-        taints = [self._taint_of(tensor) or Taint() for tensor in operands]
         for added in self._added if name in _SOFTMAXES else ():
             self._uses.setdefault(added, set()).add(Use.SWITCH)
         if name not in ("add", "maximum", "to_copy", "mul", "div"):
             self._added = set()
         for tensor, taint in zip(operands, taints, strict=True):
             # Once it is mixed with anything else, it is the other values that are worked on.
-            if len(taint.inputs) != 1 or taint.has_weights or not taint.inputs <= self._blank:
+            if taint.has_weights or len(taint.inputs) != 1 or not taint.inputs <= self._blank:
                 continue
             uses = self._uses.setdefault(min(taint.inputs), set())
             data = [t for t, its in zip(operands, taints, strict=True) if its.inputs - taint.inputs]

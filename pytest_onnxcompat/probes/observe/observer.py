@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from ...model.arguments.call import Tensors
 from ...model.eager.hooks import Args, FunctionHook, Kwargs, tracking_modules
 from ...model.eager.limits import Cost, attention_scores
 from ...model.eager.runs import Eager
-from ...model.eager.tensors import dense_tensors, is_dense, is_integer, tensor_leaves
+from ...model.eager.tensors import dense_tensors, is_integer, tensor_leaves
 from .edges import Edge, edge_of
 from .hazards import fully_masked_rows, hazard_of, indices_of
 from .limits import CLAMPS, limits_of
@@ -23,7 +23,7 @@ from .masks import MaskUses
 from .negligible import is_within, negligible_operands
 from .observation import Decision, DecisionPoint, Kind, Observation
 from .python_reads import PythonReads
-from .recorder import Margins, Recorder, Taint, joined
+from .recorder import UNTAINTED, Margins, Recorder, Taint, joined
 from .source import calling_line
 
 _COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1, "eq": 0, "ne": 0}
@@ -32,6 +32,12 @@ _COPIES = frozenset(
     {"cat", "clone", "constant_pad_nd", "copy", "flip", "masked_fill", "repeat", "roll", "stack"}
     | {"to_copy", "unsafe_view", "where", *CLAMPS}
 )
+# Most of a model's operators are these. They decide nothing, look nothing up and copy nothing.
+_SMOOTH = frozenset(
+    {"add", "addmm", "bmm", "convolution", "gelu", "mean", "mm", "mul", "neg", "pow", "rsqrt"}
+    | {"native_batch_norm", "native_layer_norm", "sigmoid", "silu", "sub", "sum", "tanh"}
+)
+_WEIGHTS = Taint(has_weights=True)
 _MOST_SOUGHT = 16  # more constants than this are a range of positions or classes, not special ids
 
 
@@ -47,16 +53,20 @@ class Observer(Recorder):
     """Observes one run. The branch at `forced` is made to go the other way.
 
     It ends before an operator meets a hazard that is not `allowed`, since that may crash torch.
+    Modules and parameters that are `known` to be visible in the outputs are not followed again.
     """
 
     def __init__(
-        self, eager: Eager, forced: DecisionPoint | None = None, allowed: set[str] | None = None
+        self,
+        eager: Eager,
+        forced: DecisionPoint | None = None,
+        allowed: set[str] | None = None,
+        known: Collection[str] = (),
     ) -> None:
         super().__init__(forced)
         self._allowed = allowed
-        self._root = eager.root
-        self._weights = {n: w for n, w in self._root.named_parameters() if is_dense(w)}
-        names = [*dict(self._root.named_modules()), *self._weights]
+        self._modules, self._weights = eager.module_names, eager.weights
+        names = [name for name in (*self._modules.values(), *self._weights) if name not in known]
         self._bits = {name: 1 << place for place, name in enumerate(names)}
         self._running: list[str] = []  # the modules that are being called, the innermost last
         self._reads = PythonReads(self)
@@ -64,9 +74,10 @@ class Observer(Recorder):
     @contextlib.contextmanager
     def start(self, tensors: Tensors) -> Iterator[None]:
         for name, weight in self._weights.items():
-            bit = self._bits[name]
+            if not (bit := self._bits.get(name)):
+                self.set_taint(weight, _WEIGHTS)
             # A matrix of zeros hides its use. A bias or a class token of zeros hides nothing.
-            if sum(size > 1 for size in weight.shape) > 1:
+            elif sum(size > 1 for size in weight.shape) > 1:
                 visible = 0 if is_within(weight.detach(), 0) else bit
                 self.set_taint(weight, Taint(has_weights=True, reached=bit, visible=visible))
             else:
@@ -75,8 +86,8 @@ class Observer(Recorder):
             self.set_taint(tensor, Taint(frozenset([name]), copied=frozenset([name])))
         self.inputs = tensors
         self.integers = {n: t.long().clone() for n, t in tensors.items() if is_integer(t)}
-        self._masks = MaskUses(tensors, self.taint_of, self.seen.uses)
-        modules = tracking_modules(self._root, self._running, self.seen.called)
+        self._masks = MaskUses(tensors, self.seen.uses)
+        modules = tracking_modules(self._modules, self._running, self.seen.called)
         with modules, FunctionHook(self._reads.call):
             yield
 
@@ -96,12 +107,16 @@ class Observer(Recorder):
 
     def on_operator(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
         # The operands are examined before the call, which may overwrite one.
-        operands = dense_tensors([args, list(kwargs.values())])
-        taint = self._taint_of_result(name, args, operands)
+        operands = dense_tensors([*args, *kwargs.values()])
+        taints = [self.taint_of(tensor) or UNTAINTED for tensor in operands]
+        taint = self._taint_of_result(name, args, operands, taints)
+        if name not in _SMOOTH:
+            if taint.inputs:
+                self._note_uses(name, args, kwargs)
+            self._note_limits(name, args)
+            self._note_tables(name, args)
         if taint.inputs:
-            self._note_uses(name, args, kwargs)
-        self._note_limits(name, args)
-        self._note_tables(name, args)
+            self._masks.note(name, operands, taints, kwargs)
         result = func(*args, **kwargs)
         if name in ("local_scalar_dense", "equal", "allclose"):
             # `PythonReads` notes the branches of Python code, but does not see TorchScript's.
@@ -114,25 +129,29 @@ class Observer(Recorder):
         self.seen.work.append(sum(map(torch.numel, results)) + 2 * attention_scores(name, args))
         if taint.inputs and results and (mask := _selecting_mask(name, args)) is not None:
             self.note(Kind.EMPTY, None, self.decision(not results[0].numel(), mask))
-        module = self._bits[self._running[-1]] if self._running else 0
+        if module := self._bits.get(self._running[-1]) if self._running else 0:
+            taint = taint._replace(reached=taint.reached | module, visible=taint.visible | module)
         for tensor in results:
-            visible = 0 if is_within(tensor, 0) else taint.visible | module
-            self.set_taint(tensor, replace(taint, reached=taint.reached | module, visible=visible))
+            is_hidden = taint.visible and is_within(tensor, 0)
+            self.set_taint(tensor, taint._replace(visible=0) if is_hidden else taint)
         return result
 
-    def _taint_of_result(self, name: str, args: Args, operands: Sequence[torch.Tensor]) -> Taint:
-        pairs = [(tensor, self.taint_of(tensor) or Taint()) for tensor in operands]
-        taint = joined(own for _, own in pairs)
-        if not taint.inputs:
+    def _taint_of_result(
+        self, name: str, args: Args, operands: Sequence[torch.Tensor], taints: Sequence[Taint]
+    ) -> Taint:
+        taint = joined(taints)
+        if not taint.inputs or (name in _SMOOTH and not (taint.reached or taint.gains)):
             return taint
+        pairs = list(zip(operands, taints, strict=True))
         gains = taint.gains if name in ("mul", "addcmul", "lerp") else 0
         reached, visible = taint.reached | gains, taint.visible | gains
-        is_mixed = any(own.visible != visible for _, own in pairs)
+        is_mixed = visible and any(own.visible != visible for own in taints)
         if is_mixed and (negligible := negligible_operands(name, args)):
             rest = (own for tensor, own in pairs if not any(tensor is t for t in negligible))
             visible = joined(rest).visible
-        sources = (own.copied for tensor, own in pairs if name in _COPIES and is_integer(tensor))
-        copied, margins = frozenset[str]().union(*sources), self._margins(name, args)
+        copied, margins = UNTAINTED.copied, self._margins(name, args)
+        if name in _COPIES:
+            copied = copied.union(*(own.copied for tensor, own in pairs if is_integer(tensor)))
         return Taint(taint.inputs, taint.has_weights, reached, visible, 0, margins, copied)
 
     def _note_uses(self, name: str, args: Args, kwargs: Kwargs) -> None:
@@ -146,7 +165,6 @@ class Observer(Recorder):
             self.seen.hazards.add(hazard)
             if self._allowed is not None and hazard not in self._allowed:
                 raise ValueError(hazard)
-        self._masks.note(name, args, kwargs)
         if found := edge_of(name, args, kwargs, self._varies):
             self._note_edge(*found)
         if (masked := fully_masked_rows(name, args, kwargs)) is not None:

@@ -20,6 +20,7 @@ from .source import column_of, line_of
 _BRANCHES = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 _NUMBERS = ("item", "tolist", "numpy", "__array__", "__int__", "__float__", "__index__")
 _SIZES = ("size", "numel", "shape", "__len__")
+_READS = frozenset({*_BRANCHES, *_NUMBERS, *_SIZES, "__getitem__", "split", "narrow", "one_hot"})
 _Slices = list[tuple[int, slice]]
 
 
@@ -39,6 +40,8 @@ class PythonReads:
             self.is_calling = False
         if name == "__get__":  # a property, such as `x.shape`
             name = getattr(getattr(func, "__self__", None), "__name__", "")
+        if name not in _READS:
+            return result
         with recorder.paused():
             if name in _BRANCHES or (name in _NUMBERS and isinstance(result, bool)):
                 frame, decision = _caller(), recorder.decision(result, *args)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -22,8 +21,7 @@ class Margins(NamedTuple):
     against: float
 
 
-@dataclass(frozen=True)
-class Taint:
+class Taint(NamedTuple):
     """Where a tensor's values come from."""
 
     inputs: frozenset[str] = frozenset()
@@ -34,6 +32,9 @@ class Taint:
     gains: int = 0  # vectors of weights, which join the two above once they multiply an input
     margins: Margins | None = None
     copied: frozenset[str] = frozenset()  # the inputs whose integers it holds unchanged
+
+
+UNTAINTED = Taint()
 
 
 def joined(taints: Iterable[Taint]) -> Taint:

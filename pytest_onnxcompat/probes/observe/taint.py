@@ -66,5 +66,8 @@ class TaintTracker(Generic[T]):
         if name.endswith("_like") or name.startswith("new_") or getattr(func, "is_view", False):
             self.on_view(name)
             return func(*args, **kwargs)
-        with self.paused():
+        self.is_paused = True  # as in `paused`, which is too slow to enter for each operator
+        try:
             return self.on_operator(name, func, args, kwargs)
+        finally:
+            self.is_paused = False

@@ -40,6 +40,8 @@ _DISCONTINUOUS = frozenset(
 _ROUNDING = 2  # the largest relative error that is added, in units of the dtype's epsilon
 _MARGIN = 1e-5  # by which a value must clear a threshold or a rival, relative to the scale
 _PATTERN = 4099  # the length of the noise: a prime, so that it does not repeat in step with an axis
+_PIECE = 16 * _PATTERN  # elements that are perturbed at a time, so that they stay in the cache
+_STEPS, _FAR = 256, 4096  # multiples of 1/256 up to this size are taken to be exact
 
 
 def perturbed_outputs(eager: Eager, tensors: Tensors, limit: Cost) -> Iterator[Any | None]:
@@ -79,7 +81,7 @@ class Perturber(TaintTracker[bool]):
         return contextlib.nullcontext()
 
     def on_operator(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        operands = dense_tensors([args, list(kwargs.values())])
+        operands = dense_tensors([*args, *kwargs.values()])
         taints = [taint for tensor in operands if (taint := self.taint_of(tensor)) is not None]
         if not taints:
             return func(*args, **kwargs)
@@ -98,9 +100,21 @@ class Perturber(TaintTracker[bool]):
                 if name in _APPROXIMATED:  # even where it saturates, since that makes ties
                     tensor.add_(self._noise(tensor) * (tensor != 0), alpha=step / 2)
                 else:
-                    tensor.copy_(_unless_exact(tensor, tensor * (1 + self._noise(tensor) * step)))
+                    self._round(tensor, step)
             self.set_taint(tensor, is_rounded or any(taints))
         return result
+
+    def _round(self, values: torch.Tensor, step: float) -> None:
+        """Move the values by a relative error of up to `step`, except for the exact ones."""
+        self._count += 1
+        is_long = values.numel() > _PIECE and values.is_contiguous()
+        for piece in values.view(-1).split(_PIECE) if is_long else [values]:
+            noise, (low, high) = _noise(piece, self._count, self._sign), piece.aminmax()
+            # Both ways do the same, but the first needs no boolean tensors, which are slow.
+            if low.item() >= -_FAR and high.item() <= _FAR:
+                piece.addcmul_((piece * _STEPS).frac_().ne_(0).mul_(piece), noise, value=step)
+            else:
+                piece.copy_(_unless_exact(piece, piece * (1 + noise * step)))
 
     def _shifted(self, values: Any, others: Args) -> Any:
         """The values moved by a margin, so that any which are close to a threshold cross it."""
@@ -162,15 +176,20 @@ class TieBreaker(Perturber):
 
 
 def _noise(like: torch.Tensor, number: int, sign: int = 1) -> torch.Tensor:
-    pattern = _pattern().roll(number * 613).to(like) * sign
-    return pattern.repeat(-(-like.numel() // _PATTERN))[: like.numel()].view(like.shape)
+    """Do not write to it, since it may be a view of the pattern."""
+    pattern, start = _pattern(like.dtype, like.device, sign), -number * 613 % _PATTERN
+    if (end := start + like.numel()) > pattern.numel():
+        pattern = pattern.repeat(-(-end // pattern.numel()))
+    return pattern[start:end].view(like.shape)
 
 
 @cache
-def _pattern() -> torch.Tensor:
-    """Numbers spread evenly from -1 to 1, shuffled in a fixed way."""
+def _pattern(dtype: torch.dtype, device: torch.device, sign: int) -> torch.Tensor:
+    """Numbers spread evenly from -1 to 1, shuffled in a fixed way, and repeated past a piece."""
     order = torch.randperm(_PATTERN, generator=torch.Generator().manual_seed(0), device="cpu")
-    return order.double() / (_PATTERN // 2) - 1
+    return ((order.double() / (_PATTERN // 2) - 1).to(device, dtype) * sign).repeat(
+        _PIECE // _PATTERN + 1
+    )
 
 
 def _margin(values: torch.Tensor) -> torch.Tensor:
@@ -182,6 +201,6 @@ def _margin(values: torch.Tensor) -> torch.Tensor:
 
 def _unless_exact(values: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
     """`moved`, except for values such as 0, 1.5 or a mask's fill, which no runtime rounds."""
-    is_rounded = ((values * 256).frac() != 0) | (values.abs() > 4096)
+    is_rounded = ((values * _STEPS).frac() != 0) | (values.abs() > _FAR)
     is_extreme_fill = ~(values.abs() < torch.finfo(values.dtype).max / 4)
     return torch.where(is_rounded & ~is_extreme_fill, moved, values)
