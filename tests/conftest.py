@@ -1,3 +1,5 @@
+import functools
+import gc
 import json
 import os
 import sys
@@ -31,6 +33,17 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="onnxcompat-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["XDG_CACHE_HOME"] = folder.name
+
+
+def pytest_collection_finish():
+    """Two savings, of which neither changes what a test does."""
+    from torch.onnx._internal.exporter import _registration, _schemas
+
+    # For each export, torch parses the source of all its translations anew, in about 0.4 s.
+    apis = _registration.onnxscript_apis
+    apis.get_torchlib_ops = functools.cache(apis.get_torchlib_ops)
+    _schemas.op_signature_from_function = functools.cache(_schemas.op_signature_from_function)
+    gc.freeze()  # so that no collection walks through all the imported libraries
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import onnx.parser
 import pytest
+import torch
 from torch import nn
 
 from pytest_onnxcompat.core.result import (
@@ -28,6 +29,11 @@ def module(forward, **children):
     for name, child in children.items():
         setattr(model, name, child)
     return model
+
+
+def jit(name):
+    """`torch.jit.script` or `torch.jit.trace`. torch 2.16 has neither, so the test is skipped."""
+    return getattr(torch.jit, name, None) or pytest.skip(f"this torch has no torch.jit.{name}")
 
 
 def verdict(cell):

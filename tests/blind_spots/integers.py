@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from tests.blind_spots.tables import DYNAMO, FAULTY, T, differs, ids, listed, ones
-from tests.helpers import module
+from tests.helpers import jit, module
 
 
 @listed(FAULTY, "whole range")
@@ -33,7 +33,7 @@ def dummy_of_ones_for_ids():
 @listed(FAULTY, "whole range")
 def ids_of_a_scripted_model():
     table = nn.Embedding(300, 4)
-    scripted = torch.jit.trace(table, ids(1, 6))
+    scripted = jit("trace")(table, ids(1, 6))
     return module(lambda s, i: differs(scripted, lambda i: s.table(i % 256))(i), table=table), ids(
         1, 6
     )

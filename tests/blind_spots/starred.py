@@ -109,7 +109,9 @@ def behind_a_scale_on_a_block_without_modules():
 
 @listed(STARRED, "on negative values in 'cells'")
 def signed_shift_as_a_division():
-    return lambda cells: cells >> 2, torch.randint(64, (20, 3))
+    # As torchscript writes it in torch 2.13. In 2.16 that is mended.
+    shifted = differs(lambda x: x >> 2, lambda x: x.div(4, rounding_mode="trunc"))
+    return lambda cells: shifted(cells), torch.randint(64, (20, 3))
 
 
 @listed(STARRED, "on repeated values in 'slots'")

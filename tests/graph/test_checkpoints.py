@@ -7,6 +7,7 @@ from torch import nn
 
 from pytest_onnxcompat.core.result import StageError
 from pytest_onnxcompat.graph.model import read_model
+from tests.helpers import jit
 
 
 class MakesAFolder:
@@ -40,7 +41,7 @@ def exported(path):
         (legacy(2), "a torch checkpoint"),
         (legacy(4), "a torch checkpoint"),
         (safetensors, "a safetensors checkpoint"),
-        (lambda p: torch.jit.trace(nn.ReLU(), torch.ones(2)).save(p), "a TorchScript archive"),
+        (lambda p: jit("trace")(nn.ReLU(), torch.ones(2)).save(p), "a TorchScript archive"),
         (exported, "a torch.export archive"),
     ],
 )

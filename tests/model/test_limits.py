@@ -14,7 +14,7 @@ from pytest_onnxcompat.model.eager import limits
 from pytest_onnxcompat.model.eager.limits import TooCostly
 from pytest_onnxcompat.model.eager.runs import Eager
 from pytest_onnxcompat.probes.observe.observer import observe
-from tests.helpers import TS, module, verdict
+from tests.helpers import TS, jit, module, verdict
 
 ROW = torch.ones(1, 1, 4)
 # With n = 10**12, each asks for more memory than a machine has.
@@ -113,7 +113,7 @@ def test_an_endless_loop_is_stopped_off_the_main_thread_too(model):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("is_scripted", [True, False])
 def test_an_endless_loop_that_torch_runs_is_stopped(is_scripted):
-    model = torch.jit.script(counts_down_in_torch) if is_scripted else in_while_loop
+    model = jit("script")(counts_down_in_torch) if is_scripted else in_while_loop
     eager = eager_of(model, torch.tensor(4))
     eager.effort = 0.1
     with pytest.raises(TooCostly, match="it runs more than"):

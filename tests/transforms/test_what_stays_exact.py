@@ -9,7 +9,7 @@ from torch import nn
 
 from pytest_onnxcompat.core.tolerance import Tolerance
 from pytest_onnxcompat.transforms.builtin import fp16, int8
-from tests.helpers import TS, graph, module, verdict
+from tests.helpers import TS, graph, jit, module, verdict
 
 QUICK = {"exporter": TS, "auto_probes": False}
 
@@ -56,7 +56,7 @@ class Branching(nn.Module):
         lambda: lambda x: F.interpolate(x, scale_factor=1.6) * torch.tensor([1, 1, 1.6, 1.6]).sum(),
         lambda: lambda x: F.interpolate(x, scale_factor=1.6, recompute_scale_factor=True) * 2,
         lambda: lambda x: x[..., : (x.shape[2] * torch.tensor(0.29999)).long()] * 2,
-        lambda: torch.jit.script(Branching()),
+        lambda: jit("script")(Branching()),
     ],
     ids=["constant", "shared", "recomputed", "slice", "in a branch"],
 )
