@@ -298,6 +298,7 @@ def test_edited_patch_that_only_a_decomposition_calls_is_seen(exported):
     assert "Cos" in operators(lambda _, zero, x: x.cos())
 
 
+@pytest.mark.slow
 def test_transformers_model_is_reused_by_another_process(project):
     """The second never imports the translator, and the key must not depend on that."""
     pytest.importorskip("transformers")

@@ -60,6 +60,7 @@ def test_xdist_equals_serial_and_survives_a_dying_exporter(suite):
     assert len(set((suite.path / "seen").read_text().splitlines())) == 2  # a process for each test
 
 
+@pytest.mark.slow
 def test_gateway_with_a_folder_of_its_own(suite, tmp_path):
     options = (BOTH, "--onnx-baseline=base.json")
     suite.pytester.makeini("[pytest]")  # it marks the root folder on both sides
@@ -161,6 +162,7 @@ def test_crash_of_a_serial_run_leaves_no_stale_report(project):
     assert not (project.path / "report.json").exists()
 
 
+@pytest.mark.slow
 def test_xdist_without_the_names_that_grouping_needs(project, monkeypatch):
     monkeypatch.delattr("xdist.scheduler.LoadScopeScheduling._pending_of")
     project.backends(other="OrtBackend()")

@@ -42,8 +42,11 @@ def running(arguments, folder, is_ready):
 
 @pytest.mark.parametrize(
     ("options", "send"),
-    [([], os.kill), (["-n1"], os.kill), (["-n1"], os.killpg)],
-    ids=["serial", "controller", "group"],
+    [
+        pytest.param([], os.kill, id="serial"),
+        pytest.param(["-n1"], os.kill, id="controller", marks=pytest.mark.slow),
+        pytest.param(["-n1"], os.killpg, id="group", marks=pytest.mark.slow),
+    ],
 )
 def test_finished_cells_are_reported_while_a_backend_hangs(project, options, send):
     project.backends(hangs="Fake('run', 'hang', batch=3, pid_file='pid')")

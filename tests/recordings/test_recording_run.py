@@ -204,6 +204,7 @@ def test_folder_that_cannot_be_used(project):
     assert Path("theirs/INDEX").read_text() == "of my books"
 
 
+@pytest.mark.slow
 def test_under_xdist_weights_are_stored_once(project, replay):
     project.tests("""
         import os

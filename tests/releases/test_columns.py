@@ -143,6 +143,7 @@ def test_release_outweighs_a_witness_that_shares_the_bug(check, environments):
     assert optimiser.evidence == f"{evidence}, and on this one without its graph optimiser"
 
 
+@pytest.mark.slow
 def test_xdist_installs_before_its_workers_need_it(project, tmp_path):
     project.tests(SINE)
     result = project.run("--onnx-backends=ort==1.20.*,ort", "-n1", subprocess=True)
