@@ -3,29 +3,38 @@
 import json
 import time
 import warnings
+from unittest import mock
 
 import torch
 import transformers
 
+from benchmarks.architectures.raw import fault_without_the_plugin
 from benchmarks.architectures.sample import COUNTS, LeftOut, build, candidates
+from benchmarks.remedies import TimedSearch
 from pytest_onnxcompat.cache.disk import EngineCache
+from pytest_onnxcompat.diagnose import diagnosis
 from pytest_onnxcompat.report.account import account
+from tests.diagnose.pasting import paste
 from tests.harness import open_resources, run_check
 
 
 def run(round_name, names, folder):
+    """`names` are all to be tried. Without any, the sample is drawn."""
     transformers.logging.set_verbosity_error()
     (folder / round_name).mkdir(parents=True, exist_ok=True)
-    opened = open_resources(cache=EngineCache(folder / "cache"), diagnose_seconds=0)
-    with opened as resources, warnings.catch_warnings(action="ignore"):
+    is_timed = round_name != "failures"
+    options = {"cache": EngineCache(folder / "cache"), "diagnose_seconds": 0} if is_timed else {}
+    with open_resources(**options) as resources, warnings.catch_warnings(action="ignore"):
         # Imports and the worker's start would otherwise count against the first architecture.
         run_check(resources, "::start", "ort", torch.nn.ReLU(), torch.ones(2))
         for name, arguments in _built(names):
-            row = {"left out": arguments} if isinstance(arguments, str) else None
-            row = {"name": name} | (row or _timed(resources, name, arguments))
+            if isinstance(arguments, LeftOut):
+                row = {"result": "left out", "text": str(arguments)}
+            else:
+                row = (_timed if is_timed else _examined)(resources, name, arguments)
             path = folder / round_name / f"{name.replace('/', '-')}.json"
-            path.write_text(json.dumps(row, indent=1))
-            print(round_name, name, row.get("result", "left out"), flush=True)
+            path.write_text(json.dumps({"name": name, **row}, indent=1))
+            print(f"{round_name}: {name}: {row['result']}", flush=True)
 
 
 def _built(names):
@@ -34,24 +43,50 @@ def _built(names):
     for listed, wanted in [(names, len(names))] if names else lists:
         for name in listed:
             try:
-                yield name, build(name)
+                arguments = build(name)
             except LeftOut as reason:
-                yield name, str(reason)
-            else:
-                if not (wanted := wanted - 1):
-                    break
+                yield name, reason
+                continue
+            yield name, arguments
+            if not (wanted := wanted - 1):
+                break
 
 
 def _timed(resources, name, arguments):
     started = time.perf_counter()
     cell = run_check(resources, f"::{name}", "ort", **arguments)
     resources.exports.release(cell.model)
+    return _row(cell) | {"total": time.perf_counter() - started}
+
+
+def _examined(resources, name, arguments):
+    """A failure with the raw libraries' word on it, and the result of pasting its remedy."""
+    diagnose, found = diagnosis.diagnose, {"raw": None}
+
+    def with_second_opinion(failed, *rest):
+        # Only here does the model still have the redrawn weights that it failed with.
+        call = [arguments[key] for key in ("model", "kwargs", "dynamic_shapes")]
+        found["raw"] = fault_without_the_plugin(*call, failed.comparer and failed.feed)
+        return diagnose(failed, *rest)
+
+    with mock.patch.multiple(diagnosis, diagnose=with_second_opinion, Search=TimedSearch):
+        cell = run_check(resources, f"::{name}", "ort", **arguments)
+    resources.exports.release(cell.model)
+    if best := next((remedy for remedy in cell.remedies if remedy.is_best), None):
+        seconds, pasted = TimedSearch.seconds_to_first, paste(cell, resources, **arguments)
+        found |= {"remedy": best.what, "price": best.price, "pasted": pasted.status}
+        # An export that raises may do so at once, so the longer of the two counts.
+        export = max(cell.seconds["export"], pasted.seconds["export"])
+        found["exports to the first"] = seconds / export
+    return _row(cell) | found
+
+
+def _row(cell):
     return {
-        "total": time.perf_counter() - started,
-        "seconds": dict(cell.seconds),
         "result": "pass*" if cell.is_starred else cell.status,
         "stage": cell.stage,
         "text": account(cell) if cell.faults else "\n".join(cell.unchecked),
+        "seconds": dict(cell.seconds),
         "reused": cell.export_reused,
         "why not reusable": cell.why_not_reusable,
     }
