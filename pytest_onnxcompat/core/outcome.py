@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
-from .attribution import fault_of
+from .attribution import WatcherError, fault_of
 from .result import (
     BackendUnavailable,
     Fault,
@@ -102,6 +102,8 @@ class Tracker:
             self.add(faults=error.faults)
         elif isinstance(error, BackendUnavailable):
             self.add(skipped=str(error))
+        elif isinstance(error, WatcherError):
+            self.add(faults=(fault_of(error, self.outcome.reached),), error=error.__cause__)
         elif isinstance(error, Exception):
             self.add(faults=(fault_of(error, self.outcome.reached),), error=error)
-        return isinstance(error, Exception)
+        return isinstance(error, Exception | WatcherError)

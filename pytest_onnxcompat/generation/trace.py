@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..core.attribution import own_code
 from ..core.recording import Array
 from ..core.result import mistake
 from ..core.text import describe_error, some_of
@@ -73,18 +74,21 @@ def trace_generate(eager: Eager, inputs: Mapping[str, Any], tokens: int) -> Gene
     logits: list[torch.Tensor] = []
     shapes: dict[str, set[torch.Size]] = {}
 
+    @own_code()
     def on_call(module: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
         cache = next(filter(is_cache, kwargs.values()), None)
         if cache is None or is_unshaped(cache):  # drop Whisper's language detection
             calls.clear()
         calls.append(_tensors(module, args, kwargs))
 
+    @own_code()
     def on_result(module: Any, args: Any, result: Any) -> None:
         logits[:] = [result.logits[:, -1].clone()]
         for cache in filter(is_cache, result.values()):
             for name, tensor in cache_tensors(cache).items():
                 shapes.setdefault(name, set()).add(tensor.shape)
 
+    @own_code()
     def on_encoding(module: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
         encoder_inputs.update(_tensors(module, args, kwargs))
 

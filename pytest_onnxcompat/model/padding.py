@@ -12,6 +12,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ..core.attribution import own_code
 from ..core.recording import Array, Arrays
 from .arguments.caches import is_by_token
 from .eager.runs import Eager, tolerating_failure
@@ -27,6 +28,7 @@ def attention_mask_of(eager: Eager) -> str | None:
     """The input that the model hands to transformers as its mask, whatever it is called here."""
     tensors, found = eager.call.copies(eager.call.tensors), list[str]()
 
+    @own_code()
     def note(module: object, args: object, kwargs: Mapping[str, object]) -> None:
         found.extend(name for name in tensors if tensors[name] is kwargs.get("attention_mask"))
 

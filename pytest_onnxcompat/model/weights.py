@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..core.attribution import own_code
 from ..core.result import mistake
 from .arguments.call import Call
 from .eager.limits import Cost, TooCostly
@@ -78,6 +79,7 @@ def _normalise_gains(eager: Eager, limit: Cost) -> None:
     """Scale each layer's output to about 1. Otherwise a deep network's signal dies or explodes."""
     gains: dict[nn.Module, float] = {}
 
+    @own_code()
     def normalised(layer: nn.Module, _: Any, output: Any) -> Any:
         if not isinstance(output, torch.Tensor):
             return None

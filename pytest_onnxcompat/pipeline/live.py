@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ..compare.cases import blamed_on_randomness
+from ..core.attribution import WatcherError
 from ..core.recording import Arrays, Case, LiveModel, Trace
 from ..core.result import Fault
 from ..core.stopwatch import latency_of
@@ -54,7 +55,9 @@ class TorchModel:
         if (key := (case.name, *case.compared)) not in self._ties:
             self._ties.clear()  # only the case at hand is asked about again
             self._ties[key] = Ties(self.reference, case)
-        return self._ties[key].explained(fault, actual)
+        with contextlib.suppress(WatcherError):  # the fault stands, with or without an explanation
+            return self._ties[key].explained(fault, actual)
+        return fault
 
     def median_seconds(self, case: Case) -> float | None:
         # A model that keeps state may refuse to be called again and again.
@@ -63,4 +66,7 @@ class TorchModel:
         return None
 
     def trace(self, case: Case) -> Trace:
-        return record_trace(self.reference.eager, self.reference.tensors(case))
+        try:
+            return record_trace(self.reference.eager, self.reference.tensors(case))
+        except WatcherError as error:  # a diagnosis makes a note of an ordinary exception
+            raise RuntimeError(f"our own code failed while it watched the model: {error}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import TypeVar, cast
 
 import torch
 
+from ..core.attribution import WatcherError
 from ..core.recording import Case, Origin, Recording, Role
 from ..core.result import Goal
 from ..core.text import describe_error
@@ -32,6 +34,7 @@ T = TypeVar("T")
 _HEAVY_WORK, _HEAVY_WEIGHTS = 5e6, 2e7
 _CALLS, _CALLS_IF_HEAVY = 400, 100  # for the goals of each round
 _GOALS_IN_A_BUDGET = 10  # one decision point may take this share of the calls
+_UNWATCHED = Refusal(Why.STOPPED, "pytest-onnxcompat's own code failed on it")
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,13 @@ class Search:
             self._admission = replace(self._admission, is_coarse=True)
 
     def settled_goals(self) -> tuple[Goal, ...]:
-        if self.is_blind:
+        if errors := self.reference.eager.watcher_errors:
+            self.goals.miss(
+                "a complete search",
+                "the search for probes is incomplete, since pytest-onnxcompat's own code failed "
+                f"while it watched the model ({errors[0][:120]}). Please report that",
+            )
+        elif self.is_blind:
             goal = "its branches"
             star = "the model fails while it is watched through a torch dispatch mode"
             self.goals.miss(goal, f"{star}, so {goal} were not looked for")
@@ -131,6 +140,8 @@ class Search:
         observer = Observer(eager, allowed=self._allowed, known=self.usual.visible)
         try:
             outputs = eager.run_bounded(tensors, None if self.is_blind else observer)
+        except WatcherError:
+            refusal = _UNWATCHED
         except TooCostly as error:
             stopped = f"eager torch was stopped on it, as {error}. A larger effort= allows more"
             refusal = Refusal(Why.STOPPED, stopped)
@@ -177,7 +188,9 @@ class Search:
             has_new_integers=any(not tensors[name].is_floating_point() for name in changed),
             goal=(origin.goal or origin.special) if self.is_in_second_round else None,
         )
-        case = self._admission.case(name, origin, tensors, seen)
+        case: Case | Refusal = _UNWATCHED
+        with contextlib.suppress(WatcherError):
+            case = self._admission.case(name, origin, tensors, seen)
         if isinstance(case, Refusal):
             self._refuse(tensors, case)
             return None

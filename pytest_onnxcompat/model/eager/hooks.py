@@ -10,6 +10,8 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from ...core.attribution import note_own_error, own_code
+
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
 
@@ -22,7 +24,12 @@ class FunctionHook(TorchFunctionMode):
         self._handle = handle
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        return self._handle(getattr(func, "__name__", None) or str(func), func, args, kwargs or {})
+        kwargs = kwargs or {}
+        try:
+            return self._handle(getattr(func, "__name__", None) or str(func), func, args, kwargs)
+        except Exception as error:
+            note_own_error(error, lambda: func(*args, **kwargs))
+            raise
 
 
 @contextlib.contextmanager
@@ -34,11 +41,13 @@ def tracking_modules(
     `names` has them by id. Two hooks for all modules cost far less than two for each.
     """
 
+    @own_code()
     def enter(module: torch.nn.Module, _: Any) -> None:
         if (name := names.get(id(module))) is not None:
             running.append(name)
             called.add(name)
 
+    @own_code()
     def leave(module: torch.nn.Module, *_: Any) -> None:
         if id(module) in names:
             running.pop()

@@ -18,6 +18,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...core.attribution import note_own_error, own_code
 from .allocation import elements_to_make
 from .hooks import Args, Kwargs
 from .tensors import dense_tensors
@@ -121,15 +122,19 @@ class Meter(TorchDispatchMode):
                 raise self._stopped from None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        name, is_view, is_native = _described(func)
-        if not is_native:  # such as `while_loop`, which calls Python
-            return self._operator(name, is_view, func, args, kwargs or {})
-        # Tracing would slow our own code down. `settrace(None)` is slow itself from Python 3.12 on.
-        _SUSPEND_TRACING(self._thread)
+        is_native = False
         try:
+            name, is_view, is_native = _described(func)
+            # Tracing would slow our own code down. `settrace(None)` is slow from Python 3.12 on.
+            if is_native:  # unlike `while_loop`, for one, which calls Python
+                _SUSPEND_TRACING(self._thread)
             return self._operator(name, is_view, func, args, kwargs or {})
+        except Exception as error:
+            note_own_error(error, lambda: func(*args, **(kwargs or {})))
+            raise
         finally:
-            _RESUME_TRACING(self._thread)
+            if is_native:
+                _RESUME_TRACING(self._thread)
 
     def _operator(self, name: str, is_view: bool, func: Any, args: Args, kwargs: Kwargs) -> Any:
         limit = self._limit
@@ -159,17 +164,22 @@ class Meter(TorchDispatchMode):
             self._stop(reason, elements / self._limit.largest)
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
-        if not _is_counted(frame.f_globals.get("__name__")):
-            return None
-        # Python 3.11 reports no line for `while True: pass`, which is one jump to itself.
-        if sys.version_info < (3, 12) and _JUMP_TO_ITSELF in frame.f_code.co_code:
-            frame.f_trace_opcodes = True
+        try:  # as in `own_code`, which is too slow to enter for each call and each line
+            if not _is_counted(frame.f_globals.get("__name__")):
+                return None
+            # Python 3.11 reports no line for `while True: pass`, which is one jump to itself.
+            if sys.version_info < (3, 12) and _JUMP_TO_ITSELF in frame.f_code.co_code:
+                frame.f_trace_opcodes = True
+        except Exception as error:
+            note_own_error(error)
+            raise
         return self._on_line
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
         self._lines += 1
         if self._lines > self._limit.lines:
-            self._stop(f"it runs more than {self._limit.lines:,.0f} lines of Python")
+            with own_code():
+                self._stop(f"it runs more than {self._limit.lines:,.0f} lines of Python")
         return self._on_line
 
     def _stop(self, reason: str, excess: float | None = None) -> NoReturn:

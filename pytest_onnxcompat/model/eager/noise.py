@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...core.attribution import own_code
 from ...graph.noise import Noise, table
-from .hooks import Args
+from .hooks import Args, Kwargs
 
 # Those that both exporters write with a known random operator. Any other keeps its own numbers.
 _NOISES = {
@@ -27,11 +28,15 @@ class PinnedNoise(TorchDispatchMode):
         self.drawn: set[Noise] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), func.__name__.partition(".")[0]
+        return self._pinned(func(*args, **(kwargs or {})), func, args, kwargs or {})
+
+    @own_code()
+    def _pinned(self, result: Any, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        name = func.__name__.partition(".")[0]
         if (kind := _NOISES.get(name.rstrip("_"))) is None:
             return result
         names = (argument.name for argument in func._schema.arguments)
-        given = {**dict(zip(names, args, strict=False)), **(kwargs or {})}
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
         like = args[0] if name in ("multinomial", "native_dropout") else result
         if given.get("generator") or given.get("train") is False or like.is_meta:
             return result

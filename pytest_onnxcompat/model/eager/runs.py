@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from ...compare.outputs import are_identical
-from ...core.attribution import call_users
+from ...core.attribution import WatcherError, call_users, own_code, raising_own_errors
 from ...core.exhaustion import NO_MEMORY, exhaustion
 from ...core.machine import give_back_memory, threads_per_worker
 from ...core.recording import Arrays
@@ -62,6 +62,7 @@ class Eager:
         self.last_cost = Cost()  # of the latest call that went through `bounded`
         self.runaways = 0  # the calls that were stopped in an endless loop
         self._can_be_watched = True
+        self.watcher_errors: list[str] = []  # those of our own code, inside calls of the model
         self.has_drawn = False  # whether any call has drawn random numbers
         self.noise: PinnedNoise | None = None  # set for a model that samples
 
@@ -111,7 +112,8 @@ class Eager:
             if self.noise:
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
                 undo.enter_context(self.noise)
-            yield
+            with raising_own_errors(self.watcher_errors):
+                yield
 
     @contextlib.contextmanager
     def with_noise(self, noise: PinnedNoise | None) -> Iterator[None]:
@@ -173,12 +175,13 @@ class Eager:
     ) -> T:
         """The one door, through which every call of the model on inputs of ours goes."""
         meter = Meter(limit, watcher.handle if watcher else None)
-        with contextlib.ExitStack() as watching:
+        with raising_own_errors(self.watcher_errors), contextlib.ExitStack() as watching:
             if watcher or self._can_be_watched:
                 # Compiled code would hide its operators, and be compiled anew for each probe.
                 watching.enter_context(torch.compiler.set_stance("force_eager"))
                 if watcher:
-                    watching.enter_context(watcher.start(tensors))
+                    with own_code():
+                        watching.enter_context(watcher.start(tensors))
                 watching.enter_context(meter)
             try:
                 return meter.call(call)
@@ -195,7 +198,7 @@ class Eager:
         """That of the example. Of a model that fails when it is watched, only lines are counted."""
         for is_watched in (True, False):
             self._can_be_watched = is_watched
-            with tolerating_failure(), self.prepared():
+            with contextlib.suppress(WatcherError), tolerating_failure(), self.prepared():
                 self.call_bounded(self.call.copies(self.call.tensors), limit=NO_LIMIT)
                 break
         return self.last_cost

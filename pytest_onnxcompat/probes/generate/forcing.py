@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 from enum import Enum, auto
 from functools import partial
 
 import torch
 
+from ...core.attribution import WatcherError
 from ...model.eager.limits import TooCostly
 from ..observe.observation import DecisionPoint, Kind
 from ..observe.observer import Observer
@@ -25,7 +27,9 @@ def other_side(search: Search, point: DecisionPoint, trial: Trial) -> OtherSide:
     can_be_forced = trial.seen.decisions[point].can_be_forced
     if point.kind not in (Kind.BRANCH, Kind.SIZE) or not can_be_forced:
         return OtherSide.DIFFERS
-    return search.once((point, id(trial.seen)), partial(_forced, search, point, trial))
+    with contextlib.suppress(WatcherError):
+        return search.once((point, id(trial.seen)), partial(_forced, search, point, trial))
+    return OtherSide.DIFFERS
 
 
 def _forced(search: Search, point: DecisionPoint, trial: Trial) -> OtherSide:

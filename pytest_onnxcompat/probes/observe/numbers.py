@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
+from ...core.attribution import note_own_error, own_code
 from .observation import Decision, Kind
 from .recorder import Recorder
 from .source import column_of, comparands, line_of
@@ -75,7 +76,8 @@ class _Int(int):
     __hash__ = int.__hash__
 
     def __int__(self) -> int:
-        self.reporter.guess_limits(sys._getframe(1), self.real)
+        with own_code():
+            self.reporter.guess_limits(sys._getframe(1), self.real)
         return self.real
 
 
@@ -85,12 +87,16 @@ class _Float(float):
 
 
 def _method(report: Callable[..., Any], name: str, is_reflected: bool = False) -> _Operator:
-    def method(self: _Int | _Float, other: Any) -> Any:
+    def method(self: _Int | _Float, other: Any = 0) -> Any:
         if not isinstance(other, int | float):
             return NotImplemented
         plain = other.real if isinstance(other, _Int | _Float) else other
         operands = (plain, self.real) if is_reflected else (self.real, plain)
-        return report(self.reporter, sys._getframe(1), getattr(operator, name), *operands)
+        try:
+            return report(self.reporter, sys._getframe(1), getattr(operator, name), *operands)
+        except Exception as error:
+            note_own_error(error, lambda: getattr(operator, name)(*operands))
+            raise
 
     return method
 
@@ -101,9 +107,7 @@ for _kind in (_Int, _Float):
     for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
         setattr(_kind, f"__{_name}__", _method(Reporter.compute, _name))
         setattr(_kind, f"__r{_name}__", _method(Reporter.compute, _name, is_reflected=True))
-    # `if n % 2:` is a comparison too.
-    _kind.__bool__ = lambda self: self.reporter.compare(  # type: ignore[method-assign]
-        sys._getframe(1), operator.ne, self.real, 0
-    )
+    # `if n % 2:` is a comparison too, with the 0 that `method` takes by default.
+    setattr(_kind, "__bool__", _method(Reporter.compare, "ne"))  # noqa: B010
 for _name in ("and_", "rshift"):
     setattr(_Int, f"__{_name.strip('_')}__", _method(Reporter.compute, _name))

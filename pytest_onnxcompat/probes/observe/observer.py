@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...core.attribution import Abandoned, WatcherError
 from ...model.arguments.arrays import output_arrays
 from ...model.arguments.call import Tensors
 from ...model.eager.hooks import Args, FunctionHook, Kwargs, tracking_modules
@@ -42,9 +43,10 @@ _MOST_SOUGHT = 16  # more constants than this are a range of positions or classe
 
 
 def observe(eager: Eager, tensors: Tensors, limit: Cost | None = None) -> Observation | None:
-    """None if the model raises, or is stopped for its cost."""
-    observer = Observer(eager)
-    outputs = observer.run(eager, tensors, limit)
+    """None if the model raises, is stopped for its cost, or cannot be watched."""
+    observer, outputs = Observer(eager), None
+    with contextlib.suppress(WatcherError):  # the search gives a star for it
+        outputs = observer.run(eager, tensors, limit)
     observer.inputs = {}  # free them now, since the observer is in a reference cycle
     return None if outputs is None else observer.finish(outputs)
 
@@ -164,7 +166,7 @@ class Observer(Recorder):
         if hazard := hazard_of(name, args, kwargs):
             self.seen.hazards.add(hazard)
             if self._allowed is not None and hazard not in self._allowed:
-                raise ValueError(hazard)
+                raise Abandoned(hazard)
         if found := edge_of(name, args, kwargs, self._varies):
             self._note_edge(*found)
         if (masked := fully_masked_rows(name, args, kwargs)) is not None:
