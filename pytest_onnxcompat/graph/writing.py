@@ -48,6 +48,17 @@ def copy_graph(path: Path, folder: Path) -> Path:
     return shutil.copyfile(path, folder / path.name)
 
 
+def without_links(model: onnx.ModelProto, path: Path, folder: Path) -> Path:
+    """The graph itself, or a copy in `folder` if its weights are behind a link.
+
+    onnx loads no weights through a link, and that is how a hub's cache or DVC keeps them.
+    """
+    files = [path.parent.resolve() / location for location in external_files(model)]
+    if all(file.resolve() == file and file.stat().st_nlink == 1 for file in files):
+        return path
+    return copy_graph(path, Path(tempfile.mkdtemp(dir=folder)))
+
+
 @contextlib.contextmanager
 def private_copy(path: Path) -> Iterator[Path]:
     """The graph and its weights in a folder of their own, for code that might write to them.
@@ -58,9 +69,8 @@ def private_copy(path: Path) -> Iterator[Path]:
         yield copy_graph(path, Path(folder))
 
 
-def sorted_copy(path: Path, folder: Path) -> Path | None:
+def sorted_copy(model: onnx.ModelProto, path: Path, folder: Path) -> Path | None:
     """A copy of the file with its nodes sorted, or None if they are in order already."""
-    model = read_model(path)
     if not sort_nodes(model.graph):
         return None
     onnx.load_external_data_for_model(model, str(path.parent))

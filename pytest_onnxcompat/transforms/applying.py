@@ -13,9 +13,9 @@ from ..core.recording import Graph, Precision, Recording, Role
 from ..core.result import Cause, Fault, Metric, Stage, StageError
 from ..core.text import some_of
 from ..graph.binding import bind_transformed
-from ..graph.model import read_graph
+from ..graph.model import read_graph, read_model
 from ..graph.validate import check_graph
-from ..graph.writing import sorted_copy
+from ..graph.writing import sorted_copy, without_links
 from .audit import Audit, audit
 from .chain import Transform, chain_name
 from .isolated import Feeds, apply, run_isolated
@@ -29,8 +29,9 @@ SORTED = (
 
 def read_in_order(path: Path, folder: Path) -> tuple[Graph, tuple[str, ...]]:
     """The graph, and what is to be said if it had to be sorted."""
-    graph = read_graph(path)
-    repaired = sorted_copy(path, folder)
+    graph, model = read_graph(path), read_model(path)
+    graph = replace(graph, path=without_links(model, path, folder))
+    repaired = sorted_copy(model, graph.path, folder)
     return (read_graph(repaired), (SORTED,)) if repaired else (graph, ())
 
 

@@ -106,6 +106,18 @@ def test_external_weights(check, model, args, external, backend):
     assert verdict(cell) == ("built" if cell.cannot_run else "pass")
 
 
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+def test_files_that_are_links_into_a_cache(check, model, args, external, link):
+    (snapshot := external.with_name("snapshot")).mkdir()
+    for number, file in enumerate([external, external.with_name("own.data")]):
+        getattr(snapshot / file.name, link)(file.rename(file.with_name(f"blob{number}")))
+    assert verdict(check(model, args, onnx_model=snapshot / external.name)) == "pass"
+    model.linear.weight.data += 0.1
+    assert (
+        verdict(check(model, args, onnx_model=snapshot / external.name)) == "fail compare mismatch"
+    )
+
+
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 
