@@ -18,7 +18,7 @@ from ..core.text import describe_error
 from ..model.arguments.axes import Axis
 from ..model.arguments.call import Tensors
 from ..model.eager.limits import NO_LIMIT, TooCostly
-from ..model.eager.tensors import is_integer, tensor_digest
+from ..model.eager.tensors import is_integer
 from ..model.reference import Reference
 from .domains.fields import as_fields
 from .domains.integers import Integers
@@ -35,6 +35,7 @@ _HEAVY_WORK, _HEAVY_WEIGHTS = 5e6, 2e7
 _CALLS, _CALLS_IF_HEAVY = 400, 100  # for the goals of each round
 _GOALS_IN_A_BUDGET = 10  # one decision point may take this share of the calls
 _UNWATCHED = Refusal(Why.STOPPED, "pytest-onnxcompat's own code failed on it")
+_GLANCE = 1024  # elements, which nearly always show that two large inputs differ
 
 
 @dataclass(frozen=True)
@@ -127,9 +128,13 @@ class Search:
         generator = self.reference.eager.generator(*label)
         return {name: Draw(tuple(t.shape), generator) for name, t in self.example.items()}
 
-    def observe(self, tensors: Tensors) -> Observation | None:
-        """None where eager torch rejects the inputs, or leaves their result undefined."""
-        seen = self.once(("observed", _digest(tensors)), partial(self._observed, tensors))
+    def observe(self, tensors: Tensors, key: Hashable = None) -> Observation | None:
+        """None where eager torch rejects the inputs, or leaves their result undefined.
+
+        `key` identifies inputs that may be asked about again.
+        """
+        observed = partial(self._observed, tensors)
+        seen = observed() if key is None else self.once(key, observed)
         if isinstance(seen, Refusal):
             self._refuse(tensors, seen)
             return None
@@ -160,7 +165,6 @@ class Search:
         Many decision points try the same inputs, such as zeros, and one run answers for them all.
         """
         eager = self.reference.eager
-        key = key, eager.effort, min(eager.runaways, 2)  # these set the limits on a call
         if key in self._answers:
             answer, calls = self._answers[key]
             eager.calls += calls
@@ -227,10 +231,9 @@ def domain_of(
     return Integers(example, declared, context=context) if is_integer(example) else Flag(example)
 
 
-def _digest(tensors: Tensors) -> Hashable:
-    return tuple((t.dtype, t.shape, t.stride(), tensor_digest(t)) for t in tensors.values())
-
-
 def repeats(new: torch.Tensor, old: torch.Tensor) -> bool:
     """Whether `new` has nothing to add. Unlike in `is_same`, a NaN in it matches any value."""
-    return new.shape == old.shape and bool(((new == old) | (new != new)).all())
+    if new.shape != old.shape:
+        return False
+    starts = new.flatten()[:_GLANCE], old.flatten()[:_GLANCE]
+    return all(((a == b) | (a != a)).all() for a, b in (starts, (new, old)))

@@ -108,7 +108,7 @@ class Floats(Domain):
 
     def like_example(self, draw: Draw) -> torch.Tensor:
         (low, high), share = self.span, draw.uniform()
-        return self.conformed((low * (1 - share) + high * share).clamp(low, high))
+        return self.conformed((1 - share).mul_(low).add_(share.mul_(high)).clamp_(low, high))
 
     def conformed(self, values: torch.Tensor) -> torch.Tensor:
         values = values.cpu().double()

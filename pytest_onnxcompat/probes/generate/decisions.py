@@ -12,6 +12,7 @@ import torch
 from ...core.recording import Origin
 from ...core.text import some_of
 from ...model.arguments.call import Tensors
+from ...model.eager.tensors import tensor_digest
 from ..domains.integers import Integers
 from ..domains.kinds import Floats
 from ..goals import NO_CANDIDATE, NOT_FOUND, SPENT, Refusal, Why
@@ -238,7 +239,7 @@ def _pursue(search: Search, point: DecisionPoint, start: Trial, probe: str) -> b
             is_blank = needs_more_than_zeros and _are_zeros(tensors, before.inputs)
             if is_blank or repeats(tensor, start.tensors[name]):
                 continue
-            seen = search.observe(tensors)
+            seen = search.observe(tensors, key=(id(start.seen), name, tensor_digest(tensor)))
             if not seen or not (now := seen.decisions.get(point)):
                 continue
             margin = now.margin

@@ -45,6 +45,7 @@ class SizeProbes:
         self.table_ends: dict[AxisGroup, int] = {}
         self._stuck: dict[AxisGroup, Refusal] = {}  # why it did not grow
         self._made: dict[str, Trial | Refusal] = {}  # by the probe's name
+        self._others: dict[str, Moved | None] = {}  # with which each was last tried
 
     def probe_near(self) -> None:
         """Probe a larger size and the least: alone, or else with the groups of the same size."""
@@ -91,7 +92,9 @@ class SizeProbes:
         moving = moving or self.moving_with[group]
         moved = {member: _following(member, group, n) for member in moving}
         name = _name(moved)
-        if name not in self._made or (others and not isinstance(self._made[name], Trial)):
+        # A size that was refused gets one more chance beside other sizes of the other axes.
+        is_new = bool(others) and others != self._others.get(name)
+        if name not in self._made or (is_new and not isinstance(self._made[name], Trial)):
             sizes = self.layout.sizes({**moved, **(others or {})})
             if sizes is None or n == group.n:
                 return None
@@ -99,7 +102,7 @@ class SizeProbes:
             origin = Origin(text, is_wide=bool(special), resizes=True, goal=goal)
             with self._vouching():
                 trial = self.search.first_of(name, origin, self._attempts(name, sizes))
-            self._made[name] = trial or self.search.refusal
+            self._made[name], self._others[name] = trial or self.search.refusal, others
         made = self._made[name]
         for member, size in moved.items():
             if isinstance(made, Refusal):

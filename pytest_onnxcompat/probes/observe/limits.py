@@ -30,7 +30,7 @@ class Limit(NamedTuple):
 
     def margin(self) -> float:
         if self.bounds is None:
-            return float(self.values.max() if self.is_upper else self.values.min()) - self.against
+            return float(self.values.amax() if self.is_upper else self.values.amin()) - self.against
         margins = self.values.double() - self.bounds
         return float(margins.max() if self.is_upper else margins.min())
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -64,10 +64,12 @@ class Admission:
             return case
         if seen.has_masked_rows:
             case = replace(case, undecided=self._padding_by_experiment(case, tensors))
-        case, differences = self._perturbed(case, tensors, limit)
-        is_steady = all(self._is_steady(case, origin, *found) for found in differences.items())
+        for decided, differences in self._perturbed(case, tensors, limit):
+            case = decided
+            if not all(self._is_steady(case, origin, *found) for found in differences.items()):
+                return UNSTEADY
         is_void = all(name in case.undecided and case.undecided[name].all() for name in differences)
-        return case if is_steady and not is_void else UNSTEADY
+        return UNSTEADY if is_void else case
 
     def _padding_by_experiment(self, case: Case, tensors: Tensors) -> Arrays:
         """The elements that depend on fully masked queries. Compare `left_padding`."""
@@ -98,7 +100,7 @@ class Admission:
     def _example_differences(self) -> dict[str, float]:
         tensors, usual = self.reference.call.tensors, self.reference.eager.usual_cost
         limit = self._limit(tensors, usual.operators)
-        return self._perturbed(self.reference.example, tensors, limit)[1]
+        return list(self._perturbed(self.reference.example, tensors, limit))[-1][1]
 
     def _limit(self, tensors: Tensors, operators: float) -> Cost:
         """A loop that runs until nothing changes never ends when perturbed, so give up early."""
@@ -106,8 +108,8 @@ class Admission:
 
     def _perturbed(
         self, case: Case, tensors: Tensors, limit: Cost
-    ) -> tuple[Case, dict[str, float]]:
-        """The case without its near ties, and how far perturbation moves each of its outputs."""
+    ) -> Iterator[tuple[Case, dict[str, float]]]:
+        """After each run, the case without its near ties and how far each output has moved."""
         differences = dict.fromkeys(case.compared, 0.0)
         for outputs in perturbed_outputs(self.reference.eager, tensors, limit):
             actual = without_absolute_noise(
@@ -121,7 +123,7 @@ class Admission:
                     where = flipped | case.undecided.get(name, False)
                     case = replace(case, undecided={**case.undecided, name: where})
                 differences[name] = max(differences[name], difference)
-        return case, differences
+            yield case, differences
 
     def _compared(self, outputs: Any, tensors: Tensors) -> Arrays:
         with tolerating_failure():

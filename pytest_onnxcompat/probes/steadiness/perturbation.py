@@ -109,12 +109,12 @@ class Perturber(TaintTracker[bool]):
         self._count += 1
         is_long = values.numel() > _PIECE and values.is_contiguous()
         for piece in values.view(-1).split(_PIECE) if is_long else [values]:
-            noise, (low, high) = _noise(piece, self._count, self._sign), piece.aminmax()
+            errors, (low, high) = _noise(piece, self._count, self._sign, step), piece.aminmax()
             # Both ways do the same, but the first needs no boolean tensors, which are slow.
             if low.item() >= -_FAR and high.item() <= _FAR:
-                piece.addcmul_((piece * _STEPS).frac_().ne_(0).mul_(piece), noise, value=step)
+                piece.addcmul_(piece, (piece * _STEPS).frac_().ne_(0).mul_(errors))
             else:
-                piece.copy_(_unless_exact(piece, piece * (1 + noise * step)))
+                piece.copy_(_unless_exact(piece, piece * (1 + errors)))
 
     def _shifted(self, values: Any, others: Args) -> Any:
         """The values moved by a margin, so that any which are close to a threshold cross it."""
@@ -175,21 +175,23 @@ class TieBreaker(Perturber):
         return other
 
 
-def _noise(like: torch.Tensor, number: int, sign: int = 1) -> torch.Tensor:
+def _noise(like: torch.Tensor, number: int, sign: int = 1, step: float = 0) -> torch.Tensor:
     """Do not write to it, since it may be a view of the pattern."""
-    pattern, start = _pattern(like.dtype, like.device, sign), -number * 613 % _PATTERN
+    pattern, start = _pattern(like.dtype, like.device, sign, step), -number * 613 % _PATTERN
     if (end := start + like.numel()) > pattern.numel():
         pattern = pattern.repeat(-(-end // pattern.numel()))
     return pattern[start:end].view(like.shape)
 
 
 @cache
-def _pattern(dtype: torch.dtype, device: torch.device, sign: int) -> torch.Tensor:
-    """Numbers spread evenly from -1 to 1, shuffled in a fixed way, and repeated past a piece."""
+def _pattern(dtype: torch.dtype, device: torch.device, sign: int, step: float) -> torch.Tensor:
+    """Numbers spread evenly from -1 to 1, shuffled in a fixed way, and repeated past a piece.
+
+    With a `step`, they are scaled to it, and rounded as they would be in a factor near 1.
+    """
     order = torch.randperm(_PATTERN, generator=torch.Generator().manual_seed(0), device="cpu")
-    return ((order.double() / (_PATTERN // 2) - 1).to(device, dtype) * sign).repeat(
-        _PIECE // _PATTERN + 1
-    )
+    pattern = (order.double() / (_PATTERN // 2) - 1).to(device, dtype) * sign
+    return (1 + pattern * step - 1 if step else pattern).repeat(_PIECE // _PATTERN + 1)
 
 
 def _margin(values: torch.Tensor) -> torch.Tensor:
