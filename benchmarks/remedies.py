@@ -3,6 +3,7 @@
 Give any of `zoo`, `faults` and `architectures` to run only those.
 """
 
+import math
 import statistics
 import sys
 import time
@@ -12,8 +13,10 @@ from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 from benchmarks.others_code import GROUPED, TEXT_MODELS, TWO_SIDED
+from pytest_onnxcompat.diagnose.remedies import screen as screening
 from pytest_onnxcompat.diagnose.remedies.search import Search
 from pytest_onnxcompat.pipeline.compat import Compat
 from tests.diagnose.pasting import paste
@@ -33,11 +36,12 @@ ARCHITECTURES = {
 
 
 class TimedSearch(Search):
-    seconds_to_first = None
+    seconds_to_first = seconds = None
 
     def run(self, *arguments):
         self.started, TimedSearch.seconds_to_first = time.perf_counter(), None
         super().run(*arguments)
+        TimedSearch.seconds = time.perf_counter() - self.started
 
     def _accept(self, trial):
         if not self.best:
@@ -136,6 +140,43 @@ def architectures(survey):
         survey.measure("architectures", name, "ort", model=AutoModel.from_config(config), **options)
 
 
+class Mixer(nn.Module):
+    def forward(self, x):
+        return torch.fft.fft(x).real
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+class Saturating(nn.LogSigmoid):
+    def forward(self, x):
+        return super().forward(x * 50)
+
+
+def screen(survey):
+    """The search on a transformer of 12 layers with one odd layer, with and without the screen."""
+    odd = {"trt": Mixer(), "tvm": Recurrent(32, 32, batch_first=True), "ort": Saturating()}
+    for backend, layer in odd.items():
+        torch.manual_seed(0)
+        blocks = [nn.TransformerEncoderLayer(32, 2, 64, batch_first=True) for _ in range(12)]
+        model, x = nn.Sequential(*blocks[:6], layer, *blocks[6:]), torch.randn(2, 5, 32)
+        for least_nodes in (screening._LEAST_NODES, math.inf):
+            with mock.patch.object(screening, "_LEAST_NODES", least_nodes):
+                cell = run_check(survey.resources, "::screen", backend, model, x)
+            survey.resources.exports.release("::screen")
+            on_whole = sum(not remedy.tried_only_on for remedy in cell.remedies)
+            best = next((remedy.what for remedy in cell.remedies if remedy.is_best), "no remedy")
+            print(
+                f"{type(layer).__name__} on {backend}, "
+                f"{'without' if least_nodes == math.inf else 'with'} the screen: {best}, after "
+                f"{len(cell.remedies)} changes, {on_whole} of them on the whole model, "
+                f"in {TimedSearch.seconds / cell.seconds['export']:.1f} exports",
+                flush=True,
+            )
+
+
 if __name__ == "__main__":
     # The reproducer says nothing about a remedy, and takes seconds to run.
     changes = {"Search": TimedSearch, "_leave_reproducer": mock.Mock()}
@@ -145,7 +186,8 @@ if __name__ == "__main__":
         survey = Survey(resources)
         # The first export is the slowest, and would flatter the remedy that is measured by it.
         run_check(resources, "::first", "ort", torch.nn.ReLU(), torch.ones(2))
-        for source in (faults, architectures, zoo):
+        for source in (faults, architectures, zoo, screen):
             if source.__name__ in sys.argv or not sys.argv[1:]:
                 source(survey)
-        survey.report()
+        if survey.mended:
+            survey.report()

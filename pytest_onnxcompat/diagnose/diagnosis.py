@@ -26,6 +26,7 @@ from .blame import patience_for
 from .failed_check import FailedCheck
 from .investigate import Investigation
 from .remedies.change import Kind
+from .remedies.screen import Screen
 from .remedies.search import Search
 from .remedies.trials import Trial, Trials
 from .runner import OutOfTime, Runner
@@ -47,9 +48,6 @@ def diagnose(failed: FailedCheck, settings: Settings, show: Callable[[str], None
     def report(doing: str) -> None:
         show(f"diagnosing {Row.of(cell).label} on {cell.backend}: {doing}")
 
-    def spent() -> float:
-        return time.perf_counter() - started
-
     with (
         tempfile.TemporaryDirectory(prefix="onnxcompat-", ignore_cleanup_errors=True) as scratch,
         warnings.catch_warnings(action="ignore"),
@@ -62,35 +60,36 @@ def diagnose(failed: FailedCheck, settings: Settings, show: Callable[[str], None
         else:
             investigation.update(evidence="--onnx-diagnose is off")
         runner.extend(budget * (1 - _SHARE_FOR_LOCATING))
-        search = Search(Trials(failed, runner, settings.is_strict))
+        trials = Trials(failed, runner, settings.is_strict)
+        search = Search(trials, Screen(trials, investigation))
         if budget:
-            _guarded(
-                investigation, "trying remedies", lambda: _remedy(investigation, search, spent)
-            )
+            _guarded(investigation, "trying remedies", lambda: _remedy(investigation, search))
         cell = replace(cell, remedies=tuple(search.remedies))
         _guarded(
             investigation,
             "writing artifacts",
             lambda: _leave(investigation, runner, settings.artifacts, cell, search.best),
         )
-    seconds = {**cell.seconds, "diagnose": round(spent(), 4)}
+    seconds = {**cell.seconds, "diagnose": round(time.perf_counter() - started, 4)}
     return replace(cell, diagnosis=investigation.diagnosis, seconds=seconds)
 
 
-def _remedy(investigation: Investigation, search: Search, spent: Callable[[], float]) -> None:
+def _remedy(investigation: Investigation, search: Search) -> None:
     """Look for remedies, and add what they show to the diagnosis."""
     search.run(investigation.diagnosis, investigation.suspects())
     for note in search.notes:
         investigation.note(note)
     if search.untried and not search.best:
         untried = ", or to ".join(dict.fromkeys(change.what for change in search.untried))
-        enough = f"--onnx-diagnose={search.enough_seconds(spent())} should be enough"
+        each, in_all = search.seconds_needed()
+        budget = round(in_all / (1 - _SHARE_FOR_LOCATING))
+        enough = f"--onnx-diagnose={budget} is enough, if no change takes over {each} s to try"
         investigation.note(f"there was no time to {untried}: {enough}")
     if search.best and (change := search.best.change).keep:
-        investigation.update(keep=change.keep)
+        investigation.name_kept(change.keep)
     if search.best and change.kinds == [Kind.OPTIMISER]:
         options = change.keywords["export_options"].replace('"', "'")
-        evidence = f"its optimiser: right with export_options={options}"
+        evidence = f"its optimiser: the graph is right with export_options={options}"
         investigation.update(blame="exporter", evidence=evidence)
 
 
@@ -123,7 +122,8 @@ def _leave(
     if (graph := failed.prepared.graph) is None:
         return
     folder.copy_graph(graph.path)
-    stem, expected = "", {}
+    stem = ""
+    expected: Arrays = {}
     if failed.comparer:
         folder.write_text("runtime.log", failed.executed.log)
         folder.write_arrays("inputs.npz", failed.feed)
@@ -133,8 +133,7 @@ def _leave(
         folder.write_arrays("actual.npz", graph.named(failed.outputs))
     reducer = investigation.reducer
     if reducer and reducer.piece:
-        stem, piece = "reduced_", reducer.piece
-        expected = {name: reducer.truth[name] for name in piece.outputs if name in reducer.truth}
+        stem, piece, expected = "reduced_", reducer.piece, reducer.expected
         folder.claim("reduced.onnx.data")
         piece.save(folder.claim("reduced.onnx"))
         folder.write_arrays("reduced_inputs.npz", piece.feed)
@@ -181,7 +180,7 @@ def _leave_reproducer(
     else:
         script.unlink()
         investigation.note(
-            "there is no reproducer: run on its own, the graph did not fail alike in time"
+            "there is no reproducer: the script did not show the same fault in the time that it had"
         )
 
 

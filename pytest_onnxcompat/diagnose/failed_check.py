@@ -13,6 +13,7 @@ from ..core.recording import Array, Arrays, Case, LiveModel, Recording
 from ..core.result import Cell, Fault
 from ..core.tolerance import Tolerance
 from ..execute.backend import Executed, Prepared
+from ..graph.nodes import torch_operators
 
 T = TypeVar("T")
 
@@ -99,3 +100,9 @@ class FailedCheck:
         """What is wrong with another runtime's outputs."""
         plain = Comparer(self.recording, self.live, self.tolerances)  # which sets nothing aside
         return plain.compare(case or self.case, outputs).faults
+
+
+def torch_operators_behind(prepared: Prepared, node: str | None, types: Sequence[str]) -> list[str]:
+    """What became this node, or else the nodes of these types. A transform may erase that."""
+    source = prepared.comparer and prepared.comparer.recording.untransformed
+    return torch_operators(source.graph if source else prepared.graph, node, types)

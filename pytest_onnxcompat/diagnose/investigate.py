@@ -18,18 +18,20 @@ from ..core.recording import Arrays, Step
 from ..core.result import Cause, Diagnosis, Fault, Stage, Symptom
 from ..core.tolerance import Tolerance
 from ..execute.backend import Executed, Prepared
+from ..execute.witnesses import Attempt
 from ..graph.cutting import Cutter
-from ..graph.nodes import Node, find_node, torch_operators
+from ..graph.nodes import Node, find_node, unwrapped
 from ..graph.validate import misfit
 from .align import Alignment, first_non_finite
-from .blame import Blame, assign_blame, blame_as_a_whole, patience_for
-from .failed_check import FailedCheck
+from .blame import Blame, Vote, assign_blame, blame_as_a_whole, patience_for
+from .failed_check import FailedCheck, torch_operators_behind
 from .layers import layer_errors
 from .reduce import Reducer
 from .runner import Runner, largest_deviation
 from .sampling import PINNED, blame_for_draws, with_noise_pinned
 
 _ROUNDING = 2e-6  # a scaled error in float32
+_STANDING_OUT = 3  # times the median layer's error
 _MOST_NODES_NAMED = 16  # of a larger piece, no single node is worth pointing at
 
 
@@ -74,9 +76,11 @@ class Investigation:
         refusing = [v for v in blame.votes if v.objects and v.attempt.fault]
         is_mismatch = fault.cause is Cause.MISMATCH
         is_backends_result = blame.party == "backend" and failed.outputs is not None
+        if is_backends_result and is_mismatch and not self._repeats():
+            return
         if is_backends_result and is_mismatch and not any(vote.is_right for vote in blame.votes):
             # Only the recording knows a release that is right, so there are no true inner values.
-            self.note("to narrow it down, add a release that is right to --backends")
+            self.note("to find the operator, add a release without this fault to --backends")
         elif not is_mismatch or is_backends_result:
             self.reducer = self._reducer(blame, failed.worker, fault)
             self._reduce(self.reducer, blame)
@@ -89,16 +93,29 @@ class Investigation:
             self.diagnosis = replace(found, evidence=blame.evidence)
         elif blame.party == "backend" and fault.about == "dtype":
             self._name_first_of_dtype(failed.expected[failed.wrong_outputs[0]].dtype.name)
+        elif blame.votes and failed.outputs is not None:
+            # Whoever is to blame, the backend's own values show where it parts from torch.
+            own = Vote(failed.worker, Attempt([failed.outputs]), is_right=False)
+            self._find_parting(replace(blame, votes=[own]))
         if self.diagnosis.node is None:
             self._name_only_node()
 
     def suspects(self) -> list[str]:
         """The names of the torch operators behind the fault, for a remedy to decompose."""
         found, fault = self.diagnosis, self.failed.fault
-        named = fault.operator.split(", ") if fault.operator and not found.node else []
-        types = [*named, *found.unsupported]
-        operators = torch_operators(self.failed.prepared.graph, found.node, types)
+        types = [*(() if found.node else fault.operators), *found.unsupported]
+        operators = torch_operators_behind(self.failed.prepared, found.node, types)
         return [] if self._is_about_sizes else [*operators, *filter(None, [self._function])]
+
+    def name_kept(self, keep: Sequence[str]) -> None:
+        """These nodes mend the check in float32, so any other that was named is a bystander."""
+        self.update(keep=tuple(keep))
+        source = self.failed.recording.untransformed
+        if source and unwrapped(self.diagnosis.node or "") not in keep:
+            self.update(op_type=None, node=None, module=None, module_class=None, source=None)
+            kept = (layer for layer in self.diagnosis.layers if unwrapped(layer.node) == keep[0])
+            if (layer := next(kept, None)) and (node := find_node(source.graph, layer.node)):
+                self._name(node)
 
     @cached_property
     def threshold(self) -> float:
@@ -112,13 +129,27 @@ class Investigation:
         return found / 2 if 0 < found < 2 else min(max(1, found / 100), 10)
 
     @cached_property
-    def _cutter(self) -> Cutter:
+    def cutter(self) -> Cutter:
         return Cutter(self.failed.recording.graph)
+
+    def _repeats(self) -> bool:
+        """If the backend's wrong result does not, a piece of the graph fails only by chance."""
+        failed = self.failed
+        self._runner.step("running the failing input again")
+        feeds = [failed.feed, *failed.feeds]  # an engine is built for all of their shapes
+        outputs = self._runner.attempt(failed.worker, failed.recording.graph.path, feeds).outputs
+        if outputs is None or failed.faults_of(outputs):
+            return True
+        self.note(
+            "no operator is named, since this input gives the right result when it is the first "
+            "that a new session runs: the fault depends on earlier runs, or on chance"
+        )
+        return False
 
     def _explain_transform(self) -> None:
         failed, fault = self.failed, self.failed.fault
         if fault.symptom is not Symptom.OVERFLOW:
-            self.update(blame="transform", evidence="the graph that it was given is valid")
+            self.update(blame="transform", evidence="the graph was valid before the transform")
             return
         self.update(blame="transform", evidence="float16 cannot hold the model's values")
         if node := find_node(failed.recording.graph, fault.node or ""):
@@ -169,6 +200,8 @@ class Investigation:
         blame = blame_as_a_whole(failed, runner, party)
         self.update(blame=blame.party, evidence=blame.evidence)
         if failed.fault.cause is Cause.MISMATCH:
+            if blame.party == "backend" and failed.outputs is not None and not self._repeats():
+                return True
             self._rank_layers()
         # A backend's own error, or its mismatch in float32, can be cut down as any other.
         is_plain = failed.fault.stage is Stage.RUN or not recording.graph.precision
@@ -184,6 +217,7 @@ class Investigation:
             inner.run()
         finally:
             self.diagnosis = replace(inner.diagnosis, reduced_nodes=None, total_nodes=None)
+            self._function, self._is_about_sizes = inner._function, inner._is_about_sizes
 
     def _rank_layers(self) -> None:
         failed, source = self.failed, self.failed.recording.untransformed
@@ -196,9 +230,14 @@ class Investigation:
         self.update(layers=tuple(layers))
         worst = sorted((layer for layer in layers if layer.error), key=lambda layer: -layer.error)
         if worst and failed.fault.symptom is not Symptom.OVERFLOW:
-            listed = (f"{w.module or w.node} ({w.op_type}, {w.error:.1g})" for w in worst[:3])
+            listed = (
+                f"{w.module or unwrapped(w.node)} ({w.op_type}, {w.error:.1g})" for w in worst[:3]
+            )
             self.note(f"the layers that add the most error: {', '.join(listed)}")
-        if worst and not self.diagnosis.node and (node := find_node(source.graph, worst[0].node)):
+        # Where all the layers round about alike, the worst of them is no more than a bystander.
+        usual = worst[len(worst) // 2].error if worst[2:] else 0
+        stands_out = worst and worst[0].error > _STANDING_OUT * usual and not self.diagnosis.node
+        if stands_out and (node := find_node(source.graph, worst[0].node)):
             self._name(node)
 
     def _explain_export(self) -> None:
@@ -213,13 +252,13 @@ class Investigation:
 
     def _name_only_node(self) -> None:
         """Where one node computes what is wrong, no runtime has to be right to tell which it is."""
-        nodes = (self._cutter.table[i] for i in self._cutter.ancestors(self.failed.wrong_outputs))
+        nodes = (self.cutter.table[i] for i in self.cutter.ancestors(self.failed.wrong_outputs))
         if len(computing := [node for node in nodes if node.op_type != "Constant"]) == 1:
             self._name(computing[0])
 
     def _name_first_of_dtype(self, dtype: str) -> None:
         """For a backend that could only parse the graph, and gave up this type in doing so."""
-        nodes = (self._cutter.table[i] for i in self._cutter.ancestors(self.failed.wrong_outputs))
+        nodes = (self.cutter.table[i] for i in self.cutter.ancestors(self.failed.wrong_outputs))
         computing = (node for node in nodes if node.op_type != "Constant")
         if first := next((n for n in computing if any(o.dtype == dtype for o in n.outputs)), None):
             self._name(first)
@@ -229,14 +268,14 @@ class Investigation:
         """From a runtime that is right if there is one, else from any that ran."""
         votes = [vote for vote in blame.votes if vote.is_right]
         votes = votes or [vote for vote in blame.votes if vote.attempt.outputs]
-        if len(nodes) < len(self._cutter.table):
+        if len(nodes) < len(self.cutter.table):
             votes = votes or list(blame.votes)  # part of the graph may run where the whole does not
         workers = [vote.voter for vote in votes]
         patience = patience_for(self.failed, self._runner)
-        return self._runner.values(workers, self._cutter, nodes, feed or self.failed.feed, patience)
+        return self._runner.values(workers, self.cutter, nodes, feed or self.failed.feed, patience)
 
     def _reducer(self, blame: Blame, worker: Worker, fault: Fault) -> Reducer:
-        everything = range(len(self._cutter.table))
+        everything = range(len(self.cutter.table))
         truth = self._values(blame, everything)
         others = []
         if fault.stage is Stage.COMPILE:  # a build can depend on the range of shapes that it is for
@@ -247,15 +286,17 @@ class Investigation:
             patience_for(self.failed, self._runner) if fault.cause is Cause.TIMEOUT else math.inf
         )
         return Reducer(
-            self._runner, self._cutter, worker, fault, truth, others, self.threshold, patience
+            self._runner, self.cutter, worker, fault, truth, others, self.threshold, patience
         )
 
     def _reduce(self, reducer: Reducer, blame: Blame) -> None:
-        cutter = self._cutter
+        cutter = self.cutter
         try:
             reducer.search(cutter.ancestors(self.failed.wrong_outputs))
             if reducer.piece is None:
-                self.note("the failure needs the whole graph, or does not repeat")
+                self.note(
+                    "the graph could not be reduced: when it was run again, it did not fail alike"
+                )
                 return
             if len(reducer.truth) == len(self.failed.feed):
                 reducer.refine(
@@ -275,12 +316,12 @@ class Investigation:
                 self._place(step)
         if reducer.needs_symbolic_sizes():
             self._is_about_sizes = True
-            self.note("with fixed shapes this piece works: the symbolic sizes are the trigger")
+            self.note("the symbolic sizes are the trigger: with fixed ones, this piece works")
         if reducer.fault.stage is Stage.LOAD and len(refused := reducer.also_refused()) > 1:
             self.update(unsupported=tuple(refused))
 
     def _find_parting(self, blame: Blame) -> tuple[Diagnosis, str | None]:
-        failed, cutter = self.failed, self._cutter
+        failed, cutter = self.failed, self.cutter
         values = self._values(blame, range(len(cutter.table)))
         # Stricter than for a verdict, so as to see an error before later nodes magnify it.
         alignment = self._align(values, min(1, max(self.threshold / 5, min(0.1, self.threshold))))
@@ -294,7 +335,9 @@ class Investigation:
                 if node:
                     self._name(node, values=values)
                 self._place(step)
-                self.note(f"the graph first parts from eager torch at its call of {step.function}")
+                self.note(
+                    f"the graph first differs from eager torch at its call of {step.function}"
+                )
         origin = first_non_finite(cutter, cutter.ancestors(failed.wrong_outputs), values)
         if origin is not None and failed.fault.symptom is Symptom.NON_FINITE:
             node = cutter.table[origin]
@@ -312,7 +355,7 @@ class Investigation:
 
         check_clock()
         trace = self.failed.live.trace(self.failed.case)
-        return Alignment(trace, self._cutter, values, threshold, check_clock) if trace else None
+        return Alignment(trace, self.cutter, values, threshold, check_clock) if trace else None
 
     def _name(self, node: Node, values: Arrays | None = None) -> None:
         node = node.with_shapes_from(values or {})

@@ -30,36 +30,48 @@ def layer_errors(
     # The converter gives a graph's output a new name, and keeps the node's.
     by_name = {node.name: node for node in reduced.table if node.name}
     layers: dict[str, tuple[Node, Array]] = {}  # by the value's name in the converted graph
+    decided: dict[str, tuple[Node, Array]] = {}  # the integers and booleans made from floats
     for node in exact.table:
         if node.outputs and (converted := by_name.get(node.name)) and converted.outputs:
             name, info = node.outputs[0].name, converted.outputs[0]
             is_known = name in truth and exact.is_data(name) and info.dtype
             if is_known and is_float(truth[name]) and is_float(np.empty(0, info.dtype)):
                 layers[info.name] = node, truth[name]
+            elif is_known and any(x.dtype == "float32" for x in node.inputs):
+                decided[info.name] = node, truth[name]
     if not layers:
         return []
     # Each layer's result becomes an output, and its readers get the true value as an input.
     graph, feed, measured = reduced.model.graph, dict(recording.feed(case)), []
     del graph.output[:], graph.value_info[:]
+    known = layers | decided
     for proto in graph.node:
-        if proto.output and (name := proto.output[0]) in layers:
-            feed[name] = layers[name][1].astype(reduced.types[name].dtype)
+        if proto.output and (name := proto.output[0]) in known:
+            if name in decided:  # the least error in the float before it can make it wrong
+                proto.input[:] = [f"{x} by itself" if x in layers else x for x in proto.input]
+            feed[name] = known[name][1].astype(reduced.types[name].dtype)
             proto.output[0] = f"{name} by itself"
             graph.input.append(value_info(name, feed[name], feed[name].shape))
             graph.output.append(value_info(proto.output[0], feed[name]))
-            measured.append(layers[name])
+            measured.append(known[name])
     path = save_model(reduced.model, runner.folder / "layers.onnx")
     for worker in workers:
         runner.step("measuring the error of each layer")
         if outputs := runner.attempt(worker, path, [feed]).outputs:
-            pairs = zip(measured, outputs, strict=True)
-            return [LayerError(n.name, n.op_type, n.module, _error(y, x)) for (n, x), y in pairs]
+            errors = {n.name: _error(y, x) for (n, x), y in zip(measured, outputs, strict=True)}
+            for node, _ in decided.values():  # each has measured the nodes that it reads as well
+                for before in (x.name for x in node.inputs if x.name in exact.producers):
+                    name = exact.table[exact.producers[before]].name
+                    errors[name] = max(errors.get(name, 0), errors[node.name])
+            return [LayerError(n.name, n.op_type, n.module, errors[n.name]) for n, _ in measured]
     return []
 
 
 def _error(actual: Array, expected: Array) -> float:
     if actual.shape != expected.shape:
         return _OVERFLOWED
+    if not is_float(expected):
+        return float(f"{np.mean(actual != expected) if expected.size else 0:.3g}")
     counted = np.isfinite(expected) & (expected > -FILL_BY_SIZE)
     got, wanted = actual[counted].astype(np.float64), expected[counted].astype(np.float64)
     error = float(np.linalg.norm(got - wanted) / (np.linalg.norm(wanted) or 1))

@@ -36,6 +36,12 @@ class Reducer:
     nodes: Sequence[int] = ()  # the fewest that are known to fail
     piece: Piece | None = None
 
+    @property
+    def expected(self) -> Arrays:
+        """The true outputs of the piece, as far as they are known."""
+        names = self.piece.outputs if self.piece else ()
+        return {name: self.truth[name] for name in names if name in self.truth}
+
     def search(self, nodes: Sequence[int]) -> None:
         """Shrink `self.nodes` and `self.piece`, which hold the best so far if time runs out."""
         self.nodes = nodes
@@ -67,21 +73,26 @@ class Reducer:
             return nodes[0], None
         together = " + ".join(table[index].op_type for index in nodes)
         if self.fault.cause is not Cause.MISMATCH:
-            return (self._named() or nodes)[-1], f"it takes these nodes together: {together}"
+            return (self._named() or nodes)[
+                -1
+            ], f"the fault shows only with these nodes together: {together}"
         names = self.cutter.tensors_of(nodes)
         given = {name: value for name, value in self.truth.items() if name not in names}
         inner = self.runner.values([self.worker], self.cutter, nodes, given, self.patience)
         made = {name: inner[name] for name in names if name in inner}
         if largest_deviation(made, self.truth) <= self.threshold:
-            return nodes[0], f"the fault is in a fusion of {together}: exposing its values hides it"
+            why = "it goes away when the values between them are outputs"
+            return nodes[0], f"the fault is in a fusion of {together}: {why}"
         first = next((n for n in made if _differs_relatively(made[n], self.truth.get(n))), None)
         if first is None:
             return nodes[0], f"rounding errors grow through {together}"
-        return self.cutter.producers[first], f"the error begins there, and grows through {together}"
+        return self.cutter.producers[
+            first
+        ], f"the error begins at that operator, and grows through {together}"
 
     def also_refused(self) -> list[str]:
         """The other operators that do not load, since some runtimes stop at the first."""
-        refused, tried = set(operators_of(self.fault)), set()
+        refused, tried = set(self.fault.operators), set()
         for index, node in enumerate(self.cutter.table):
             kind = (node.op_type, *(info.dtype for info in node.inputs))
             if node.op_type not in refused and node.op_type != "Constant" and kind not in tried:
@@ -89,7 +100,7 @@ class Reducer:
                 self.runner.step("looking for other unsupported operators")
                 piece = self.cutter.cut([index], self.truth, fixed_shapes=True)
                 fault = self._attempt(piece).fault if piece.outputs else None
-                refused.update({node.op_type} & set(operators_of(fault) if fault else ()))
+                refused.update({node.op_type} & set(fault.operators if fault else ()))
         return sorted(refused)
 
     def feeds(self, piece: Piece) -> list[Arrays]:
@@ -99,7 +110,7 @@ class Reducer:
 
     def _named(self) -> list[int]:
         """The remaining nodes whose operator the runtime's error names."""
-        return [i for i in self.nodes if self.cutter.table[i].op_type in operators_of(self.fault)]
+        return [i for i in self.nodes if self.cutter.table[i].op_type in self.fault.operators]
 
     def _smaller(self, nodes: Sequence[int]) -> Iterator[Sequence[int]]:
         """Halves first. Then ever smaller cuts at the ends, for a fault that spans the middle."""
@@ -154,15 +165,11 @@ class Reducer:
             )
 
 
-def operators_of(fault: Fault) -> list[str]:
-    return fault.operator.split(", ") if fault.operator else []
-
-
 def is_same_fault(found: Fault, original: Fault) -> bool:
     """A piece may fail for a reason of its own, and following that would end at the wrong node."""
     if (found.stage, found.cause) != (original.stage, original.cause):
         return False
-    if not set(operators_of(found)) <= set(operators_of(original)):
+    if not set(found.operators) <= set(original.operators):
         return False
     lines = 1 if found.cause.is_fatal else 2
     return set(_stable_words(found)[:lines]) <= set(_stable_words(original))
@@ -171,7 +178,7 @@ def is_same_fault(found: Fault, original: Fault) -> bool:
 def _stable_words(fault: Fault) -> list[str]:
     """The words of each line, without the names, numbers and types that change with the cut."""
     text = re.sub(r"'[^']*'|\([^()]*\)|\[[^\[\]]*\]|\S*[\d/_]\S*", " ", fault.message)
-    operators = set(operators_of(fault))
+    operators = set(fault.operators)
     lines = (
         [w for w in re.findall(r"[A-Za-z]+", line) if w not in operators]
         for line in text.splitlines()

@@ -21,14 +21,14 @@ from ..core.result import Cell, Stage
 
 _SAME_FAULT = 3  # the exit status of a script that is given the stage and cause to look for
 _KINDS = {OrtBackend: "ort", TvmBackend: "tvm", TrtBackend: "trt"}
-_TEMPLATES = jinja2.Environment(
+TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "."),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     keep_trailing_newline=True,
 )
 # Everything that enters the script goes through this, so that no name or message can be code.
-_TEMPLATES.filters["literal"] = ascii
+TEMPLATES.filters["literal"] = ascii
 
 
 def script(
@@ -62,7 +62,7 @@ def script(
     if kind == "custom":
         pickled, module_files = pickle_backend(backend)
         options = {"start": (pickled, module_files, [str(entry) for entry in sys.path])}
-    return _TEMPLATES.get_template("reproduce.py.jinja").render(
+    return TEMPLATES.get_template("reproduce.py.jinja").render(
         cell=cell,
         backend=backend,
         kind=kind,

@@ -36,11 +36,11 @@ def paste(cell, resources, **arguments):
             backend = eval(line, names)
         elif re.match(r"\w+=", line):
             arguments |= eval(f"dict({line}\n)", names)
-        elif line.startswith("# and .float()"):
+        elif cast := re.match(r"# and \.(\w+)\(\)", line):
             for key in {"args", "kwargs", "probes"} & arguments.keys():
                 arguments[key] = torch.utils._pytree.tree_map_only(
                     torch.Tensor,
-                    lambda x: x.float() if x.is_floating_point() else x,
+                    lambda x, cast=cast: getattr(x, cast[1])() if x.is_floating_point() else x,
                     arguments[key],
                 )
         else:

@@ -57,18 +57,46 @@ class NeedsItsNeighbours(Backend):
 
 @dataclass(frozen=True)
 class Refuses(Backend):
-    """onnxruntime, but for one operator or IR version."""
+    """onnxruntime, but for some operators or one IR version."""
 
-    operator: str = ""
+    operators: str = ""  # with spaces between them
     ir_version: int = 0
 
     def load(self, path):
         model = onnx.load(path)
         if model.ir_version == self.ir_version:
             raise Refusal("the file is too new", about="version", hint='transform="ir9"')
-        if any(node.op_type == self.operator for node in model.graph.node):
-            raise Refusal(f"there is no {self.operator}", [self.operator])
+        for node in model.graph.node:
+            if node.op_type in self.operators.split():
+                raise Refusal(f"there is no {node.op_type}", [node.op_type])
         return onnxruntime.InferenceSession(path)
+
+    def run(self, engine, feed):
+        return engine.run(None, feed)
+
+
+@dataclass(frozen=True)
+class GoesStale(Backend):
+    """Right on a session's first run, and wrong on all later ones."""
+
+    def load(self, path):
+        return onnxruntime.InferenceSession(path), []
+
+    def run(self, engine, feed):
+        session, runs = engine
+        runs.append(feed)
+        return [output + (len(runs) > 1) for output in session.run(None, feed)]
+
+
+@dataclass(frozen=True)
+class Overshoots(Backend):
+    """Its Sin is an Exp, and from opset 20 on a Tanh, which is nearly right for small values."""
+
+    def load(self, path):
+        model = onnx.load(path)
+        for node in (node for node in model.graph.node if node.op_type == "Sin"):
+            node.op_type = "Tanh" if model.opset_import[0].version >= 20 else "Exp"
+        return onnxruntime.InferenceSession(model.SerializeToString())
 
     def run(self, engine, feed):
         return engine.run(None, feed)

@@ -100,7 +100,7 @@ def test_next_line_of_the_same_module_is_not_blamed(diagnose, exporter):
         module(forward, weight=nn.Parameter(torch.rand(2, 2, 1, 1))), exporter=exporter
     )
     assert found.op_type != "Conv"
-    assert found.notes == ("the graph first parts from eager torch at its call of atan2",)
+    assert found.notes == ("the graph first differs from eager torch at its call of atan2",)
     assert found.source.endswith(f":{half_turn.__code__.co_firstlineno + 1}")
 
 

@@ -61,7 +61,7 @@ def test_constant_that_became_a_weight_is_not_blamed(check):
     gru.attribute.remove(next(a for a in gru.attribute if a.name == "linear_before_reset"))
     found = check(model, x, onnx_model=damaged).diagnosis
     assert (found.blame, found.op_type, found.module) == ("exporter", "GRU", "gru")
-    assert found.notes == ("the graph first parts from eager torch at its call of gru",)
+    assert found.notes == ("the graph first differs from eager torch at its call of gru",)
 
 
 def test_fault_that_needs_two_nodes(check):

@@ -17,61 +17,48 @@ from torch.nn import functional as F
 
 from pytest_onnxcompat.backends.pool import builtin_backends
 from pytest_onnxcompat.core.tolerance import Tolerance
+from pytest_onnxcompat.diagnose.investigate import Investigation
+from pytest_onnxcompat.diagnose.remedies.trials import Trials
 from pytest_onnxcompat.report.account import account
 from tests.diagnose.pasting import paste, printed_remedy
 from tests.diagnose.picky import Refuses
 from tests.harness import open_resources
 from tests.helpers import TS, graph, module, needs_rtx, needs_tvm, verdict
 
+pytestmark = pytest.mark.usefixtures("no_reproducer")
 FLOORED = {"model": lambda a, b: a // b, "args": (torch.tensor([-7, 7]), torch.tensor([2, 2]))}
 X = torch.linspace(-1, 1, 6).reshape(2, 3)
 
 
 @pytest.fixture(scope="module")
 def resources():
-    picky = {"no-range": Refuses("Range"), "no-gru": Refuses("GRU"), "ir9": Refuses(ir_version=10)}
+    lacking = "Range GRU Celu Mish Softplus DynamicQuantizeLinear"
+    picky = {"picky": Refuses(lacking), "ir9": Refuses(ir_version=10)}
     with open_resources({**builtin_backends(), **picky}) as resources:
         yield resources
-
-
-@pytest.fixture(autouse=True)
-def _no_reproducer(monkeypatch):
-    monkeypatch.setattr("pytest_onnxcompat.diagnose.diagnosis._leave_reproducer", lambda *_: None)
-
-
-@pytest.fixture
-def mend(check, resources):
-    """The failed cell and its best remedy, once that has passed by being pasted."""
-
-    def mend(backend="ort", resources=resources, **arguments):
-        cell = check(**arguments, backend=backend, resources=resources)
-        assert (cell.status, bool(printed_remedy(cell))) == ("fail", True), account(cell)
-        [best] = [remedy for remedy in cell.remedies if remedy.is_best]
-        pasted = paste(cell, resources, **arguments)
-        assert pasted.status == ("built" if best.is_only_built else "pass"), pasted.message
-        assert all(star in cell.unchecked or star in best.price for star in pasted.unchecked)
-        return cell, best
-
-    return mend
 
 
 def test_epsilon_that_the_optimiser_deletes(mend):
     cell, best = mend(model=lambda p: (p + 1e-8).log(), args=torch.tensor([0, 0.5, 0.9]))
     assert best.change == 'export_options={"optimize": False}'
-    assert cell.diagnosis.evidence == "its optimiser: right with export_options={'optimize': False}"
+    assert (
+        cell.diagnosis.evidence
+        == "its optimiser: the graph is right with export_options={'optimize': False}"
+    )
     session = onnxruntime.InferenceSession(Path(cell.diagnosis.artifacts, "mended.onnx"))
     assert np.isfinite(session.run(None, {"p": np.zeros(3, "float32")})).all()
     assert not Path(cell.diagnosis.artifacts, "remedy.py").exists()
 
 
-def test_recurrence_is_decomposed_at_the_price_of_its_length(mend, monkeypatch):
-    monkeypatch.setattr("pytest_onnxcompat.diagnose.remedies.likely._REFUSED", "DECOMPOSITION")
+def test_recurrence_is_decomposed_at_the_price_of_its_length(mend, only):
+    only("DECOMPOSITION AXES")
     shapes = ({0: "length", 1: "batch"},)
     cell, best = mend(
-        "no-gru",
+        "picky",
         model=nn.GRU(2, 2),
         args=torch.randn(2, 2, 2),
         dynamic_shapes=shapes,
+        exporter=TS,  # dynamo takes half a minute over a GRU of dynamic length
         opset=18,
     )
     assert best.change == 'exporter=export, opset=None, dynamic_shapes={"input": {1: "batch"}}'
@@ -81,10 +68,10 @@ def test_recurrence_is_decomposed_at_the_price_of_its_length(mend, monkeypatch):
     assert "decompose" not in account(cell).partition("in vain:")[2]
 
 
-def test_axis_that_only_looks_dynamic_is_a_price(mend, monkeypatch):
-    monkeypatch.setattr("pytest_onnxcompat.diagnose.remedies.likely._REFUSED", "DECOMPOSITION")
+def test_axis_that_only_looks_dynamic_is_a_price(mend, only):
+    only("DECOMPOSITION")
     options = {"dynamic_shapes": ({0: "n"},), "auto_probes": False, "exporter": TS}
-    _, best = mend("no-gru", model=nn.GRU(1, 1), args=torch.randn(2, 1, 1), **options)
+    _, best = mend("picky", model=nn.GRU(1, 1), args=torch.randn(2, 1, 1), **options)
     assert "axis 0 of 'input' is fixed at 2" in best.price
 
 
@@ -93,8 +80,8 @@ def up_and_down(x):
     return x + (y if y.shape[2:] == x.shape[2:] else F.interpolate(y, x.shape[2:]))
 
 
-def test_axes_are_narrowed_to_the_sizes_that_are_right(mend, monkeypatch):
-    monkeypatch.setattr("pytest_onnxcompat.diagnose.remedies.likely._WRONG_GRAPH", "AXES")
+def test_axes_are_narrowed_to_the_sizes_that_are_right(mend, only):
+    only("AXES")
     shapes = ({0: "batch", 2: "h", 3: "w"},)
     _, best = mend(
         model=up_and_down, args=torch.randn(2, 1, 8, 8), dynamic_shapes=shapes, exporter=TS
@@ -115,6 +102,14 @@ def test_remedy_that_gives_up_less_is_preferred(mend):
     assert best is working[1]
 
 
+def test_only_the_axis_that_stops_the_export_is_fixed(mend, only):
+    only("AXES")
+    summed = lambda x: sum(x[:, i] for i in range(x.shape[1]))  # noqa: E731
+    shapes = ({0: "batch", 1: "length"},)
+    cell, best = mend(model=summed, args=X, dynamic_shapes=shapes, auto_probes=False)
+    assert (cell.stage, best.change) == ("export", 'dynamic_shapes={"x": {0: "batch"}}')
+
+
 def test_graph_that_exports_and_is_wrong_is_no_remedy(check):
     cell = check(lambda x: x / 255 if x.max() > 1 else x * 1, X.abs())
     assert verdict(cell) == "fail export error"
@@ -123,21 +118,21 @@ def test_graph_that_exports_and_is_wrong_is_no_remedy(check):
     assert not Path(cell.diagnosis.artifacts, "mended.onnx").exists()
 
 
-def test_fault_of_values_is_not_hidden_by_fixing_sizes(check, monkeypatch):
-    monkeypatch.setattr("pytest_onnxcompat.diagnose.remedies.likely._WRONG_GRAPH", "AXES")
+def test_fault_of_values_is_not_hidden_by_fixing_sizes(check, only):
+    only("AXES")
     scale = lambda x: x / 255 if x.max() > 1 else x * 1  # noqa: E731
     cell = check(scale, X.abs(), dynamic_shapes=({0: "n"},), exporter=TS)
     assert (verdict(cell), cell.remedies) == ("fail compare mismatch", ())
 
 
-def test_star_is_a_price_and_no_remedy_in_a_strict_run(check, mend):
+def test_star_is_a_price_and_no_remedy_in_a_strict_run(check, mend, with_settings):
     def secret(x):
         return x.cos() if (x.sum() * 1e4).round() == 123456789 else x.sin()
 
     _, best = mend(model=secret, args=X)
     assert (best.change, "a star, since" in best.price) == ('exporter="torchscript"', True)
-    with open_resources(is_strict=True) as strict:
-        assert not any(remedy.works for remedy in check(secret, X, resources=strict).remedies)
+    with_settings(is_strict=True)
+    assert not any(remedy.works for remedy in check(secret, X).remedies)
 
 
 def test_float32_is_tried_on_a_copy(check, resources):
@@ -217,29 +212,94 @@ def test_data_that_can_be_read_only_once_is_not_left_out_of_a_trial(check):
 
 
 @pytest.mark.parametrize("disaster", [os.abort, lambda: time.sleep(1000)], ids=["crash", "hang"])
-def test_trial_export_that_crashes_or_hangs_costs_nothing(check, disaster):
+def test_trial_export_that_crashes_or_hangs_costs_nothing(check, with_settings, disaster):
     def model(x):
         if torch.compiler.is_exporting():
             raise ValueError("no")
         return disaster() if torch.jit.is_tracing() else x * 2
 
-    with open_resources(diagnose_seconds=4) as hurried:
-        cell = check(model, X, resources=hurried)
+    with_settings(diagnose_seconds=None if disaster is os.abort else 1)
+    cell = check(model, X)
     assert verdict(cell) == "fail export error"
     if disaster is os.abort:
         assert [(r.change, r.works) for r in cell.remedies] == [('exporter="torchscript"', False)]
     else:  # which is not called a vain attempt, since it may only be slow
         assert cell.remedies == ()
-        assert "no time to use the other exporter: --onnx-diagnose=60 should" in account(cell)
+        assert "no time to use the other exporter: --onnx-diagnose=" in account(cell)
 
 
 def test_constants_of_a_given_graph_are_folded(mend):
     given = graph("""g (float[3] x) => (float[3] y) <float z = {0}, float n = {3}, float o = {1}> {
         r = Range(z, n, o) y = Add(x, r)
     }""")
-    cell, best = mend("no-range", model=lambda x: x + torch.arange(3), args=X[0], onnx_model=given)
+    cell, best = mend("picky", model=lambda x: x + torch.arange(3), args=X[0], onnx_model=given)
     assert (best.change, best.has_code) == ("transform=fold", True)
     assert "torch" not in Path(cell.diagnosis.artifacts, "remedy.py").read_text()
+
+
+def test_definitions_are_inlined_until_the_backend_has_all_the_operators(mend, only):
+    only("INLINE")
+    given = graph("g (float[n] x) => (float[n] y) { y = Mish(x) }")
+    cell, best = mend("picky", model=F.mish, args=X[0], onnx_model=given, auto_probes=False)
+    assert best.change == "transform=inline"
+    assert re.findall("definition of (\\w+)", best.what) == ["Mish", "Softplus"]
+    mended = onnx.load(Path(cell.diagnosis.artifacts, "mended.onnx"))
+    assert mended.graph.input[0].type.tensor_type.shape.dim[0].dim_param == "n"
+
+
+def test_dynamic_quantisation_gives_way_to_static(mend):
+    given = graph("""g (float[2,3] x) => (float[2,3] y) <float[3,3] w = {1,0,0, 0,1,0, 0,0,1}> {
+        q, s, z = DynamicQuantizeLinear(x) d = DequantizeLinear(q, s, z) y = MatMul(d, w)
+    }""")
+    model = module(lambda self, x: x @ self.w, w=nn.Parameter(torch.eye(3)))
+    options = {"onnx_model": given, "tolerances": [Tolerance(min_cosine=0.99)]}
+    cell, best = mend("picky", model=model, args=X, auto_probes=False, **options)
+    assert best.change == 'exporter="dynamo", transform="int8", onnx_model=None'
+    assert "your own export and quantisation are replaced" in best.price
+    mended = onnx.load(Path(cell.diagnosis.artifacts, "mended.onnx"))
+    assert "QuantizeLinear" in [node.op_type for node in mended.graph.node]
+
+
+def test_long_sum_is_offered_float64(mend, only):
+    only("")  # float64 follows whatever else is tried
+    options = {"args": torch.full([2000], 0.3), "exporter": TS, "auto_probes": False}
+    _, best = mend(model=lambda x: x.expand(2000, -1).sum(), **options)
+    assert best.change == "# and .double() on the input 'x', in every call"
+    assert "twice the memory" in best.price
+
+
+def test_operator_to_decompose_is_known_after_a_transform_has_erased_its_origin(mend, only):
+    only("DECOMPOSITION")
+    _, best = mend(model=nn.LogSigmoid(), args=X * 30, transform="slim", auto_probes=False)
+    assert best.what == "decompose aten.log_sigmoid"
+
+
+def test_advised_budget_is_enough(check, mend, only, with_settings, monkeypatch):
+    """On a clock by which locating takes all that it may, and each trial 100 seconds."""
+    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    for name in ("runner", "remedies.search"):
+        monkeypatch.setattr(f"pytest_onnxcompat.diagnose.{name}.time", clock)
+
+    def slowed(work, seconds):
+        def slow(self, *arguments):
+            result = work(self, *arguments)
+            clock.now += seconds(self)
+            return result
+
+        return slow
+
+    locating = slowed(Investigation.run, lambda self: self._runner.seconds_left)
+    monkeypatch.setattr(Investigation, "run", locating)
+    monkeypatch.setattr(Trials, "run", slowed(Trials.run, lambda _: 100))
+    only("SLIM FOLD INLINE")
+    with_settings(diagnose_seconds=60)
+    arguments = {"model": nn.CELU(), "args": X, "exporter": TS, "auto_probes": False}
+    cell = check(**arguments, backend="picky")
+    assert [remedy.works for remedy in cell.remedies] == [False]
+    advised = re.search(r"no time to fold .*: --onnx-diagnose=(\d+) is enough", account(cell))
+    with_settings(diagnose_seconds=int(advised[1]))
+    cell, _ = mend("picky", **arguments)
+    assert [remedy.works for remedy in cell.remedies] == [False, False, True]
 
 
 def test_ir_version_follows_the_checks_own_transform(mend):
@@ -264,23 +324,23 @@ def test_star_of_a_model_that_samples_does_not_prolong_the_search(check, resourc
     assert remedy.price == "a star, as for every graph of a model that samples"
 
 
-def test_decomposition_keeps_to_the_outputs_that_are_picked(mend, monkeypatch):
-    monkeypatch.setattr("pytest_onnxcompat.diagnose.remedies.likely._REFUSED", "DECOMPOSITION")
+def test_decomposition_keeps_to_the_outputs_that_are_picked(mend, only):
+    only("DECOMPOSITION")
 
-    class Recurrent(nn.GRU):
+    class Several(nn.CELU):
         def forward(self, x):
-            every, last = super().forward(x)
-            return {"none": None, "every": every, "unused": x * 2, "last": last}
+            every = super().forward(x)
+            return {"none": None, "every": every, "unused": x * 2, "last": every[-1]}
 
     options = {"outputs": ["last", "every"], "auto_probes": False}
-    cell, _ = mend("no-gru", model=Recurrent(1, 1), args=torch.randn(2, 1, 1), **options)
+    cell, _ = mend("picky", model=Several(), args=X, **options)
     mended = onnx.load(Path(cell.diagnosis.artifacts, "mended.onnx"))
     assert [output.name for output in mended.graph.output] == ["last", "every"]
 
 
 @needs_tvm
-def test_variant_of_the_backend(mend, monkeypatch):
-    monkeypatch.setattr("pytest_onnxcompat.diagnose.remedies.likely._REFUSED", "BACKEND")
+def test_variant_of_the_backend(mend, only):
+    only("BACKEND")
     options = {"dynamic_shapes": ({0: "n"},), "auto_probes": False, "exporter": TS}
     model, probes = lambda x: (x[1:] + x[:-1]).relu(), [(torch.rand(3),)]
     _, best = mend("tvm", model=model, args=torch.rand(4), probes=probes, **options)
@@ -306,8 +366,27 @@ def test_fewest_nodes_are_kept_out_of_int8(mend):
     assert cell.diagnosis.keep == ("/2/Gemm",)
 
 
-def test_remedy_that_breaks_another_backend_says_so(mend, monkeypatch):
-    monkeypatch.setattr("pytest_onnxcompat.diagnose.remedies.likely._REFUSED", "OPSET")
+def sliced_by_rate(self, x):
+    return self.layers(x)[: (x[0, 0] * 1.6).long()], x
+
+
+def looked_up(self, x):
+    return self.table[(x.abs() * 409.1).long()] + self.layers(x), x
+
+
+@pytest.mark.parametrize("forward", [sliced_by_rate, looked_up])
+def test_float_that_becomes_an_integer_is_kept_under_its_own_name(mend, forward):
+    layers = nn.Sequential(*(nn.Linear(3, 3) for _ in range(4)))
+    model = module(forward, layers=layers, table=torch.randn(4096))
+    x = torch.cat([torch.full((1, 3), 10.0), torch.rand(19, 3) * 10])
+    options = {"outputs": ["output_0"], "transform": "fp16", "auto_probes": False}
+    found = mend(model=model, args=x, exporter=TS, **options)[0].diagnosis
+    assert {"/Mul"} <= set(found.keep) <= {"/Abs", "/Mul", "/Cast"}  # with no wrapper's prefix
+    assert (found.op_type, found.module) == ("Mul", "")
+
+
+def test_remedy_that_breaks_another_backend_says_so(mend, only):
+    only("OPSET")
     backends = {"no-gelu": Refuses("Gelu"), "no-erf": Refuses("Erf")}
     with open_resources(backends, selected=tuple(backends)) as both:
         _, best = mend("no-gelu", both, model=nn.GELU(), args=X, exporter=TS)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pytest_onnxcompat.backends.pool import builtin_backends
-from tests.diagnose.picky import NeedsItsNeighbours, RefusesSymbolicTanh
+from tests.diagnose.picky import GoesStale, NeedsItsNeighbours, RefusesSymbolicTanh
 from tests.harness import open_resources
 from tests.helpers import TS, graph, needs_rtx
 
@@ -16,7 +16,8 @@ DYNAMIC = {"exporter": TS, "dynamic_shapes": ({0: "n"},)}
 @pytest.fixture(scope="module")
 def resources():
     picky = {way: RefusesSymbolicTanh(way) for way in WAYS}
-    with open_resources({**builtin_backends(), **picky, "pair": NeedsItsNeighbours()}) as resources:
+    picky |= {"pair": NeedsItsNeighbours(), "stale": GoesStale()}
+    with open_resources({**builtin_backends(), **picky}) as resources:
         yield resources
 
 
@@ -49,6 +50,20 @@ def test_zero_point_is_not_put_down_to_symbolic_sizes(check):
     assert not mentions(cell, "symbolic sizes")
 
 
+@pytest.mark.parametrize("transform", [None, "fp16"])
+def test_no_operator_is_named_for_a_fault_that_needs_an_earlier_run(check, transform):
+    options = {"exporter": TS, "transform": transform, "probes": [(torch.rand(3),)]}
+    cell = check(torch.sin, torch.rand(3), backend="stale", auto_probes=False, **options)
+    assert (cell.diagnosis.blame, cell.diagnosis.op_type) == ("backend", None)
+    assert mentions(cell, "the fault depends on earlier runs, or on chance")
+
+
+def test_place_is_found_even_if_the_blame_is_not(check, resources, monkeypatch):
+    monkeypatch.setattr(resources.pool, "others", lambda _: ([resources.pool.workers["pair"]], []))
+    cell = check(lambda x: x.sin().tanh().cos(), torch.rand(3), exporter=TS, backend="is wrong")
+    assert (cell.diagnosis.blame, cell.diagnosis.op_type) == ("unknown", "Tanh")
+
+
 def test_search_does_not_follow_another_failure(check):
     cell = check(lambda x: x.exp().cos().sin().tanh(), torch.rand(3), exporter=TS, backend="pair")
-    assert mentions(cell, "it takes these nodes together: Sin + Tanh")
+    assert mentions(cell, "the fault shows only with these nodes together: Sin + Tanh")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from .change import Change, Cost, Kind, one, source_of
 from .trials import Trial
 
 _LARGEST_FACTOR = 64
+_FOUND_STATIC = re.compile(r"static shape of (\d+) for dimension .*?shape\[(\d+)\]")
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,21 @@ def redeclared(kind: Kind, declared: Sequence[Axis], axes: Sequence[Axis], call:
             words += [f"at least {now.least * now.factor}"] if now.least > axis.least else []
             words += [f"at most {now.most * now.factor}"] if now.most else []
             losses.append(f"{axis} must be {' and '.join(words)}")
-    price = ", and ".join(losses[:2]) + (f", as with {len(losses) - 2} more" if losses[2:] else "")
+    price = ", and ".join(losses[:2]) + (
+        f", and likewise for {len(losses) - 2} more" if losses[2:] else ""
+    )
     if len(axes) < len(declared):
         return one(kind, "fix sizes", price, Cost.FIXED, axes=axes)
     return one(kind, "declare narrower axes", price, Cost.NARROWER, axes=axes)
 
 
-def narrower(axes: Sequence[Axis], trial: Trial) -> Iterator[list[Axis]]:
+def narrower(axes: Sequence[Axis], trial: Trial, call: Call) -> Iterator[list[Axis]]:
     """Without the axes that the export froze, or with a rule that keeps out the failing sizes."""
     graph, faults = trial.prepared.graph, trial.cell.faults
-    if graph is None:
+    if graph is None:  # torch's refusal may say which axes the model has fixed
+        static = {(int(size), int(i)) for size, i in _FOUND_STATIC.findall(faults[0].message)}
+        rest = [a for a in axes if (call.tensors[a.input].shape[a.index], a.index) not in static]
+        yield from [rest] if rest and rest != list(axes) else ()
         return
     varying = [axis for axis in axes if not _is_frozen(axis, graph)]
     if varying != list(axes) and (trial.change.export or not trial.parts):

@@ -9,13 +9,14 @@ from functools import cached_property
 from typing import Any
 
 from ...backends.base import Backend
+from ..reproducer import TEMPLATES
 
 WITHOUT_GRADIENTS = "@torch.no_grad()"
 
 Kind = Enum(
     "Kind",
-    "EXPERTS ATTENTION GRADIENTS FLOAT32 EXPORTER OPSET OPTIMISER DECOMPOSITION AXES FIXED "
-    "SLIM FOLD IR_VERSION KEEP BACKEND",
+    "EXPERTS ATTENTION GRADIENTS FLOAT32 FLOAT64 EXPORTER OPSET OPTIMISER DECOMPOSITION AXES FIXED "
+    "QUANTISE SLIM FOLD INLINE IR_VERSION KEEP BACKEND",
 )
 
 
@@ -43,6 +44,7 @@ class Change:
     steps: tuple[Step, ...] = ()
     # These need a new export.
     statements: tuple[str, ...] = ()  # about `model`, for the line before the check
+    cast: str | None = None  # "float" or "double": the method that is called on the inputs
     keywords: Mapping[str, str] = field(default_factory=dict)  # of the check, as source code
     decomposed: tuple[str, ...] = ()  # the names of aten operators
     axes: Sequence[Any] | None = None  # the dynamic axes, if they are other than the check's
@@ -52,6 +54,7 @@ class Change:
     # These start from the exported graph.
     keep: tuple[str, ...] = ()
     transforms: tuple[str, ...] = ()  # to follow those of the check
+    inlined: tuple[str, ...] = ()  # the ONNX operators that the transform `inline` replaces
     backend: Backend | None = None
 
     def __add__(self, later: Change) -> Change:
@@ -80,12 +83,9 @@ class Change:
     @cached_property
     def script(self) -> str | None:
         """The text of remedy.py, if the change takes code."""
-        if not self.export and "fold" not in self.transforms:
-            return None
-        from ..reproducer import _TEMPLATES
-
-        template = _TEMPLATES.get_template("remedies/remedy.py.jinja")
-        return template.render(export=self.export, folds="fold" in self.transforms)
+        parts = {"export": self.export, "inlined": self.inlined, "folds": "fold" in self.transforms}
+        template = TEMPLATES.get_template("remedies/remedy.py.jinja")
+        return template.render(parts) if any(parts.values()) else None
 
     def functions(self) -> dict[str, Any]:
         """What importing remedy.py gives."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ...core.result import LayerError, Symptom
 from ...core.text import plural
+from ...graph.nodes import unwrapped
 from ..runner import OutOfTime
 from .change import Change, Kind, one
 from .trials import Trial, Trials
@@ -14,7 +15,7 @@ from .trials import Trial, Trials
 
 def keeping(nodes: Sequence[str]) -> Change:
     what = f"keep {plural(len(nodes), 'node') if nodes else 'nodes'} in float32"
-    return one(Kind.KEEP, what, keep=tuple(nodes))
+    return one(Kind.KEEP, what, keep=tuple(dict.fromkeys(map(unwrapped, nodes))))
 
 
 def find_nodes_to_keep(trials: Trials, layers: Sequence[LayerError]) -> Trial | None:
@@ -24,23 +25,25 @@ def find_nodes_to_keep(trials: Trials, layers: Sequence[LayerError]) -> Trial | 
     def mends(nodes: Sequence[str]) -> bool:
         nonlocal best
         trial = trials.run(keeping(nodes))
-        # A graph that is float32 throughout would pass, and is not what the test ships.
-        is_mended = trial.works and any(part.graph.precision for part in trial.parts)
-        best = trial if is_mended else best
+        # A graph that is float32 throughout is not what the test ships, and only a place to start.
+        if trial.works and any(part.graph.precision for part in trial.parts):
+            best = trial
         trials.clear_out(but=best)
-        return is_mended
+        return trial.works
 
     needed = _overflowing(trials) if trials.failed.fault.symptom is Symptom.OVERFLOW else []
     if needed and mends(needed):
         return best
-    ranked = sorted((layer for layer in layers if layer.error), key=lambda layer: -layer.error)
+    # A node with no error of its own may matter too: a runtime can round less where it fuses.
+    ranked = sorted(layers, key=lambda layer: -layer.error)
     optional, count = [layer.node for layer in ranked if layer.node not in needed], 0
-    while count < len(optional) and not best:
+    is_mended = False
+    while count < len(optional) and not is_mended:
         count = min(max(2 * count, 1), len(optional))
-        mends([*needed, *optional[:count]])
+        is_mended = mends([*needed, *optional[:count]])
     optional, size = optional[:count], count // 2
     with contextlib.suppress(OutOfTime):  # the best set so far does mend it
-        while best and size:
+        while is_mended and size and (best or size >= count // 4):
             for part in [optional[i : i + size] for i in range(0, len(optional), size)][::-1]:
                 fewer = [node for node in optional if node not in part]
                 if fewer and mends([*needed, *fewer]):

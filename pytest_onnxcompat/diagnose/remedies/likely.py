@@ -7,6 +7,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+import onnx
+
 from ...backends.ort import OrtBackend
 from ...backends.tensorrt.backend import TrtBackend
 from ...backends.tvm import TvmBackend
@@ -18,13 +20,16 @@ from .float32 import keeping
 from .trials import LOWERING, Trial, Trials
 
 # For each kind of failure, the changes in the order in which they are tried.
-_NOT_EXPORTED = "EXPERTS OPSET DECOMPOSITION GRADIENTS ATTENTION FLOAT32 EXPORTER FIXED"
+_NOT_EXPORTED = "AXES EXPERTS OPSET DECOMPOSITION GRADIENTS ATTENTION FLOAT32 EXPORTER FIXED"
+_BRANCHES_ON_DATA = "EXPERTS ATTENTION EXPORTER FIXED GRADIENTS"
 _INVALID = "EXPORTER OPTIMISER AXES"
 _TOO_NEW = "IR_VERSION OPSET EXPORTER"
-_REFUSED = "FLOAT32 BACKEND OPSET DECOMPOSITION FOLD SLIM EXPORTER FIXED"
+_REFUSED = "QUANTISE FLOAT32 BACKEND OPSET FOLD INLINE DECOMPOSITION SLIM EXPORTER FIXED"
 _WRONG_GRAPH = "AXES OPTIMISER DECOMPOSITION EXPORTER"
-_WRONG_ON_BACKEND = "KEEP DECOMPOSITION BACKEND AXES OPSET EXPORTER"
+_WRONG_ON_BACKEND = "KEEP DECOMPOSITION INLINE BACKEND AXES OPSET EXPORTER"
 _WRONG = "KEEP AXES OPTIMISER DECOMPOSITION BACKEND EXPORTER"
+# Runtimes add up many numbers in other orders than torch does, and so lose more to rounding.
+_SUMS = {"CumSum", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
 
 
 def likely_changes(
@@ -42,10 +47,14 @@ def likely_changes(
     if trial.cell.exporter == "torchscript" and "EXPORTER" in order and "DECOMPOSITION" in order:
         # A decomposition is exported by dynamo, and must not get the credit for that.
         order.insert(order.index("DECOMPOSITION"), order.pop(order.index("EXPORTER")))
+    if found.op_type in _SUMS and trial.cell.cause is Cause.MISMATCH and not trials.chain:
+        order += ["FLOAT64"] if found.blame == "backend" else []
     return [change for name in order for change in offered if change.kinds[0].name == name]
 
 
 def _order(fault: Fault, blame: str) -> str:
+    if fault.about == "GuardOnDataDependentSymNode":  # the class of torch's error
+        return _BRANCHES_ON_DATA
     if fault.stage is Stage.EXPORT:
         return _NOT_EXPORTED if fault.cause is Cause.ERROR else "EXPORTER"
     if fault.symptom is Symptom.OVERFLOW or blame == "transform":
@@ -75,9 +84,14 @@ def _of_graph(trials: Trials, trial: Trial, found: Diagnosis) -> Iterator[Change
         yield one(Kind.IR_VERSION, "save it with IR version 9", transforms=("ir9",))
     if find_spec("onnxslim"):
         yield one(Kind.SLIM, "simplify the graph with onnxslim", transforms=("slim",))
-    # dynamo has folded its own graphs already.
-    if not _is_dynamic(trial) and not trial.change.export and trial.cell.exporter != "dynamo":
+    is_folded = trial.change.export or trial.cell.exporter == "dynamo"  # which does that itself
+    if trial.change.inlined or not (is_folded or _is_dynamic(trial)):
         yield one(Kind.FOLD, "fold constants", transforms=("fold",))
+    blamed = dict.fromkeys([*fault.operators, *found.unsupported, found.op_type or ""])
+    defined = (name for name in blamed if _has_definition(name, graph.opset or 0))
+    if names := tuple(name for name in defined if name not in trial.change.inlined):
+        what = f"inline ONNX's definition of {', '.join(names)}"
+        yield one(Kind.INLINE, what, transforms=("inline",), inlined=names)
 
 
 def _of_backend(trials: Trials, trial: Trial) -> Iterator[Change]:
@@ -98,7 +112,15 @@ def _of_backend(trials: Trials, trial: Trial) -> Iterator[Change]:
     if type(backend) is TrtBackend and backend.optimization_level != 0 and cell.stage != Stage.LOAD:
         yield variant(slower, optimization_level=0)
     if type(backend) is TvmBackend and not backend.static_shapes and _is_dynamic(trial):
-        yield variant("it compiles anew for each shape", Cost.NARROWER, static_shapes=True)
+        yield variant(
+            "TVM compiles the graph anew for each input shape", Cost.NARROWER, static_shapes=True
+        )
+
+
+def _has_definition(operator: str, opset: int) -> bool:
+    """Whether ONNX defines the operator as a function of simpler ones."""
+    schema: Any = onnx.defs.has(operator, opset) and onnx.defs.get_schema(operator, opset)
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
 
 def _is_dynamic(trial: Trial) -> bool:

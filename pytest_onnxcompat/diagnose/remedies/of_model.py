@@ -16,6 +16,7 @@ import cloudpickle
 import onnx
 import torch
 
+from ...core.recording import Precision
 from ...core.result import Stage, Symptom
 from ...model.arguments.axes import read_axes, read_named_axes
 from ...model.arguments.call import Inputs
@@ -24,13 +25,12 @@ from ...model.arguments.outputs import positions, read_outputs
 from ...model.carry import call_with_caches
 from ...model.eager.holdings import modules_behind
 from ...model.eager.runs import Eager
-from ...model.request import OwnExporter, Request
+from ...model.request import ExportSettings, OwnExporter, Request
 from .axes import declaration, narrower, redeclared
-from .change import WITHOUT_GRADIENTS, Change, Kind, one, source_of
+from .change import WITHOUT_GRADIENTS, Change, Cost, Kind, one, source_of
 from .trials import Trial
 
 _DEFAULT_OPSET, _OLD_OPSET = 20, 18  # dynamo cannot write every graph in an older one
-_NOT_FLOAT32 = (torch.bfloat16, torch.float16, torch.float64)
 
 
 class ModelChanges:
@@ -50,10 +50,16 @@ class ModelChanges:
 
     def changes(self, trial: Trial, suspects: Sequence[str]) -> Iterator[Change]:
         axes = self._axes if trial.change.axes is None else trial.change.axes
-        for fewer in narrower(axes, trial) if axes else ():
+        for fewer in narrower(axes, trial, self._call) if axes else ():
             yield redeclared(Kind.AXES, self._axes, fewer, self._call)
         if self._request.exporter:  # or else the graph is a file, whatever the model is
             yield from self._of_model()
+        graph, is_own = trial.prepared.graph, not self._request.settings
+        if is_own and graph and graph.precision is Precision.QUANTISED and not trial.cell.transform:
+            keywords = {"exporter": '"dynamo"', "transform": '"int8"'}
+            keywords |= {} if self._request.exporter else {"onnx_model": "None"}
+            price = "your own export and quantisation are replaced"
+            yield one(Kind.QUANTISE, "quantise the model statically", price, keywords=keywords)
         if self._request.settings:
             yield from self._of_export(trial, suspects)
             yield from [redeclared(Kind.FIXED, self._axes, [], self._call)] if axes else ()
@@ -94,11 +100,11 @@ class ModelChanges:
         pasted = ", ".join(f"{name}={value}" for name, value in change.arguments.items())
         given = eval(f"dict({pasted})", {"torch": torch, **change.functions()})
         if statements := [line for line in change.statements if line.startswith("model.")]:
-            request = replace(request, model=self._copy(Kind.FLOAT32 not in change.kinds))
+            request = replace(request, model=self._copy(shares_weights=not change.cast))
             exec("\n".join(statements), {"model": modules_behind(request.model)[0]})
-        if Kind.FLOAT32 in change.kinds:
+        if cast := change.cast:
             inputs = ("args", "kwargs", "probes")
-            request = replace(request, **{n: _in_float32(getattr(request, n)) for n in inputs})
+            request = replace(request, **{n: _cast(getattr(request, n), cast) for n in inputs})
         if "dynamic_shapes" in given:
             request = replace(request, dynamic_shapes=given.pop("dynamic_shapes"))
             request = replace(request, dynamic_axes=given.pop("dynamic_axes", None))
@@ -108,6 +114,8 @@ class ModelChanges:
         elif settings:
             options = given.pop("export_options", settings.options)
             request = replace(request, source=replace(settings, options=options, **given))
+        elif Kind.QUANTISE in change.kinds:
+            request = replace(request, source=ExportSettings(given["exporter"]))
         has_gradients = torch.is_grad_enabled() and WITHOUT_GRADIENTS not in change.statements
         with torch.set_grad_enabled(has_gradients):
             yield request
@@ -121,19 +129,12 @@ class ModelChanges:
         return positions(read_outputs(self._request.outputs, results), results)
 
     def _of_model(self) -> Iterator[Change]:
-        request, root = self._request, self._roots[0] if len(self._roots) == 1 else None
+        root = self._roots[0] if len(self._roots) == 1 else None
         weights = [weight for module in self._roots for weight in module.parameters()]
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
             what = "check and export without gradients"
             yield one(Kind.GRADIENTS, what, statements=(WITHOUT_GRADIENTS,))
-        inputs = [n for n, tensor in self._call.tensors.items() if tensor.dtype in _NOT_FLOAT32]
-        types = {t.dtype for t in [*weights, *self._call.tensors.values()]} & {*_NOT_FLOAT32}
-        has_more_inputs = request.data is not None or request.steps is not None
-        if types and not self._roots[1:] and not (inputs and has_more_inputs):
-            lines = ["model.float()"] * bool(root)
-            lines += [f"# and .float() on the input {name!r}, in every call" for name in inputs]
-            price = "less precision" if torch.float64 in types else "weights of twice the size"
-            yield one(Kind.FLOAT32, "use float32", price, statements=tuple(lines))
+        yield from self._of_type(weights)
         if not (found := root and next(_transformers_in(root), None)):
             return
         place, model = found
@@ -147,6 +148,29 @@ class ModelChanges:
             line = f'{place}.set_attn_implementation("eager")'
             yield one(Kind.ATTENTION, "use transformers' plain attention", statements=(line,))
 
+    def _of_type(self, weights: Sequence[torch.Tensor]) -> Iterator[Change]:
+        """From float32 to float64, or from any other float type to float32."""
+        tensors, request = self._call.tensors, self._request
+        types = {t.dtype for t in [*weights, *tensors.values()] if t.is_floating_point()}
+        cast, wanted = ("float", torch.float32) if types - {torch.float32} else ("double", None)
+        inputs = [n for n, t in tensors.items() if t.is_floating_point() and t.dtype != wanted]
+        has_more_inputs = request.data is not None or request.steps is not None
+        if not types or self._roots[1:] or (inputs and has_more_inputs):
+            return
+        lines = [f"model.{cast}()"] * bool(self._roots)
+        lines += [f"# and .{cast}() on the input {name!r}, in every call" for name in inputs]
+        changed: dict[str, Any] = {"statements": tuple(lines), "cast": cast}
+        if cast == "double":
+            price = "all tensors take twice the memory, and the arithmetic is slower"
+            yield one(Kind.FLOAT64, "use float64", price, Cost.NARROWER, **changed)
+        else:
+            price = (
+                "the results are less precise"
+                if torch.float64 in types
+                else "the weights take twice the memory"
+            )
+            yield one(Kind.FLOAT32, "use float32", price, **changed)
+
     def _of_export(self, trial: Trial, suspects: Sequence[str]) -> Iterator[Change]:
         settings, fault, graph = self._request.settings, trial.cell.faults[0], trial.prepared.graph
         assert settings is not None
@@ -155,7 +179,7 @@ class ModelChanges:
         price = "torch has deprecated that exporter" if was_dynamo else None
         yield one(Kind.EXPORTER, "use the other exporter", price, keywords=other)
         had = graph.opset if graph else settings.opset
-        is_too_new = fault.about == "version" or _is_newer(fault.operator, had or 0)
+        is_too_new = fault.about == "version" or _is_newer(fault.operators, had or 0)
         opset = _OLD_OPSET if is_too_new else _DEFAULT_OPSET if settings.opset else None
         if opset and opset != had:
             yield one(Kind.OPSET, "use another opset", keywords={"opset": str(opset)})
@@ -193,18 +217,19 @@ def _transformers_in(root: torch.nn.Module) -> Iterator[tuple[str, Any]]:
             yield f"model.get_submodule({source_of(name)})" if name else "model", module
 
 
-def _in_float32(value: Any) -> Any:
+def _cast(value: Any, method: str) -> Any:
     def converted(_: object, leaf: Any) -> Any:
         if isinstance(leaf, Inputs):
-            return Inputs(_in_float32(leaf.args), _in_float32(leaf.kwargs))
-        return leaf.float() if getattr(leaf, "dtype", None) in _NOT_FLOAT32 else leaf
+            return Inputs(_cast(leaf.args, method), _cast(leaf.kwargs, method))
+        is_float = torch.is_tensor(leaf) and leaf.is_floating_point()
+        return getattr(leaf, method)() if is_float else leaf
 
     return map_leaves(converted, value)
 
 
-def _is_newer(operators: str | None, opset: int) -> bool:
+def _is_newer(operators: Sequence[str], opset: int) -> bool:
     """Whether an older opset has another form of one of these operators, or none."""
-    known = [name for name in (operators or "").split(", ") if onnx.defs.has(name, opset)]
+    known = [name for name in operators if onnx.defs.has(name, opset)]
     return any(onnx.defs.get_schema(name, opset).since_version > _OLD_OPSET for name in known)
 
 

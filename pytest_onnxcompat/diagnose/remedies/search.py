@@ -9,56 +9,61 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...core.result import Diagnosis, Fault, Remedy, Stage, Status, largest_error
-from ...graph.nodes import torch_operators
+from ..failed_check import torch_operators_behind
 from ..runner import OutOfTime
 from .change import Change, Cost, Kind
 from .float32 import find_nodes_to_keep
 from .likely import likely_changes
 from .prices import price_of
+from .screen import Screen
 from .trials import Trial, Trials
 
 _MOST_TRIALS, _MOST_STEPS = 10, 3
 _MOST_ADDED = 2  # further changes that are tried with one that has moved the failure on
-_REPEATABLE = {Kind.AXES, Kind.DECOMPOSITION}
-_NEW_GRAPH = {Kind.EXPORTER, Kind.DECOMPOSITION}  # each of these would undo the other
+_REPEATABLE = {Kind.AXES, Kind.DECOMPOSITION, Kind.INLINE}
+_NEW_GRAPH = {Kind.EXPORTER, Kind.DECOMPOSITION, Kind.INLINE}  # a change takes only one of these
 
 
 class Search:
     """`remedies` and `best` hold the answer so far, whenever the work is broken off."""
 
-    def __init__(self, trials: Trials) -> None:
+    def __init__(self, trials: Trials, screen: Screen) -> None:
         self.remedies: list[Remedy] = []
         self.best: Trial | None = None
         self.notes: list[str] = []
         self.untried: list[Change] = []  # for want of time
-        self._trials, self._least_cost = trials, math.inf
+        self._trials, self._screen, self._least_cost = trials, screen, math.inf
         self._waiting: list[tuple[Change, Fault]] = []  # each with the fault that it is for
-        self._longest = trials.retry.seconds if trials.retry else 1.0  # of a trial, in seconds
+        # The longest that the check has taken, with any change or none, in seconds.
+        own = sum(trials.failed.cell.seconds.values())
+        self._longest = max(own, trials.retry.seconds if trials.retry else 0)
 
     def run(self, found: Diagnosis, suspects: Sequence[str]) -> None:
         trials = self._trials
         likely = likely_changes(trials, trials.original, found, suspects)
         self._waiting = [(change, trials.failed.fault) for change in likely]
-        while self._waiting and self._least_cost > Cost.SOME and len(self.remedies) < _MOST_TRIALS:
+        while self._waiting and self._least_cost > Cost.SOME:
+            if len(self.remedies) + len(self.notes) >= _MOST_TRIALS:
+                return
             (change, fault), started = self._waiting.pop(0), time.monotonic()
             try:
                 if change.cost < self._least_cost:
-                    self._try(
-                        trials.retry.completed(change) if trials.retry else change, fault, found
-                    )
+                    self._try(change, fault, found)
             except OutOfTime:
                 self.untried.append(change)
             self._longest = max(self._longest, time.monotonic() - started)
             trials.clear_out(but=self.best)
 
-    def enough_seconds(self, spent: float) -> int:
-        """A budget with room for the untried changes, and for one more that follows from them."""
-        needed = 2 * (spent + (len(self.untried) + 1) * self._longest)
-        return max(60, 10 * math.ceil(needed / 10))
+    def seconds_needed(self) -> tuple[int, int]:
+        """To try one change, with room to spare, and to try as many as a search ever does."""
+        each = math.ceil(2 * self._longest)
+        return each, _MOST_TRIALS * each
 
     def _try(self, change: Change, fault: Fault, found: Diagnosis) -> None:
-        trials, is_search = self._trials, change.kinds == [Kind.KEEP]
-        trial = find_nodes_to_keep(trials, found.layers) if is_search else trials.run(change)
+        if change.kinds == [Kind.KEEP]:
+            trial = find_nodes_to_keep(self._trials, found.layers)
+        else:
+            trial = self._screen.failure(change) or self._trials.run(change)
         if trial is None:
             self.remedies.append(Remedy(change.what, works=False, what=change.what))
         elif trial.works:
@@ -66,14 +71,20 @@ class Search:
         elif trial.obstacle:
             self.notes.append(f"could not try to {change.what}: {trial.obstacle}")
         else:
-            first, now = trials.failed.fault, trial.compared.faults[0]
+            first, now = self._trials.failed.fault, trial.compared.faults[0]
             later = now.stage if _phase(now) > _phase(first) else None
             self.remedies.append(replace(self._remedy(trial), fails_later_at=later))
             self._follow_up(trial, fault)
 
     def _remedy(self, trial: Trial) -> Remedy:
         change, text = trial.change, self._trials.text(trial.change)
-        return Remedy(text, trial.works, what=change.what, has_code=bool(change.script))
+        return Remedy(
+            text,
+            trial.works,
+            what=change.what,
+            has_code=bool(change.script),
+            tried_only_on=trial.only_on,
+        )
 
     def _accept(self, trial: Trial) -> None:
         price, cost = price_of(trial, self._trials)
@@ -87,11 +98,14 @@ class Search:
     def _follow_up(self, trial: Trial, before: Fault) -> None:
         """Add a second change to one that has only moved the failure on."""
         base, kinds = trial.change, set(trial.change.kinds)
-        if len(base.steps) == _MOST_STEPS or not trial.cell.faults:
+        if len(base.steps) == _MOST_STEPS or not trial.cell.faults or Kind.QUANTISE in kinds:
             return
         fault = trial.cell.faults[0]
-        types = fault.operator.split(", ") if fault.operator and not fault.node else []
-        suspects = torch_operators(trial.prepared.graph, fault.node, types)
+        suspects = torch_operators_behind(
+            trial.prepared, fault.node, [] if fault.node else fault.operators
+        )
+        if trial.only_on:  # what else may be changed depends on the whole graph's axes
+            trial = replace(trial, prepared=self._trials.original.prepared)
         ruled_out = {
             Kind.KEEP,
             *(kinds - _REPEATABLE),
@@ -106,11 +120,15 @@ class Search:
             self._waiting[:0] = axes
         elif fault.stage.order >= Stage.RUN.order:
             return  # what is wrong with those values would take a diagnosis of its own
-        elif progress > 0:
+        elif progress > 0 or (kinds == {Kind.INLINE} and _gist(fault) != _gist(before)):
             self._waiting[:0] = added[:_MOST_ADDED]
         # The other exporter refuses in its own words, which is no progress.
-        elif not progress and _gist(fault) != _gist(before) and Kind.EXPORTER not in kinds:
-            self._waiting += [] if base.steps[1:] else added[:_MOST_ADDED]
+        elif progress or Kind.EXPORTER in kinds:
+            return
+        elif _gist(fault) != _gist(before) and not base.steps[1:]:
+            self._waiting += added[:_MOST_ADDED]
+        else:  # an operator may be written in terms of another that is refused too
+            self._waiting += [pair for pair in added if pair[0].kinds[-1] is base.kinds[-1]]
 
 
 def _phase(fault: Fault) -> int:

@@ -35,6 +35,7 @@ class Trial:
     cell: Cell  # as if the test had no gaps and no baseline
     prepared: Prepared
     witnessed: Cell | None = None  # onnxruntime's, where the backend could only build
+    only_on: str | None = None  # the part of the model that was checked, if it was not all of it
 
     @property
     def works(self) -> bool:
@@ -70,27 +71,45 @@ class Retry(Protocol):
 
     def prepare(self, change: Change, export_seconds: float) -> Prepared: ...
 
+    def prepare_module(self, name: str, failed: FailedCheck, seconds: float) -> Prepared | None: ...
+
 
 class Trials:
     def __init__(self, failed: FailedCheck, runner: Runner, is_strict: bool) -> None:
         self.failed, self.runner = failed, runner
+        self._only_on: str | None = None
         self.retry: Retry | None = failed.prepared.retry
         self.original = Trial(Change(), failed.cell, failed.prepared)
         self._judge = Judge(Row.of(failed.cell), failed.cell.backend, 0, is_strict=is_strict)
-        self._export_seconds = runner.seconds_left / 2  # one that hangs must leave time for others
+        self._half_of_the_time = runner.seconds_left / 2
         # A recording has only the name of its transform.
         lowering = [Transform(n, BUILT_IN[n]) for n in LOWERING if n == failed.cell.transform]
         self.chain = tuple(failed.prepared.chain or lowering)
 
+    @property
+    def export_seconds(self) -> float:
+        """The limit for one export. One that hangs must leave time for the others."""
+        return min(self._half_of_the_time, self.runner.seconds_left)
+
+    def on_part(self, prepared: Prepared, name: str) -> Trials:
+        """The same for a check of a part of the model, which is run here without any change."""
+        cell = replace(self.cell_on(self.failed.worker, prepared), transform=None)
+        part = Trials(replace(self.failed, cell=cell, prepared=prepared), self.runner, False)
+        part._only_on = name
+        return part
+
+    def completed(self, change: Change) -> Change:
+        return self.retry.completed(change) if self.retry else change
+
     def run(self, change: Change) -> Trial:
         """Raises OutOfTime, since a trial that was cut short says nothing about the change."""
         self.runner.step(f"trying to {change.what}")
-        own = self.failed.worker
+        own, change = self.failed.worker, self.completed(change)
         worker = Worker(change.backend, own.timeout) if change.backend else own
         try:
             worker.launch()
             prepared = self.prepared(change)[0]
-            trial = Trial(change, self.cell_on(worker, prepared), prepared)
+            trial = Trial(change, self.cell_on(worker, prepared), prepared, only_on=self._only_on)
         finally:
             if change.backend:
                 worker.stop()
@@ -113,8 +132,8 @@ class Trials:
         """The check with the change, and the nodes that overflow in it if it was transformed."""
         prepared = replace(self.failed.prepared, outcome=Outcome(self.failed.cell.exporter))
         if self.retry and (change.statements or change.arguments):
-            seconds = min(self._export_seconds, self.runner.seconds_left)
-            prepared = self._with_failing_probes(self.retry.prepare(change, seconds), change)
+            prepared = self.retry.prepare(change, self.export_seconds)
+            prepared = self._with_failing_probes(prepared, change)
         keeps = Kind.KEEP in change.kinds
         if not (comparer := prepared.comparer) or not (keeps or change.transforms):
             return prepared, []
@@ -166,8 +185,8 @@ class Trials:
             if change.keep and transform.name in LOWERING:
                 keep = map(MayMiss, [*transform.options.get("keep", ()), *change.keep])
                 chain[index] = replace(transform, options={"keep": list(keep)})
-        known = {**BUILT_IN, **(change.functions() if "fold" in change.transforms else {})}
-        return chain + [Transform(name, known[name]) for name in change.transforms]
+        known = {**BUILT_IN, **(change.functions() if change.transforms else {})}
+        return chain + [Transform(name, known[name]) for name in dict.fromkeys(change.transforms)]
 
     def _spelled(self, transform: Transform) -> str:
         name, options = transform.name, transform.options
@@ -179,7 +198,7 @@ class Trials:
     def _with_failing_probes(self, prepared: Prepared, change: Change) -> Prepared:
         """Another graph gets other probes, which must include those that showed the fault."""
         before, comparer = self.failed.comparer, prepared.comparer
-        if not before or not comparer or before.recording.before or Kind.FLOAT32 in change.kinds:
+        if not before or not comparer or before.recording.before or change.cast:
             return prepared
         failing = {fault.probe for fault in self.failed.cell.faults}
         lost = [
