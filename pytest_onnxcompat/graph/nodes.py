@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import os
 import re
 import sysconfig
 from collections.abc import Collection, Iterable, Mapping
@@ -133,7 +134,7 @@ def users_line(frames: Iterable[tuple[str, int]]) -> str | None:
     """The innermost "file:line" that is not in torch or its tools. Frames come outermost first."""
     own, in_library = None, None
     for file, line in frames:
-        is_own, shown = _classify(file, Path.cwd())
+        is_own, shown = _classify(file, os.getcwd())  # noqa: PTH109 (a Path is slow to make)
         if shown and is_own:
             own, in_library = f"{shown}:{line}", None
         elif shown:
@@ -143,7 +144,7 @@ def users_line(frames: Iterable[tuple[str, int]]) -> str | None:
 
 
 @cache
-def _classify(file: str, here: Path) -> tuple[bool, str | None]:
+def _classify(file: str, here: str) -> tuple[bool, str | None]:
     """Whether a file is the user's own, and its short name. Ours and torch's have none."""
     path = Path(file)
     if file.startswith("<") or path.is_relative_to(_OUR_FOLDER):

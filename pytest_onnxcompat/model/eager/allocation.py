@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .hooks import Args, Kwargs
-from .tensors import is_dense
+from .tensors import dense_tensors
 
 _NO_LARGER = frozenset(  # than their first operand
     {"native_batch_norm", "native_batch_norm_legit_no_training", "native_group_norm"}
@@ -51,13 +51,13 @@ def elements_to_make(name: str, func: Any, args: Args, kwargs: Kwargs, harmless:
 
 def _usual_bound(name: str, func: Any, args: Args) -> float:
     """A quick upper bound on the result's size, for the operators that most models are made of."""
-    if name in _NO_LARGER:
-        return float(args[0].numel())
-    if name in ("mm", "bmm", "addmm") and is_dense(args[-2]):
-        return float(math.prod(args[-2].shape[:-1]) * args[-1].shape[-1])
+    shapes = [tensor.shape for tensor in dense_tensors(args)]
+    if name in _NO_LARGER and shapes:
+        return shapes[0].numel()
+    if name in ("mm", "bmm", "addmm") and len(shapes) > 1:
+        return math.prod((*shapes[-2][:-1], *shapes[-1][-1:]))
     if _is_pointwise(func):
-        shapes = [reversed(t.shape) for t in args if is_dense(t)]
-        return float(math.prod(map(max, itertools.zip_longest(*shapes, fillvalue=1))))
+        return math.prod(map(max, itertools.zip_longest(*map(reversed, shapes), fillvalue=1)))
     return math.inf
 
 

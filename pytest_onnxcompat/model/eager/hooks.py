@@ -10,7 +10,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from ...core.attribution import note_own_error, own_code
+from ...core.attribution import note_own_error
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -41,16 +41,16 @@ def tracking_modules(
     `names` has them by id. Two hooks for all modules cost far less than two for each.
     """
 
-    @own_code()
-    def enter(module: torch.nn.Module, _: Any) -> None:
-        if (name := names.get(id(module))) is not None:
-            running.append(name)
-            called.add(name)
+    def hook(module: torch.nn.Module, _: Any, *result: Any) -> None:
+        try:  # as in `own_code`, which is too slow to enter for each module
+            if id(module) in names and result:
+                running.pop()
+            elif (name := names.get(id(module))) is not None:
+                running.append(name)
+                called.add(name)
+        except Exception as error:
+            note_own_error(error)
+            raise
 
-    @own_code()
-    def leave(module: torch.nn.Module, *_: Any) -> None:
-        if id(module) in names:
-            running.pop()
-
-    with register_module_forward_pre_hook(enter), register_module_forward_hook(leave):
+    with register_module_forward_pre_hook(hook), register_module_forward_hook(hook):
         yield

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dis
 import inspect
 import itertools
-import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -23,24 +22,14 @@ _VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 
 def line_of(frame: FrameType) -> str | None:
     """The frame's "file:line", or None if it is torch's or ours."""
-    return _line(frame.f_code.co_filename, frame.f_lineno, os.getcwd())  # noqa: PTH109
-
-
-@lru_cache(maxsize=4096)
-def _line(file: str, line: int, folder: str) -> str | None:
-    """The answer depends on the working folder, since the user's own files are named from there."""
-    return users_line([(file, line)])
+    return users_line([(frame.f_code.co_filename, frame.f_lineno)])
 
 
 def column_of(frame: FrameType) -> int | None:
     """Where the condition that the frame is testing ends."""
-    return _column(frame.f_code, frame.f_lasti)
-
-
-@lru_cache(maxsize=4096)
-def _column(code: CodeType, offset: int) -> int | None:
+    code, step = frame.f_code, frame.f_lasti // 2
     # A jump has the position of its whole `if` statement, so take the instruction before it.
-    step = offset // 2 - ("JUMP" in dis.opname[code.co_code[offset]])
+    step -= "JUMP" in dis.opname[code.co_code[frame.f_lasti]]
     return next(itertools.islice(code.co_positions(), step, None))[3]
 
 
