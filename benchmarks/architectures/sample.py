@@ -19,7 +19,7 @@ MOST_PARAMETERS, MOST_OPERATIONS = 30e6, 10e9
 VOCABULARY, LAYERS, HEADS, TOKENS = 512, 2, 2, 7
 
 # A setting whose name matches is lowered to the number, wherever in a configuration it stands.
-DEPTH = r"(.*_)?(n_layer|layers|depths?)"
+DEPTH = r"(.*_)?(n_layer|layers|depths?)(_per_.*)?"
 HEAD_COUNT = r"(.*_)?(n_head|heads)"
 WIDTH = r"hidden_size|d_model|n_embd|embed_dim|dim"
 CEILINGS = {
