@@ -73,9 +73,8 @@ class Reducer:
             return nodes[0], None
         together = " + ".join(table[index].op_type for index in nodes)
         if self.fault.cause is not Cause.MISMATCH:
-            return (self._named() or nodes)[
-                -1
-            ], f"the fault shows only with these nodes together: {together}"
+            remark = f"the fault shows only with these nodes together: {together}"
+            return (self._named() or nodes)[-1], remark
         names = self.cutter.tensors_of(nodes)
         given = {name: value for name, value in self.truth.items() if name not in names}
         inner = self.runner.values([self.worker], self.cutter, nodes, given, self.patience)
@@ -86,9 +85,8 @@ class Reducer:
         first = next((n for n in made if _differs_relatively(made[n], self.truth.get(n))), None)
         if first is None:
             return nodes[0], f"rounding errors grow through {together}"
-        return self.cutter.producers[
-            first
-        ], f"the error begins at that operator, and grows through {together}"
+        remark = f"the error begins at that operator, and grows through {together}"
+        return self.cutter.producers[first], remark
 
     def also_refused(self) -> list[str]:
         """The other operators that do not load, since some runtimes stop at the first."""
