@@ -31,6 +31,7 @@ from .runner import Runner, largest_deviation
 from .sampling import PINNED, blame_for_draws, with_noise_pinned
 
 _ROUNDING = 2e-6  # a scaled error in float32
+_PLACE = ("op_type", "node", "node_details", "module", "module_class", "source")
 _STANDING_OUT = 3  # times the median layer's error
 _MOST_NODES_NAMED = 16  # of a larger piece, no single node is worth pointing at
 
@@ -112,7 +113,7 @@ class Investigation:
         self.update(keep=tuple(keep))
         source = self.failed.recording.untransformed
         if source and unwrapped(self.diagnosis.node or "") not in keep:
-            self.update(op_type=None, node=None, module=None, module_class=None, source=None)
+            self.update(**dict.fromkeys(_PLACE))
             kept = (layer for layer in self.diagnosis.layers if unwrapped(layer.node) == keep[0])
             if (layer := next(kept, None)) and (node := find_node(source.graph, layer.node)):
                 self._name(node)

@@ -1,7 +1,17 @@
 import pytest
 
+from pytest_onnxcompat.backends.pool import builtin_backends
 from pytest_onnxcompat.report.account import account
 from tests.diagnose.pasting import paste, printed_remedy
+from tests.diagnose.picky import PICKY
+from tests.harness import open_resources
+
+
+@pytest.fixture(scope="session")
+def resources():
+    """With diagnosis on. All the files here share it, so that each worker is started once."""
+    with open_resources({**builtin_backends(), **PICKY}) as resources:
+        yield resources
 
 
 @pytest.fixture

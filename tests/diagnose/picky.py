@@ -7,7 +7,7 @@ import onnxruntime
 
 from pytest_onnxcompat import Backend, BackendUnavailable
 from pytest_onnxcompat.backends.base import Refusal
-from tests.fakes import Fake
+from tests.fakes import BadFusion, Fake
 
 
 class Second(Fake):
@@ -100,3 +100,16 @@ class Overshoots(Backend):
 
     def run(self, engine, feed):
         return engine.run(None, feed)
+
+
+WAYS = ("works", "fails otherwise", "cannot be tried", "is wrong")
+PICKY = {
+    **{way: RefusesSymbolicTanh(way) for way in WAYS},
+    "picky": Refuses("Celu DynamicQuantizeLinear Gelu GRU Mish Range Sin Softplus"),
+    "ir9": Refuses(ir_version=10),
+    "pair": NeedsItsNeighbours(),
+    "stale": GoesStale(),
+    "overshoots": Overshoots(),
+    "fusing": BadFusion(),
+    "segv": Fake("run", "crash"),
+}

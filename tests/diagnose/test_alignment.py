@@ -14,17 +14,10 @@ from pytest_onnxcompat.diagnose import align, matching
 from pytest_onnxcompat.diagnose.runner import OutOfTime, Runner
 from pytest_onnxcompat.graph.cutting import Cutter
 from pytest_onnxcompat.graph.model import read_graph
-from tests.harness import open_resources
 from tests.helpers import TS, both_exporters, graph, module
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("no_remedies")]
 X = torch.linspace(-2, 2, 32).reshape(1, 2, 4, 4)
-
-
-@pytest.fixture(scope="module")
-def resources():
-    with open_resources() as resources:
-        yield resources
 
 
 def when_exported(right, wrong):

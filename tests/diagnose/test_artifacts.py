@@ -6,7 +6,6 @@ import onnx
 import torch
 
 from pytest_onnxcompat.diagnose.artifacts import Folder
-from tests.harness import open_resources
 from tests.helpers import graph, make_cell
 
 
@@ -58,10 +57,8 @@ def test_failed_cell_leaves_a_reproducer_that_stands_alone(project, tmp_path, no
 def test_reproducer_prints_no_name_or_log_raw(check, no_remedies):
     proto = graph("g (float[2] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
     proto.graph.node[0].name = "a\x1b[2J\n::error::b\r::error::c ##[error]d"
-    with open_resources() as resources:
-        args = (torch.rand(2), torch.tensor([5]))
-        cell = check(lambda x, i: x[i % 2], args, onnx_model=proto, resources=resources)
-        done = subprocess.run([sys.executable, cell.diagnosis.reproducer], capture_output=True)
+    cell = check(lambda x, i: x[i % 2], (torch.rand(2), torch.tensor([5])), onnx_model=proto)
+    done = subprocess.run([sys.executable, cell.diagnosis.reproducer], capture_output=True)
     headline, *details = done.stdout.decode().removesuffix("\n").split("\n")
     assert (done.returncode, done.stderr) == (1, b"")
     assert headline.startswith(r"error at stage run: Gather 'a\x1b[2J\n::error::b")

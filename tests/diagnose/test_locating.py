@@ -7,21 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_onnxcompat.backends.pool import builtin_backends
 from pytest_onnxcompat.report.account import account
-from tests.fakes import BadFusion, Fake
 from tests.harness import open_resources
 from tests.helpers import TS, graph, module, needs_rtx, needs_tvm, verdict
 from tests.known_faults import CULPRIT, Host, known_faults
 
 pytestmark = pytest.mark.usefixtures("no_remedies")
-
-
-@pytest.fixture(scope="module")
-def resources():
-    backends = {**builtin_backends(), "fusing": BadFusion(), "segv": Fake("run", "crash")}
-    with open_resources(backends) as resources:
-        yield resources
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from pytest_onnxcompat.backends.pool import builtin_backends
 from pytest_onnxcompat.core.tolerance import Tolerance
 from pytest_onnxcompat.diagnose.investigate import Investigation
 from pytest_onnxcompat.diagnose.remedies.trials import Trials
@@ -28,14 +27,6 @@ from tests.helpers import TS, graph, module, needs_rtx, needs_tvm, verdict
 pytestmark = pytest.mark.usefixtures("no_reproducer")
 FLOORED = {"model": lambda a, b: a // b, "args": (torch.tensor([-7, 7]), torch.tensor([2, 2]))}
 X = torch.linspace(-1, 1, 6).reshape(2, 3)
-
-
-@pytest.fixture(scope="module")
-def resources():
-    lacking = "Range GRU Celu Mish Softplus DynamicQuantizeLinear"
-    picky = {"picky": Refuses(lacking), "ir9": Refuses(ir_version=10)}
-    with open_resources({**builtin_backends(), **picky}) as resources:
-        yield resources
 
 
 def test_epsilon_that_the_optimiser_deletes(mend):
@@ -102,10 +93,11 @@ def test_remedy_that_gives_up_less_is_preferred(mend):
     assert best is working[1]
 
 
-def test_only_the_axis_that_stops_the_export_is_fixed(mend, only):
+@pytest.mark.parametrize("length", ["length", torch.export.Dim("length")], ids=["name", "Dim"])
+def test_only_the_axis_that_stops_the_export_is_fixed(mend, only, length):
     only("AXES")
     summed = lambda x: sum(x[:, i] for i in range(x.shape[1]))  # noqa: E731
-    shapes = ({0: "batch", 1: "length"},)
+    shapes = ({0: "batch", 1: length},)
     cell, best = mend(model=summed, args=X, dynamic_shapes=shapes, auto_probes=False)
     assert (cell.stage, best.change) == ("export", 'dynamic_shapes={"x": {0: "batch"}}')
 

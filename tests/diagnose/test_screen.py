@@ -4,22 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from pytest_onnxcompat.backends.pool import builtin_backends
 from pytest_onnxcompat.export import graphs
 from pytest_onnxcompat.report.account import account
-from tests.diagnose.picky import Overshoots, Refuses, RefusesSymbolicTanh
-from tests.harness import open_resources
 from tests.helpers import TS, module
 
 pytestmark = pytest.mark.usefixtures("no_reproducer")
 OPTIONS = {"args": torch.linspace(-1, 1, 6).reshape(2, 3), "exporter": TS, "auto_probes": False}
-
-
-@pytest.fixture(scope="module")
-def resources():
-    picky = {"picky": Refuses("Sin Gelu"), "symbolic": RefusesSymbolicTanh("works")}
-    with open_resources({**builtin_backends(), **picky, "overshoots": Overshoots()}) as resources:
-        yield resources
 
 
 @pytest.fixture
@@ -70,7 +60,7 @@ def test_change_that_passes_on_the_module_must_pass_on_the_whole(check, mend, on
 def test_module_that_does_not_show_the_fault_rules_nothing_out(mend, only):
     only("OPSET FIXED")
     shapes = ({0: "n"},)
-    cell, _ = mend("symbolic", model=large(torch.tanh), **OPTIONS, opset=18, dynamic_shapes=shapes)
+    cell, _ = mend("works", model=large(torch.tanh), **OPTIONS, opset=18, dynamic_shapes=shapes)
     assert tried(cell) == [("opset=20", False, None), ("dynamic_shapes=None", True, None)]
 
 

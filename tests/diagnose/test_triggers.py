@@ -3,22 +3,11 @@
 import pytest
 import torch
 
-from pytest_onnxcompat.backends.pool import builtin_backends
-from tests.diagnose.picky import GoesStale, NeedsItsNeighbours, RefusesSymbolicTanh
-from tests.harness import open_resources
+from tests.diagnose.picky import WAYS
 from tests.helpers import TS, graph, needs_rtx
 
 pytestmark = pytest.mark.usefixtures("no_remedies")
-WAYS = ("works", "fails otherwise", "cannot be tried", "is wrong")
 DYNAMIC = {"exporter": TS, "dynamic_shapes": ({0: "n"},)}
-
-
-@pytest.fixture(scope="module")
-def resources():
-    picky = {way: RefusesSymbolicTanh(way) for way in WAYS}
-    picky |= {"pair": NeedsItsNeighbours(), "stale": GoesStale()}
-    with open_resources({**builtin_backends(), **picky}) as resources:
-        yield resources
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,8 @@ from .change import Change, Cost, Kind, one, source_of
 from .trials import Trial
 
 _LARGEST_FACTOR = 64
+# torch has two ways of saying that a dynamic axis is static: for an unnamed one, and for a `Dim`.
+_SUGGESTED_SIZE = re.compile(r"^\s*(\w+) = \d+$", re.MULTILINE)
 _FOUND_STATIC = re.compile(r"static shape of (\d+) for dimension .*?shape\[(\d+)\]")
 
 
@@ -50,6 +52,7 @@ def narrower(axes: Sequence[Axis], trial: Trial, call: Call) -> Iterator[list[Ax
     if graph is None:  # torch's refusal may say which axes the model has fixed
         static = {(int(size), int(i)) for size, i in _FOUND_STATIC.findall(faults[0].message)}
         rest = [a for a in axes if (call.tensors[a.input].shape[a.index], a.index) not in static]
+        rest = [a for a in rest if a.symbol not in _SUGGESTED_SIZE.findall(faults[0].message)]
         yield from [rest] if rest and rest != list(axes) else ()
         return
     varying = [axis for axis in axes if not _is_frozen(axis, graph)]

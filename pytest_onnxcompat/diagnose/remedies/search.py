@@ -21,7 +21,8 @@ from .trials import Trial, Trials
 _MOST_TRIALS, _MOST_STEPS = 10, 3
 _MOST_ADDED = 2  # further changes that are tried with one that has moved the failure on
 _REPEATABLE = {Kind.AXES, Kind.DECOMPOSITION, Kind.INLINE}
-_NEW_GRAPH = {Kind.EXPORTER, Kind.DECOMPOSITION, Kind.INLINE}  # a change takes only one of these
+_ONLY_ALONE = {Kind.KEEP, Kind.QUANTISE}
+_NEW_GRAPH = {Kind.EXPORTER, Kind.DECOMPOSITION}  # each of these would undo the other
 
 
 class Search:
@@ -77,14 +78,8 @@ class Search:
             self._follow_up(trial, fault)
 
     def _remedy(self, trial: Trial) -> Remedy:
-        change, text = trial.change, self._trials.text(trial.change)
-        return Remedy(
-            text,
-            trial.works,
-            what=change.what,
-            has_code=bool(change.script),
-            tried_only_on=trial.only_on,
-        )
+        remedy = Remedy(self._trials.text(trial.change), trial.works, what=trial.change.what)
+        return replace(remedy, has_code=bool(trial.change.script), tried_only_on=trial.only_on)
 
     def _accept(self, trial: Trial) -> None:
         price, cost = price_of(trial, self._trials)
@@ -98,37 +93,35 @@ class Search:
     def _follow_up(self, trial: Trial, before: Fault) -> None:
         """Add a second change to one that has only moved the failure on."""
         base, kinds = trial.change, set(trial.change.kinds)
-        if len(base.steps) == _MOST_STEPS or not trial.cell.faults or Kind.QUANTISE in kinds:
+        if len(base.steps) == _MOST_STEPS or not trial.cell.faults or kinds & _ONLY_ALONE:
             return
         fault = trial.cell.faults[0]
-        suspects = torch_operators_behind(
-            trial.prepared, fault.node, [] if fault.node else fault.operators
-        )
+        types = [] if fault.node else fault.operators
+        suspects = torch_operators_behind(trial.prepared, fault.node, types)
         if trial.only_on:  # what else may be changed depends on the whole graph's axes
             trial = replace(trial, prepared=self._trials.original.prepared)
         ruled_out = {
-            Kind.KEEP,
+            *_ONLY_ALONE,
             *(kinds - _REPEATABLE),
             *(_NEW_GRAPH - kinds if kinds & _NEW_GRAPH else ()),
         }
         likely = likely_changes(self._trials, trial, Diagnosis(), suspects)
         added = [(base + new, fault) for new in likely if new.kinds[0] not in ruled_out]
+        # An operator may be written in terms of another that is refused too.
+        again = [pair for pair in added if pair[0].kinds[-1] is base.kinds[-1]]
+        added = [*again, *(pair for pair in added if pair not in again)]
         axes = [pair for pair in added if pair[0].kinds[-1] is Kind.AXES]
-        progress = _phase(fault) - _phase(before)
+        progress, is_new = _phase(fault) - _phase(before), _gist(fault) != _gist(before)
         # A new graph may hold only for some sizes, and an axis may have to be narrower still.
         if axes and (progress > 0 or base.kinds[-1] in _REPEATABLE):
             self._waiting[:0] = axes
         elif fault.stage.order >= Stage.RUN.order:
             return  # what is wrong with those values would take a diagnosis of its own
-        elif progress > 0 or (kinds == {Kind.INLINE} and _gist(fault) != _gist(before)):
+        elif progress > 0 or (is_new and kinds == {Kind.INLINE}):  # which costs no export
             self._waiting[:0] = added[:_MOST_ADDED]
         # The other exporter refuses in its own words, which is no progress.
-        elif progress or Kind.EXPORTER in kinds:
-            return
-        elif _gist(fault) != _gist(before) and not base.steps[1:]:
-            self._waiting += added[:_MOST_ADDED]
-        else:  # an operator may be written in terms of another that is refused too
-            self._waiting += [pair for pair in added if pair[0].kinds[-1] is base.kinds[-1]]
+        elif not progress and Kind.EXPORTER not in kinds:
+            self._waiting += added[:_MOST_ADDED] if is_new and not base.steps[1:] else again
 
 
 def _phase(fault: Fault) -> int:
