@@ -32,9 +32,18 @@ def find_probes(reference: Reference, recording: Recording, *, stays_in_range: b
 
     With `stays_in_range`, values stay within the example's range unless `ranges=` gives another.
     """
-    request = reference.request
-    if request.auto_probes is None:
+    if reference.request.auto_probes is None:
         return Probes()
+    with reference.eager.state.in_a_series():
+        probes = _searched(reference, recording, stays_in_range)
+    # If the model writes to its weights unseen, some calls did not start from the right ones.
+    if reference.eager.state.hides_writes:
+        return _searched(reference, recording, stays_in_range)
+    return probes
+
+
+def _searched(reference: Reference, recording: Recording, stays_in_range: bool) -> Probes:
+    request = reference.request
     axes = reference.axes or ([] if request.settings or request.part else symbolic_axes(recording))
     axes = [axis for axis in axes if not axis.is_stepped]
     varying = [axis for axis in axes if axis.is_understood and not is_fixed(axis, recording)]

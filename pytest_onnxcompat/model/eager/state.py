@@ -76,6 +76,7 @@ class ModelState:
         mutable = (v if isinstance(v, _MUTABLE) else attributes_of(v) for v in held)
         self._contents = {id(v): (v, _content(v)) for v in mutable if v is not None}
         self._versions: dict[int, int] = {}  # by id; see `in_a_series`
+        self.hides_writes = False  # whether a series has missed a write
 
     @contextlib.contextmanager
     def in_a_series(self) -> Iterator[None]:
@@ -90,9 +91,11 @@ class ModelState:
             yield
         finally:
             self._versions = {}
-            self.restore()
+            self.hides_writes |= self.restore()
 
-    def restore(self) -> None:
+    def restore(self) -> bool:
+        """Returns whether a tensor had been written to."""
+        was_written = False
         for value, content in self._contents.values():
             if _differs(value, content):
                 _put_back(value, content)
@@ -110,8 +113,10 @@ class ModelState:
             if id(tensor) in self._versions and self._versions[id(tensor)] == tensor._version:
                 continue
             if _was_written(data, values):
+                was_written = True
                 with torch.inference_mode(data.is_inference()):
                     data.copy_(values)
+        return was_written
 
     def variables(self) -> Iterator[tuple[str, Variable]]:
         """All that the model holds now, including what `restore` cannot reach, like a global."""
