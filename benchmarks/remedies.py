@@ -1,6 +1,7 @@
 """The share of failures that get a remedy, how soon, and whether it passes when it is pasted.
 
-Give any of `zoo`, `faults` and `architectures` to run only those.
+Give any of `faults`, `zoo` and `screen` to run only those. `benchmarks.architectures` has the
+share of export failures.
 """
 
 import math
@@ -15,7 +16,6 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.others_code import GROUPED, TEXT_MODELS, TWO_SIDED
 from pytest_onnxcompat.diagnose.remedies import screen as screening
 from pytest_onnxcompat.diagnose.remedies.search import Search
 from pytest_onnxcompat.pipeline.compat import Compat
@@ -23,16 +23,7 @@ from tests.diagnose.pasting import paste
 from tests.harness import open_resources, run_check
 from tests.known_faults import known_faults
 
-BUDGET = 240  # seconds, so that a busy machine mends as much as an idle one does in `auto`'s 60
-SMALL = {**GROUPED, "num_hidden_layers": 1, "num_experts_per_tok": 2}
-# These do not export under dynamo. Most that do not are mixtures of experts.
-ARCHITECTURES = {
-    **dict.fromkeys(["mixtral", "granitemoe", "gpt_oss"], SMALL | {"num_local_experts": 4}),
-    "olmoe": SMALL | {"num_experts": 4, "num_key_value_heads": 4},
-    "t5": TEXT_MODELS["t5"],
-    "xlnet": {"vocab_size": 99, "d_model": 32, "d_inner": 48, "n_layer": 1, "n_head": 4},
-    "led": {"vocab_size": 99, "attention_window": 4, **TWO_SIDED},
-}
+BUDGET = 240  # seconds, so that the counts do not depend on the machine's speed
 
 
 class TimedSearch(Search):
@@ -126,20 +117,6 @@ def faults(survey):
             survey.measure("faults", name, backend, **fault.arguments())
 
 
-def architectures(survey):
-    from transformers import AutoConfig, AutoModel
-
-    for name, sizes in ARCHITECTURES.items():
-        torch.manual_seed(0)
-        config = AutoConfig.for_model(name, **sizes, use_cache=False)
-        tokens = torch.randint(3, 99, (2, 7))
-        inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-        inputs |= {"decoder_input_ids": tokens.flip(1)} if config.is_encoder_decoder else {}
-        shapes = {name: {0: "batch", 1: "length"} for name in inputs}
-        options = {"kwargs": inputs, "dynamic_shapes": shapes, "redraw_weights": True}
-        survey.measure("architectures", name, "ort", model=AutoModel.from_config(config), **options)
-
-
 class Mixer(nn.Module):
     def forward(self, x):
         return torch.fft.fft(x).real
@@ -186,7 +163,7 @@ if __name__ == "__main__":
         survey = Survey(resources)
         # The first export is the slowest, and would flatter the remedy that is measured by it.
         run_check(resources, "::first", "ort", torch.nn.ReLU(), torch.ones(2))
-        for source in (faults, architectures, zoo, screen):
+        for source in (faults, zoo, screen):
             if source.__name__ in sys.argv or not sys.argv[1:]:
                 source(survey)
         if survey.mended:

@@ -7,6 +7,7 @@ import re
 import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ..core.result import (
     EXAMPLE,
@@ -117,8 +118,14 @@ def _remedies(cell: Cell) -> Iterator[tuple[str, str]]:
         yield "remedy", "\n".join(remedy_lines(best, cell, folder or None))
     # The first half of the remedy, which failed by itself, was not in vain.
     failed = [remedy for remedy in cell.remedies if not remedy.works]
-    if in_vain := [r for r in failed if not (best and best.what.startswith(f"{r.what} and "))]:
-        yield "in vain", "; ".join(dict.fromkeys(map(remedy_in_short, in_vain)))
+    in_vain = [r for r in failed if not (best and best.what.startswith(f"{r.what} and "))]
+    lines = []
+    for part in sorted({remedy.tried_only_on for remedy in in_vain}, key=lambda part: part or ""):
+        own = (replace(r, tried_only_on=None) for r in in_vain if r.tried_only_on == part)
+        changes = "; ".join(dict.fromkeys(map(remedy_in_short, own)))
+        lines.append(f"tried only on {part}: {changes}" if part else changes)
+    if lines:
+        yield "in vain", "\n".join(lines)
 
 
 def _problems(faults: Sequence[Fault]) -> Iterator[str]:

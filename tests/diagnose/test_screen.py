@@ -40,7 +40,8 @@ def test_hopeless_changes_cost_no_export_of_the_whole(check, only, exported):
     on_module, on_graph = ("opset=20", False, "the module '0'"), "the reduced graph"
     assert tried(cell) == [on_module, ("transform=fold", False, on_graph)]
     assert exported == [model, model[0], model[0]]
-    assert "in vain:   opset=20 (tried only on the module '0'); fold " in account(cell)
+    assert "in vain:   tried only on the module '0': opset=20\n" in account(cell)
+    assert "           tried only on the reduced graph: fold constants\n" in account(cell)
 
 
 def test_small_model_is_not_screened(check, only):
