@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from ..compare.outputs import default_factor, is_float, least_atol
+from ..core.attribution import WatcherError
 from ..core.recording import Arrays
 from ..core.result import Cause, Cell, Stage, Symptom
 from ..core.row import Row
@@ -98,7 +99,7 @@ def _guarded(investigation: Investigation, what: str, work: Callable[[], None]) 
         work()
     except OutOfTime:
         investigation.note("the diagnosis ran out of time: --onnx-diagnose=SECONDS gives it more")
-    except Exception as error:
+    except (Exception, WatcherError) as error:
         investigation.note(f"{what} broke off: {describe_error(error, lines=2)}")
 
 

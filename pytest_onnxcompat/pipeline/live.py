@@ -66,7 +66,4 @@ class TorchModel:
         return None
 
     def trace(self, case: Case) -> Trace:
-        try:
-            return record_trace(self.reference.eager, self.reference.tensors(case))
-        except WatcherError as error:  # a diagnosis makes a note of an ordinary exception
-            raise RuntimeError(f"our own code failed while it watched the model: {error}") from None
+        return record_trace(self.reference.eager, self.reference.tensors(case))
