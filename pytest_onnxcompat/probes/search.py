@@ -26,6 +26,7 @@ from .domains.kinds import Complex, Context, Domain, Draw, Flag, Floats, as_mask
 from .goals import NO_CANDIDATE, Goals, Refusal, Why
 from .observe.observation import DecisionPoint, Observation
 from .observe.observer import Observer, observe
+from .observe.recorder import Choice
 from .steadiness.admission import Admission
 
 T = TypeVar("T")
@@ -67,6 +68,7 @@ class Search:
         self.refusal = NO_CANDIDATE
         self.refusals: dict[str, Refusal] = {}
         self.pursued: dict[DecisionPoint, Refusal] = {}  # each with why it may be open still
+        self._asked: set[Hashable] = set()
         self._answers: dict[Hashable, tuple[object, int]] = {}  # each with the calls that it took
         self.is_blind = False  # whether the model fails when observed, though it runs otherwise
         # The first and the last step show which sizes and branches the state reaches.
@@ -128,21 +130,28 @@ class Search:
         generator = self.reference.eager.generator(*label)
         return {name: Draw(tuple(t.shape), generator) for name, t in self.example.items()}
 
-    def observe(self, tensors: Tensors, key: Hashable = None) -> Observation | None:
+    def observe(
+        self, tensors: Tensors, key: Hashable = None, until: Choice | None = None
+    ) -> Observation | None:
         """None where eager torch rejects the inputs, or leaves their result undefined.
 
-        `key` identifies inputs that may be asked about again.
+        `key` identifies inputs that may be asked about again. The first time, the run ends early
+        if the model decides as in `until`, and the observation then goes only that far.
         """
-        observed = partial(self._observed, tensors)
-        seen = observed() if key is None else self.once(key, observed)
+        if key is None or (until and key not in self._asked):
+            seen = self._observed(tensors, until)
+        else:
+            seen = self.once(key, partial(self._observed, tensors))
+        self._asked.add(key)
         if isinstance(seen, Refusal):
             self._refuse(tensors, seen)
             return None
         return seen
 
-    def _observed(self, tensors: Tensors) -> Observation | Refusal:
+    def _observed(self, tensors: Tensors, until: Choice | None = None) -> Observation | Refusal:
         eager, refusal = self.reference.eager, None
         observer = Observer(eager, allowed=self._allowed, known=self.usual.visible)
+        observer.until = until
         try:
             outputs = eager.run_bounded(tensors, None if self.is_blind else observer)
         except WatcherError:
@@ -155,6 +164,8 @@ class Search:
                 Why.REJECTED, f"eager torch rejects it ({describe_error(error, 1)[:120]})"
             )
         observer.inputs = {}  # free them now, since the observer is in a reference cycle
+        if observer.has_ended_early:
+            return observer.seen
         if hazards := observer.seen.hazards - self._allowed:
             refusal = Refusal(Why.REJECTED, f"torch leaves the result undefined for {min(hazards)}")
         return refusal or observer.finish(outputs)

@@ -21,9 +21,9 @@ def observed(monkeypatch):
     """The shape and a hash of each input that the search has really run."""
     inputs, run = [], Search._observed
 
-    def noting(search, tensors):
+    def noting(search, tensors, *until):
         inputs.extend((tensor.shape, tensor_digest(tensor)) for tensor in tensors.values())
-        return run(search, tensors)
+        return run(search, tensors, *until)
 
     monkeypatch.setattr(Search, "_observed", noting)
     return inputs
@@ -40,6 +40,20 @@ def test_limits_share_their_runs_and_get_the_same_goals(check, monkeypatch, obse
     monkeypatch.setattr(Search, "once", lambda search, key, work: work())
     assert check(model, x, exporter=TS).goals == shared.goals
     assert runs < (len(observed) - runs) / 2
+
+
+def test_run_ends_at_the_point_that_an_input_has_failed_to_change(check, monkeypatch):
+    ends = []
+    monkeypatch.setattr(torch, "tanh", lambda x: ends.append(None) or x.tanh())
+
+    def model(x):
+        return torch.tanh(x.sigmoid().clamp(max=2))
+
+    x = torch.rand(2, 4)
+    early, reached, observe = check(model, x, exporter=TS), len(ends), Search.observe
+    monkeypatch.setattr(Search, "observe", lambda search, *asked: observe(search, *asked[:2]))
+    assert check(model, x, exporter=TS).goals == early.goals
+    assert reached < len(ends) - reached
 
 
 def test_refused_size_is_not_tried_again_with_the_same_input(check, monkeypatch, observed):

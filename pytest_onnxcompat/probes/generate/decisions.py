@@ -239,7 +239,9 @@ def _pursue(search: Search, point: DecisionPoint, start: Trial, probe: str) -> b
             is_blank = needs_more_than_zeros and _are_zeros(tensors, before.inputs)
             if is_blank or repeats(tensor, start.tensors[name]):
                 continue
-            seen = search.observe(tensors, key=(id(start.seen), name, tensor_digest(tensor)))
+            # Most guided values serve this point alone, so their run is of no use beyond it.
+            until = (point, before.outcome) if strategy is guided else None
+            seen = search.observe(tensors, (id(start.seen), name, tensor_digest(tensor)), until)
             if not seen or not (now := seen.decisions.get(point)):
                 continue
             margin = now.margin

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
+from ...core.attribution import Abandoned
 from ...model.arguments.call import Tensors
 from .observation import Column, Decision, DecisionPoint, Kind, Lookup, Observation
 from .taint import TaintTracker
+
+Choice = tuple[DecisionPoint, Hashable]  # a point with its outcome
 
 
 class Margins(NamedTuple):
@@ -55,6 +58,9 @@ class Recorder(TaintTracker[Taint]):
         self.seen = Observation()
         self.inputs: Tensors = {}  # the model's own copies, which it may write to
         self.integers: Tensors = {}  # the integer inputs as they were before the call
+        #: The run is abandoned once the model decides like this, since the rest is of no use.
+        self.until: Choice | None = None
+        self.has_ended_early = False
         self._forced = forced
         self._turns: Counter[tuple[Kind, str | None, int | None]] = Counter()
 
@@ -72,6 +78,9 @@ class Recorder(TaintTracker[Taint]):
         point = DecisionPoint(kind, source, column, self._turns[kind, source, column])
         self._turns[kind, source, column] += 1
         self.seen.decisions[point] = decision
+        if (point, decision.outcome) == self.until:
+            self.has_ended_early = True
+            raise Abandoned
         return not decision.outcome if point == self._forced else decision.outcome
 
     def note_lookup(self, indices: torch.Tensor, size: int) -> None:
