@@ -21,8 +21,8 @@ from ...cache.sources import location
 from . import NotReusable
 from .module_snapshot import ModuleSnapshot
 
-# What takes part in an export: these, and every private module of torch. So one that a later torch
-# adds or renames is covered too. Code from elsewhere that is patched into them prevents reuse.
+# Code from elsewhere prevents reuse if it is patched into a module that takes part in an export.
+# Beside those listed here, every private module of torch does, whatever a later torch calls it.
 _PUBLIC = ("onnx.", "torch.export.", "torch.fx.", "torch.functional.")
 # Except for these, which are built on GPU libraries.
 _UNINVOLVED = ("torch._inductor.", "torch._native.", "torch._vendor.")
