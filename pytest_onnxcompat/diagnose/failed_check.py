@@ -104,5 +104,7 @@ class FailedCheck:
 
 def torch_operators_behind(prepared: Prepared, node: str | None, types: Sequence[str]) -> list[str]:
     """What became this node, or else the nodes of these types. A transform may erase that."""
+    if node and not prepared.graph:  # an export that raised names torch's own operator
+        return [node]
     source = prepared.comparer and prepared.comparer.recording.untransformed
     return torch_operators(source.graph if source else prepared.graph, node, types)

@@ -105,7 +105,7 @@ class Investigation:
         """The names of the torch operators behind the fault, for a remedy to decompose."""
         found, fault = self.diagnosis, self.failed.fault
         types = [*(() if found.node else fault.operators), *found.unsupported]
-        operators = torch_operators_behind(self.failed.prepared, found.node, types)
+        operators = torch_operators_behind(self.failed.prepared, found.node or fault.node, types)
         return [] if self._is_about_sizes else [*operators, *filter(None, [self._function])]
 
     def name_kept(self, keep: Sequence[str]) -> None:
@@ -247,7 +247,8 @@ class Investigation:
         what = "could not convert the model" if graph is None else "wrote an unusable graph"
         evidence = f"it {what}" if failed.cell.exporter else "the file is unusable as it is"
         source = fault.source or next(iter(graph.baked_at if graph else ()), None)
-        self.update(blame="exporter", evidence=evidence, op_type=fault.operator, source=source)
+        operator = fault.operator or (None if graph else fault.node)
+        self.update(blame="exporter", evidence=evidence, op_type=operator, source=source)
         if graph and fault.node and (node := find_node(graph, fault.node)):
             self._name(node)
 

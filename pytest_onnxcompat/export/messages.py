@@ -82,7 +82,10 @@ def export_fault(error: BaseException) -> Fault:
     is_branch = is_editable and "Could not guard on data-dependent" in text
     hint = "write that line's branch with torch.where or torch.cond" if is_branch else None
     fault = Fault(Stage.EXPORT, Cause.ERROR, message, about=type(chain[-1]).__name__, hint=hint)
-    return replace(fault, operator=operator[1] if operator else None, source=source)
+    # The operator has an ONNX function, which raised. There is no graph, so the node is torch's.
+    is_mistranslated = any(type(link).__name__ == "GraphConstructionError" for link in chain)
+    node = str(nodes[-1].target) if nodes and is_mistranslated else None
+    return replace(fault, operator=operator[1] if operator else None, source=source, node=node)
 
 
 def overdue_fault(interruption: BaseException, seconds: float) -> Fault:

@@ -102,6 +102,15 @@ def test_only_the_axis_that_stops_the_export_is_fixed(mend, only, length):
     assert (cell.stage, best.change) == ("export", 'dynamic_shapes={"x": {0: "batch"}}')
 
 
+def test_operator_whose_translation_raises_is_named_and_decomposed(mend):
+    def attend(x):  # the exporter's translation wants a batch and heads
+        return F.scaled_dot_product_attention(x, x, x)
+
+    cell, best = mend(model=attend, args=X[None], auto_probes=False)
+    assert cell.diagnosis.op_type == "aten.scaled_dot_product_attention.default"
+    assert best.what == "decompose aten.scaled_dot_product_attention"
+
+
 def test_graph_that_exports_and_is_wrong_is_no_remedy(check):
     cell = check(lambda x: x / 255 if x.max() > 1 else x * 1, X.abs())
     assert verdict(cell) == "fail export error"
