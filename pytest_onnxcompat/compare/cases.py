@@ -12,7 +12,13 @@ from ..core.result import Cause, Fault, Stage, TensorInfo
 from ..core.text import describe_error
 from ..core.tolerance import Tolerance
 from .outputs import Comparison, compare_outputs
-from .probes import scaled_up, with_room, without_absolute_noise, without_undecided
+from .probes import (
+    is_within_leeway,
+    scaled_up,
+    with_room,
+    without_absolute_noise,
+    without_undecided,
+)
 from .scorecard import Scorecard
 
 _NOTHING_TO_COMPARE = "it ran, but there is nothing to compare with. Give --inputs and --outputs"
@@ -74,6 +80,7 @@ class Comparer:
         )
         sizes: dict[str | None, float | None] = {r.name: r.max_scaled_error for r in found.results}
         faults = [replace(fault, size=sizes.get(fault.output)) for fault in found.faults]
+        faults = [fault for fault in faults if not is_within_leeway(fault, case)]
         faults = [live.explained(fault, case, actual) if live else fault for fault in faults]
         results = (replace(result, is_wide=is_wide) for result in found.results)
         return replace(found, results=tuple(results), faults=tuple(faults))

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.recording import Array, Arrays, Case
+from ..core.result import Fault
 from ..core.tolerance import Tolerance
 from .fills import without_distant_fills
 from .outputs import compare_outputs, default_factor, is_float
@@ -66,6 +67,14 @@ def with_room(tolerances: Sequence[Tolerance]) -> list[Tolerance]:
         else t
         for t in tolerances
     ]
+
+
+def is_within_leeway(fault: Fault, case: Case) -> bool:
+    """Whether it is about values that may differ only because eager torch is unsteady there."""
+    leeway, expected = case.origin and case.origin.leeway, case.compared.get(fault.output or "")
+    if not leeway or expected is None or fault.about or fault.symptom:
+        return False
+    return not is_float(expected) or (fault.size is not None and fault.size <= leeway)
 
 
 def largest_difference(actual: Array | None, expected: Array) -> float:

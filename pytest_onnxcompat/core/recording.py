@@ -74,10 +74,11 @@ class Origin:
     resizes: bool = False
     changed: tuple[str, ...] = ()  # the inputs
     has_new_integers: bool = False
-    # These three are for the probes of the second round.
+    # These four are for the probes of the second round.
     goal: str | None = None
     is_routine: bool = False  # one size of many, with nothing special about it
     doubt: str | None = None  # where the input may be illegal, how the user can say whether it is
+    leeway: float = 0  # where eager torch is unsteady, the scaled error that rounding might explain
 
     def may_repeat(self, known: Origin | None) -> bool:
         """Whether a fault on another case, if it shows here alike, is taken to be the same one."""

@@ -29,7 +29,7 @@ from ..graph.validate import misfit
 from ..report.wording import rounding_note, with_repeats, wrong_by_drift, wrong_by_itself
 from ..verdict.judge import Judge
 from .carried import Carried, is_in_sequence
-from .placing import doubted, placed
+from .placing import doubted, placed, undecided
 
 _ONLY_NAN = Fault(
     Stage.COMPARE,
@@ -118,6 +118,8 @@ class Calls:
                 doubts = [f"{goal}: {doubt}" for doubt in scorecard.verdict()[2]]
                 if case.origin.doubt and comparison.faults:
                     doubts = [doubted(comparison.faults[0], case.origin)]
+                elif case.origin.leeway and not comparison.faults and _differs(comparison):
+                    doubts = [undecided(case.origin)]
                 else:
                     self._keep(case, outputs, comparison)
             self._tracker.add(goals=tuple(Goal(goal, GoalState.UNMET, why) for why in doubts[:1]))
@@ -226,6 +228,11 @@ class Calls:
             else:
                 self._faults[kind] = placed(fault, case, self._recording, self._so_far)
         return len(self._faults) > count
+
+
+def _differs(comparison: Comparison) -> bool:
+    excused = {rounding.output for rounding in comparison.only_rounding}
+    return any(result.differing and result.name not in excused for result in comparison.results)
 
 
 def _badness(result: OutputResult) -> float:

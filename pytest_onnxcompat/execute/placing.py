@@ -32,6 +32,14 @@ def doubted(fault: Fault, origin: Origin) -> str:
     )
 
 
+def undecided(origin: Origin) -> str:
+    """The star for a small difference on an input that eager torch is slightly unsteady on."""
+    return (
+        f"the graph is beyond the tolerance with {origin.goal}, but rounding may explain that: it "
+        "changes eager torch's own result there too. To check it, give such an input in probes="
+    )
+
+
 def _special(case: Case, origin: Origin) -> str:
     # The ends of a mask or of a constant say nothing.
     arrays = {} if _is_about_size(origin) else _with_ends(case, origin)

@@ -23,7 +23,7 @@ from ..model.reference import Reference
 from .domains.fields import as_fields
 from .domains.integers import Integers
 from .domains.kinds import Complex, Context, Domain, Draw, Flag, Floats, as_mask
-from .goals import NO_CANDIDATE, Goals, Refusal, Why
+from .goals import NO_CANDIDATE, UNSTEADY, Goals, Refusal, Why
 from .observe.observation import DecisionPoint, Observation
 from .observe.observer import Observer, observe
 from .observe.recorder import Choice
@@ -59,9 +59,11 @@ class Search:
         self.is_dynamo = getattr(reference.request.settings, "exporter", None) == "dynamo"
         #: The user's cases, and then the probes that were kept.
         self.trials: list[Trial] = []
-        self.doubtful: list[
-            Trial
-        ] = []  # kept apart, since an input that may be illegal meets no goal
+        #: Kept apart, since an input that may be illegal meets no goal.
+        self.doubtful: list[Trial] = []
+        #: By name, sizes at which eager torch is slightly unsteady, and those that a goal needs.
+        self.unsteady: dict[str, Trial] = {}
+        self.last_resorts: dict[str, Trial] = {}
         self.goals, self.effort = Goals(), reference.request.effort
         self.is_in_second_round = False
         #: Why the latest candidates were not kept, and the same for those that changed each input.
@@ -210,6 +212,10 @@ class Search:
             self._refuse(tensors, case)
             return None
         trial = Trial(case, tensors, seen)
+        if case.origin and case.origin.leeway:
+            self.unsteady[name] = trial
+            self._refuse(tensors, UNSTEADY)
+            return None
         (self.doubtful if origin.doubt else self.trials).append(trial)
         return trial
 

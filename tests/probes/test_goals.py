@@ -190,3 +190,21 @@ def test_a_table_ends_its_axis_only_if_eager_torch_goes_no_further(check):
 
     cell = check(regrown, torch.rand(5), dynamic_shapes=({0: "n"},), exporter=TS)
     assert [fault.probe for fault in cell.faults] == ["n=41"]
+
+
+@pytest.mark.parametrize(
+    ("error", "expected", "star"),
+    [(0, "pass", None), (1e-3, "pass", "rounding may explain"), (1, "fail compare mismatch", None)],
+)
+def test_size_at_which_eager_torch_is_slightly_unsteady(check, error, expected, star):
+    def model(x):  # the later the element, the more of it is rounded away
+        return x + torch.arange(x.shape[0]) - torch.arange(x.shape[0])
+
+    def exported(x):
+        return model(x) + error * (torch.arange(x.shape[0]) == 1999)
+
+    shapes = ({0: Dim("length", min=2, max=2000)},)
+    cell = check(differs(model, exported), torch.rand(6) + 1, dynamic_shapes=shapes, exporter=TS)
+    assert verdict(cell) == expected
+    assert [star in reason for reason in cell.unchecked] == ([True] if star else [])
+    assert [fault.probe for fault in cell.faults] == ["length=2000"] * (error == 1)

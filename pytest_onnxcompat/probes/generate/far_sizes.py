@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...model.eager.limits import ALWAYS_ALLOWED
@@ -158,11 +159,29 @@ def _reach(sizes: SizeProbes, group: AxisGroup, target: _Target) -> None:
             if not point:
                 search.goals.meet(goal)
             return
+        if _as_last_resort(sizes, group, target):
+            return
     star = f"{group} was probed at sizes up to {max(sizes.visited(group))}, but not with {goal}"
     if point and refusal.why > Why.REJECTED and _is_harmless(search, point):
         search.goals.rule_out(goal, _HARMLESS)
     else:
         search.goals.refuse(goal, star, refusal)
+
+
+def _as_last_resort(sizes: SizeProbes, group: AxisGroup, target: _Target) -> bool:
+    """Take a slightly unsteady probe, on which a graph can still match, raise, or be far off."""
+    search, goal = sizes.search, target.goal(group)
+    if not (trial := sizes.unsteady(group, target.n)) or not (origin := trial.case.origin):
+        return False
+    if target.point and not target.is_end:
+        before = open_points(search, target.point.kind).get(target.point)
+        now = trial.seen.decisions.get(target.point)
+        if not (before and now) or now.outcome == before.seen.decisions[target.point].outcome:
+            return False
+    case = replace(trial.case, origin=replace(origin, goal=goal))
+    search.last_resorts.setdefault(case.name, replace(trial, case=case))
+    search.goals.meet(goal)
+    return True
 
 
 def _is_harmless(search: Search, point: DecisionPoint) -> bool:

@@ -111,6 +111,11 @@ class SizeProbes:
                 self.along[member][size] = made
         return made if isinstance(made, Trial) else None
 
+    def unsteady(self, group: AxisGroup, n: int) -> Trial | None:
+        """What was tried at this size, if it was refused only for being slightly unsteady."""
+        moved = {member: _following(member, group, n) for member in self.moving_with[group]}
+        return self.search.unsteady.get(_name(moved))
+
     def probe_apart(self, group: AxisGroup) -> None:
         """In a crowd that always moves together, one size could stand in for another unseen."""
         moving = self.moving_with[group]

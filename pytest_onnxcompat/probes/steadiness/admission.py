@@ -23,6 +23,8 @@ from .perturbation import perturbed_outputs, with_masked_rows_scrambled
 
 T = TypeVar("T")
 _JUMP = 1e-2  # a scaled difference beyond this comes from a tie or a threshold, not from rounding
+# Up to this difference, rounding cannot explain a backend's error that is so many times as large.
+_SLIGHT, _LEEWAY = 1e-3, 100
 _NEAR_TIES = 0.01  # the share of an output's indices that may be left out as undecided
 
 
@@ -43,7 +45,10 @@ class Admission:
     def case(
         self, name: str, origin: Origin, tensors: Tensors, seen: Observation
     ) -> Case | Refusal:
-        """A case if eager torch accepts the inputs, and is steady and free of ties on them."""
+        """A case if eager torch accepts the inputs, and is steady and free of ties on them.
+
+        At another size, a slightly unsteady one is a case too, with a `leeway` in its origin.
+        """
         reference, case = self.reference, None
         limit = self._limit(tensors, len(seen.operators) + len(seen.decisions))
         # Unless Python reads a tensor's values, it goes the way that it went when it was observed.
@@ -67,7 +72,10 @@ class Admission:
         for decided, differences in self._perturbed(case, tensors, limit):
             case = decided
             if not all(self._is_steady(case, origin, *found) for found in differences.items()):
-                return UNSTEADY
+                largest = max(differences.values())
+                if largest > _SLIGHT or not origin.resizes or origin.leaves_range:
+                    return UNSTEADY
+                case = replace(case, origin=replace(origin, leeway=_LEEWAY * largest))
         is_void = all(name in case.undecided and case.undecided[name].all() for name in differences)
         return UNSTEADY if is_void else case
 
