@@ -37,7 +37,7 @@ def with_retry(prepare: Prepare, request: Request, context: Context) -> Prepared
 class TorchRetry:
     def __init__(self, prepare: Prepare, request: Request, context: Context, first: Prepared):
         self._prepare, self._request, self._context = prepare, request, context
-        self._output_names = [info.name for info in first.graph.outputs] if first.graph else []
+        self._graph = first.graph
         self.has_own_assertions = request.auto_probes is None and not request.max_new_tokens
         self.transforms = context.resources.transforms
         # The later backends of a test take no time over the export, since they share it.
@@ -48,7 +48,7 @@ class TorchRetry:
     def _model(self) -> ModelChanges:
         from ..diagnose.remedies.of_model import ModelChanges
 
-        return ModelChanges(self._request, self._output_names)
+        return ModelChanges(self._request, self._graph)
 
     def changes(self, trial: Trial, suspects: Sequence[str]) -> Iterator[Change]:
         return self._model.changes(trial, suspects)

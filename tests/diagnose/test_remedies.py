@@ -82,6 +82,16 @@ def test_axes_are_narrowed_to_the_sizes_that_are_right(mend, only):
     assert "axis 2 of 'x' (h) must be a multiple of 4" in best.price
 
 
+def test_axis_is_narrowed_to_the_exporters_own_guard_even_if_torch_cannot_prove_it(mend, only):
+    def chunked(x):
+        padded = x.shape[0] + (32 - x.shape[0] % 32) % 32
+        return x.sin() if padded == 32 else x.cos()
+
+    only("AXES")
+    _, best = mend(model=chunked, args=X[0], dynamic_shapes=({0: "n"},))
+    assert best.change == 'dynamic_shapes={"x": {0: torch.export.Dim.DYNAMIC(max=32)}}'
+
+
 def test_remedy_that_gives_up_less_is_preferred(mend):
     mean = lambda x: x.sum(0) / int(x.shape[0]) if torch.jit.is_tracing() else x.mean(0)  # noqa: E731
     cell, best = mend(model=mean, args=X, dynamic_shapes=({0: "n"},), exporter=TS)

@@ -46,9 +46,21 @@ def redeclared(kind: Kind, declared: Sequence[Axis], axes: Sequence[Axis], call:
     return one(kind, "declare narrower axes", price, Cost.NARROWER, axes=axes)
 
 
-def narrower(axes: Sequence[Axis], trial: Trial, call: Call) -> Iterator[list[Axis]]:
-    """Without the axes that the export froze, or with a rule that keeps out the failing sizes."""
+def narrower(
+    axes: Sequence[Axis], trial: Trial, call: Call, first: Graph | None
+) -> Iterator[list[Axis]]:
+    """Without the axes that the export froze, or with a rule that keeps out the failing sizes.
+
+    `first` is the check's own graph, which knows torch's guards even where the trial's does not.
+    """
     graph, faults = trial.prepared.graph, trial.cell.faults
+    # torch takes a named `Dim` only if it can prove its guards for the whole range. It takes
+    # `Dim.DYNAMIC` on trust, but that can be no multiple, and cannot say that two axes are one.
+    ours, symbols = [a for a in trial.change.axes or () if not a.declared], [a.symbol for a in axes]
+    if any(axis.symbol is None for axis in ours):  # which was the last resort
+        return
+    if ours and not trial.parts and all(a.factor == symbols.count(a.symbol) == 1 for a in ours):
+        yield [replace(axis, symbol=None) if axis in ours else axis for axis in axes]
     if graph is None:  # torch's refusal may say which axes the model has fixed
         static = {(int(size), int(i)) for size, i in _FOUND_STATIC.findall(faults[0].message)}
         rest = [a for a in axes if (call.tensors[a.input].shape[a.index], a.index) not in static]
@@ -90,7 +102,7 @@ def narrower(axes: Sequence[Axis], trial: Trial, call: Call) -> Iterator[list[Ax
             break
     if chosen := _culprits({s: [not min(s.good) <= n <= max(s.good) for n in s.bad] for s in seen}):
         yield [
-            _within_good(new, sizes, graph) if sizes in chosen else axis
+            _within_good(new, sizes, first or graph) if sizes in chosen else axis
             for axis, new, sizes in zip(axes, named, seen, strict=True)
             if sizes not in chosen or len({*sizes.good}) > 1
         ]
@@ -141,7 +153,11 @@ def _within_good(axis: Axis, sizes: _Sizes, graph: Graph) -> Axis:
     if min(sizes.bad) < min(sizes.good):
         axis = replace(axis, least=min(sizes.good) // axis.factor)
     if max(sizes.bad) > max(sizes.good):  # the exporter may know just where the limit is
-        most = max(*sizes.good, graph.narrowed.get((axis.input, axis.index), 0))
+        place = axis.input, axis.index
+        too_large = min(size for size in sizes.bad if size > max(sizes.good))
+        limits = [g.size - 1 for g in graph.guards if g[:3] == (*place, too_large)]
+        limits.append(graph.narrowed.get(place, 0))
+        most = max([*sizes.good, *(limit for limit in limits if limit < too_large)])
         axis = replace(axis, most=most // axis.factor)
     return axis
 

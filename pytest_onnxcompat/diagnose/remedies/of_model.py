@@ -16,7 +16,7 @@ import cloudpickle
 import onnx
 import torch
 
-from ...core.recording import Precision
+from ...core.recording import Graph, Precision
 from ...core.result import Stage, Symptom
 from ...model.arguments.axes import read_axes, read_named_axes
 from ...model.arguments.call import Inputs
@@ -34,8 +34,8 @@ _DEFAULT_OPSET, _OLD_OPSET = 20, 18  # dynamo cannot write every graph in an old
 
 
 class ModelChanges:
-    def __init__(self, request: Request, output_names: Sequence[str]) -> None:
-        self._request, self._output_names = request, output_names
+    def __init__(self, request: Request, graph: Graph | None) -> None:
+        self._request, self._graph = request, graph
         self._roots = modules_behind(request.model)
         model, kwargs = request.model, request.kwargs
         if request.max_new_tokens:  # these are for `generate`, which has other parameters
@@ -50,7 +50,7 @@ class ModelChanges:
 
     def changes(self, trial: Trial, suspects: Sequence[str]) -> Iterator[Change]:
         axes = self._axes if trial.change.axes is None else trial.change.axes
-        for fewer in narrower(axes, trial, self._call) if axes else ():
+        for fewer in narrower(axes, trial, self._call, self._graph) if axes else ():
             yield redeclared(Kind.AXES, self._axes, fewer, self._call)
         if self._request.exporter:  # or else the graph is a file, whatever the model is
             yield from self._of_model()
@@ -72,7 +72,9 @@ class ModelChanges:
             own = dict(settings.options) if settings.exporter == "dynamo" else {}
             options = {
                 "input_names": list(self._call.tensors),
-                "output_names": list(self._output_names) or None,
+                "output_names": [info.name for info in self._graph.outputs]
+                if self._graph
+                else None,
                 "opset_version": int(keywords.pop("opset", settings.opset or 0)) or None,
                 "verbose": False,
                 **(ast.literal_eval(keywords.pop("export_options", "{}")) or own),
