@@ -22,7 +22,7 @@ from .model import dtype_name, read_model, tensor_info
 # Where a model is exported through our wrapper, its modules' names begin with this attribute.
 WRAPPED = "onnxcompat_model"
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_MACHINERY = ("torch", "onnxscript", "onnx_ir", "onnx", "sympy", "_pytest", "pluggy")
+_MACHINERY = ("torch", "onnxscript", "onnx_ir", "onnx", "sympy", "kernels", "_pytest", "pluggy")
 _OUR_FOLDER = Path(__file__).parents[1]
 
 

@@ -83,13 +83,15 @@ def test_axes_are_narrowed_to_the_sizes_that_are_right(mend, only):
 
 
 def test_axis_is_narrowed_to_the_exporters_own_guard_even_if_torch_cannot_prove_it(mend, only):
-    def chunked(x):
+    def chunked(x, mask):
         padded = x.shape[0] + (32 - x.shape[0] % 32) % 32
-        return x.sin() if padded == 32 else x.cos()
+        return mask * (x.sin() if padded == 32 else x.cos())
 
-    only("AXES")
-    _, best = mend(model=chunked, args=X[0], dynamic_shapes=({0: "n"},))
-    assert best.change == 'dynamic_shapes={"x": {0: torch.export.Dim.DYNAMIC(max=32)}}'
+    only("INFERRED AXES")
+    _, best = mend(model=chunked, args=tuple(X), dynamic_shapes=({0: "n"}, {0: "n"}))
+    axes = '{0: torch.export.Dim("n", max=32)}'
+    assert best.change == f'exporter=export, dynamic_shapes={{"x": {axes}, "mask": {axes}}}'
+    assert best.what == "declare narrower axes and export without those limits"
 
 
 def test_remedy_that_gives_up_less_is_preferred(mend):

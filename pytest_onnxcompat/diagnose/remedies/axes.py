@@ -54,13 +54,6 @@ def narrower(
     `first` is the check's own graph, which knows torch's guards even where the trial's does not.
     """
     graph, faults = trial.prepared.graph, trial.cell.faults
-    # torch takes a named `Dim` only if it can prove its guards for the whole range. It takes
-    # `Dim.DYNAMIC` on trust, but that can be no multiple, and cannot say that two axes are one.
-    ours, symbols = [a for a in trial.change.axes or () if not a.declared], [a.symbol for a in axes]
-    if any(axis.symbol is None for axis in ours):  # which was the last resort
-        return
-    if ours and not trial.parts and all(a.factor == symbols.count(a.symbol) == 1 for a in ours):
-        yield [replace(axis, symbol=None) if axis in ours else axis for axis in axes]
     if graph is None:  # torch's refusal may say which axes the model has fixed
         static = {(int(size), int(i)) for size, i in _FOUND_STATIC.findall(faults[0].message)}
         rest = [a for a in axes if (call.tensors[a.input].shape[a.index], a.index) not in static]

@@ -16,7 +16,7 @@ WITHOUT_GRADIENTS = "@torch.no_grad()"
 Kind = Enum(
     "Kind",
     "EXPERTS ATTENTION GRADIENTS FLOAT32 FLOAT64 EXPORTER OPSET OPTIMISER DECOMPOSITION AXES FIXED "
-    "QUANTISE SLIM FOLD INLINE IR_VERSION KEEP BACKEND",
+    "INFERRED QUANTISE SLIM FOLD INLINE IR_VERSION KEEP BACKEND",
 )
 
 
@@ -47,6 +47,7 @@ class Change:
     cast: str | None = None  # "float" or "double": the method that is called on the inputs
     keywords: Mapping[str, str] = field(default_factory=dict)  # of the check, as source code
     decomposed: tuple[str, ...] = ()  # the names of aten operators
+    infers_axes: bool | None = None  # as an export with a decomposition always does
     axes: Sequence[Any] | None = None  # the dynamic axes, if they are other than the check's
     # `Retry.completed` works these two out from all of the above.
     arguments: Mapping[str, str] = field(default_factory=dict)  # the keywords that are pasted

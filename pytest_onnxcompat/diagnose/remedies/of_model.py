@@ -68,7 +68,7 @@ class ModelChanges:
         """With the keywords and the code that follow from all of its steps together."""
         keywords, settings, export = dict(change.keywords), self._request.settings, None
         axes = self._axes if change.axes is None else change.axes
-        if change.decomposed and settings:
+        if (change.decomposed or change.infers_axes) and settings:
             own = dict(settings.options) if settings.exporter == "dynamo" else {}
             options = {
                 "input_names": list(self._call.tensors),
@@ -193,9 +193,16 @@ class ModelChanges:
         if may_help and settings.options.get(option, True):
             options = {"export_options": source_of({**settings.options, option: False})}
             yield one(Kind.OPTIMISER, "turn off the exporter's optimiser", keywords=options)
+        if self._request.max_new_tokens:  # remedy.py cannot split a model into its graphs
+            return
+        # torch takes a `Dim` only if it can prove that its guards hold for all of that range.
+        is_refused = not trial.parts and any(not axis.declared for axis in trial.change.axes or ())
+        if is_refused and is_dynamo and not trial.change.export:
+            price = "the graph's axes get torch's own names"
+            yield one(Kind.INFERRED, "export without those limits", price, infers_axes=True)
         known = (_decomposable().get(_plain(name)) for name in suspects)
         names = tuple(dict.fromkeys(n for n in known if n and n not in trial.change.decomposed))
-        if names and self._request.max_new_tokens is None:
+        if names:
             what = f"decompose {', '.join(f'aten.{name}' for name in names)}"
             what += "" if was_dynamo else " under dynamo"
             yield one(Kind.DECOMPOSITION, what, decomposed=names)

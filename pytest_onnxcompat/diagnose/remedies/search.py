@@ -109,8 +109,8 @@ class Search:
         added = [(base + new, fault) for new in likely if new.kinds[0] not in ruled_out]
         # An operator may be written in terms of another that is refused too.
         again = [pair for pair in added if pair[0].kinds[-1] is base.kinds[-1]]
+        axes = [pair for pair in added if pair[0].kinds[-1] in (Kind.INFERRED, Kind.AXES)]
         added = [*again, *(pair for pair in added if pair not in again)]
-        axes = [pair for pair in added if pair[0].kinds[-1] is Kind.AXES]
         progress, is_new = _phase(fault) - _phase(before), _gist(fault) != _gist(before)
         # A new graph may hold only for some sizes, and an axis may have to be narrower still.
         if axes and (progress > 0 or base.kinds[-1] in _REPEATABLE):
