@@ -30,21 +30,31 @@ def quietly() -> Iterator[list[warnings.WarningMessage]]:
     """Keep torch's chatter out of the run, and its warnings away from `filterwarnings = error`."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
-    # torch writes its structured trace, at some cost, as soon as this logger has a handler, and
-    # pytest gives every logger one. Only the handler behind TORCH_TRACE is meant to listen.
-    trace = logging.getLogger("torch.__trace")
-    handlers = trace.handlers
-    trace.handlers = [h for h in handlers if type(h).__module__.startswith("torch")]
     try:
         with (
+            without_structured_trace(),
             warnings.catch_warnings(record=True, action="always") as caught,
             contextlib.redirect_stdout(io.StringIO()),
             contextlib.redirect_stderr(io.StringIO()),
         ):
             yield caught
     finally:
-        trace.handlers = handlers
         logging.disable(disabled)
+
+
+@contextlib.contextmanager
+def without_structured_trace() -> Iterator[None]:
+    """torch writes that trace, at some cost, as soon as its logger has a handler.
+
+    pytest gives every logger one, but only the handler behind TORCH_TRACE is meant to listen.
+    """
+    trace = logging.getLogger("torch.__trace")
+    handlers = trace.handlers
+    trace.handlers = [h for h in handlers if type(h).__module__.startswith("torch")]
+    try:
+        yield
+    finally:
+        trace.handlers = handlers
 
 
 def baked_constants(caught: Sequence[warnings.WarningMessage]) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ from ..model.arguments.call import Inputs
 from ..model.eager.runs import Eager
 from ..model.request import OwnExporter
 from .exporters import Written, baked_notes
-from .messages import baked_constants, export_fault, overdue_fault
+from .messages import baked_constants, export_fault, overdue_fault, without_structured_trace
 
 _KINDS = "a path, a ModelProto, an onnx_ir.Model or an ONNXProgram"
 
@@ -57,7 +57,7 @@ def call_exporter(
     # What it prints is left alone, since it is the user's own code.
     with eager.prepared(), warnings.catch_warnings(record=True, action="always") as warned:
         try:
-            with time_limit(exporter.timeout):
+            with without_structured_trace(), time_limit(exporter.timeout):
                 made = exporter.function(
                     eager.model, tuple(inputs.args), dict(inputs.kwargs), target
                 )
