@@ -41,6 +41,7 @@ class Written(NamedTuple):
     is_reused: bool = False  # from the cache
     guards: tuple[Guard, ...] = ()
     why_not_reusable: str | None = None
+    key: str | None = None  # in the cache
 
 
 class _Wrapper(nn.Module):
@@ -134,7 +135,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
             return translated, baked_constants(warned)
 
     try:
-        (renamed, limits, guarded, is_reused, obstacle), baked_at = attempt()
+        (renamed, limits, guarded, is_reused, obstacle, key), baked_at = attempt()
     except TimeIsUp as interruption:
         raise StageError(overdue_fault(interruption, settings.timeout)) from None
     for complaint in complaints:
@@ -148,9 +149,8 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
         "which we changed. Your own export with these names would be invalid"
     )
     unchecked = (repair,) if renamed else ()
-    return Written(
-        path, tuple(notes), baked_at, tuple(limits), unchecked, is_reused, tuple(guarded), obstacle
-    )
+    written = Written(path, tuple(notes), baked_at, tuple(limits), unchecked, guards=tuple(guarded))
+    return written._replace(is_reused=is_reused, why_not_reusable=obstacle, key=key)
 
 
 def baked_notes(places: Sequence[str]) -> tuple[str, ...]:

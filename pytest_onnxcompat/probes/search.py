@@ -30,6 +30,7 @@ from .observe.recorder import Choice
 from .steadiness.admission import Admission
 
 T = TypeVar("T")
+Question = Callable[["Search"], object]  # it calls the model, and can be pickled
 # A model is heavy if a call makes more elements than this, or if it has more weights. Each probe
 # then costs a slow backend seconds, so it gets fewer.
 _HEAVY_WORK, _HEAVY_WEIGHTS = 5e6, 2e7
@@ -70,6 +71,8 @@ class Search:
         self.refusal = NO_CANDIDATE
         self.refusals: dict[str, Refusal] = {}
         self.pursued: dict[DecisionPoint, Refusal] = {}  # each with why it may be open still
+        #: A call and its answer for each way through the model, which a later run can ask again.
+        self.ways: dict[Hashable, tuple[Question, object]] = {}
         self._asked: set[Hashable] = set()
         self._answers: dict[Hashable, tuple[object, int]] = {}  # each with the calls that it took
         self.is_blind = False  # whether the model fails when observed, though it runs otherwise
@@ -140,11 +143,12 @@ class Search:
         `key` identifies inputs that may be asked about again. The first time, the run ends early
         if the model decides as in `until`, and the observation then goes only that far.
         """
-        if key is None or (until and key not in self._asked):
-            seen = self._observed(tensors, until)
-        else:
-            seen = self.once(key, partial(self._observed, tensors))
+        is_once = key is not None and not (until and key not in self._asked)
+        ask = partial(Search._observed, tensors=tensors, until=None if is_once else until)
+        seen = self.once(key, partial(ask, self)) if is_once else ask(self)
         self._asked.add(key)
+        way = seen if isinstance(seen, Refusal) else seen.way(self.usual)
+        self.ways.setdefault(way, (ask, seen))
         if isinstance(seen, Refusal):
             self._refuse(tensors, seen)
             return None
@@ -208,7 +212,8 @@ class Search:
         case: Case | Refusal = _UNWATCHED
         with contextlib.suppress(WatcherError):
             case = self._admission.case(name, origin, tensors, seen)
-        if isinstance(case, Refusal):
+        if isinstance(case, Refusal):  # for its results, which no probe's outputs will show
+            self.ways[object()] = partial(Search._observed, tensors=tensors), seen
             self._refuse(tensors, case)
             return None
         trial = Trial(case, tensors, seen)

@@ -10,8 +10,9 @@ from functools import partial
 import torch
 
 from ...core.attribution import WatcherError
+from ...model.arguments.call import Tensors
 from ...model.eager.limits import TooCostly
-from ..observe.observation import DecisionPoint, Kind
+from ..observe.observation import DecisionPoint, Kind, Observation
 from ..observe.observer import Observer
 from ..search import Search, Trial
 
@@ -27,18 +28,21 @@ def other_side(search: Search, point: DecisionPoint, trial: Trial) -> OtherSide:
     can_be_forced = trial.seen.decisions[point].can_be_forced
     if point.kind not in (Kind.BRANCH, Kind.SIZE) or not can_be_forced:
         return OtherSide.DIFFERS
+    ask = partial(_forced, point=point, tensors=trial.tensors, own=trial.seen)
     with contextlib.suppress(WatcherError):
-        return search.once((point, id(trial.seen)), partial(_forced, search, point, trial))
+        side = search.once(key := (point, id(trial.seen)), partial(ask, search))
+        search.ways[key] = ask, side
+        return side
     return OtherSide.DIFFERS
 
 
-def _forced(search: Search, point: DecisionPoint, trial: Trial) -> OtherSide:
+def _forced(search: Search, point: DecisionPoint, tensors: Tensors, own: Observation) -> OtherSide:
     observer = Observer(search.reference.eager, forced=point, known=search.usual.visible)
-    outputs = observer.run(search.reference.eager, trial.tensors)
+    outputs = observer.run(search.reference.eager, tensors)
     if observer.error:
         return OtherSide.RAISES if _is_deliberate(observer.error) else OtherSide.DIFFERS
     seen = observer.finish(outputs)
-    is_same = (seen.operators, seen.result) == (trial.seen.operators, trial.seen.result)
+    is_same = (seen.operators, seen.result) == (own.operators, own.result)
     return OtherSide.SAME if is_same else OtherSide.DIFFERS
 
 

@@ -86,3 +86,12 @@ class Observation:
     visible: set[str] = field(default_factory=set)
     negligible: set[str] = field(default_factory=set)
     result: bytes = b""  # a digest of the outputs
+
+    def way(self, usual: Observation) -> Hashable:
+        """Equal for runs that went through the same code, whatever their values and sizes."""
+        choices, usual_choices = (
+            {(p, d.outcome) for p, d in run.decisions.items() if p.kind in (Kind.BRANCH, Kind.SIZE)}
+            for run in (self, usual)
+        )
+        # A run that was ended early has no result, and its operators stop anywhere.
+        return tuple(self.operators) if self.result else (), frozenset(choices - usual_choices)
