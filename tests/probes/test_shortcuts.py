@@ -21,9 +21,9 @@ def observed(monkeypatch):
     """The shape and a hash of each input that the search has really run."""
     inputs, run = [], Search._observed
 
-    def noting(search, tensors, *until):
+    def noting(search, tensors, **until):
         inputs.extend((tensor.shape, tensor_digest(tensor)) for tensor in tensors.values())
-        return run(search, tensors, *until)
+        return run(search, tensors, **until)
 
     monkeypatch.setattr(Search, "_observed", noting)
     return inputs
