@@ -2,7 +2,7 @@
 
 Then the same for faults that the example does not show.
 Usage: python -m benchmarks.verdicts [PART ...]
-The parts: tolerances, precisions, probes, peers, transformers, operators.
+The parts: tolerances, precisions, probes, peers, operators.
 """
 
 import copy
@@ -18,7 +18,7 @@ from polygraphy.comparator import IterationResult, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 from torch import nn
 
-from benchmarks.others_code import architectures, operators, survey
+from benchmarks.operators import operators, survey
 from benchmarks.peers import beside_peers
 from benchmarks.workloads import MINILM, Attention, Positional, minilm, resnet50
 from models.classifiers import ConvNext, MobileNet, ResNet, Vit
@@ -309,7 +309,6 @@ if __name__ == "__main__":
             "precisions": lambda: other_precisions(resources),
             "probes": beyond_the_example,
             "peers": lambda: beside_peers(resources),
-            "transformers": lambda: survey(resources, "transformers", architectures()),
             "operators": lambda: survey(resources, "operators", operators("dynamo")),
         }
         for part in sys.argv[1:] or parts:
