@@ -119,7 +119,7 @@ def test_release_that_made_the_recording_settles_blame(project, run, environment
     found = read_report(Path("r.json"))[0].diagnosis
     assert (found.blame, found.op_type) == ("backend", "Sin")
     assert found.evidence.endswith("is right on onnxruntime 1.21.0")
-    assert "add a release that is right" in found.notes[0]
+    assert "add a release without this fault" in found.notes[0]
 
 
 def test_installed_release_as_the_reference_of_a_bare_file(project, environments):
