@@ -34,7 +34,7 @@ Question = Callable[["Search"], object]  # it calls the model, and can be pickle
 # A model is heavy if a call makes more elements than this, or if it has more weights. Each probe
 # then costs a slow backend seconds, so it gets fewer.
 _HEAVY_WORK, _HEAVY_WEIGHTS = 5e6, 2e7
-_CALLS, _CALLS_IF_HEAVY = 400, 100  # for the goals of each round
+_CALLS, _CALLS_IF_HEAVY = 400, 100  # at the start, and after each `renew_calls`
 _GOALS_IN_A_BUDGET = 10  # one decision point may take this share of the calls
 _UNWATCHED = Refusal(Why.STOPPED, "pytest-onnxcompat's own code failed on it")
 _GLANCE = 1024  # elements, which nearly always show that two large inputs differ
