@@ -80,7 +80,7 @@ class Comparer:
         )
         sizes: dict[str | None, float | None] = {r.name: r.max_scaled_error for r in found.results}
         faults = [replace(fault, size=sizes.get(fault.output)) for fault in found.faults]
-        faults = [fault for fault in faults if not is_within_leeway(fault, case)]
+        faults = [fault for fault in faults if not is_within_leeway(fault, case, found.results)]
         faults = [live.explained(fault, case, actual) if live else fault for fault in faults]
         results = (replace(result, is_wide=is_wide) for result in found.results)
         return replace(found, results=tuple(results), faults=tuple(faults))

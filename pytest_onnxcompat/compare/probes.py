@@ -9,12 +9,13 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.recording import Array, Arrays, Case
-from ..core.result import Fault
+from ..core.result import Fault, OutputResult
 from ..core.tolerance import Tolerance
 from .fills import without_distant_fills
 from .outputs import compare_outputs, default_factor, is_float
 
 _ROOM = 10  # how many times as far from 1 as `min_cosine` a probe of the second round may be
+_FLIPPED = 0.05  # the share of an output's integers that unsteady floats may have changed
 
 
 def without_undecided(actual: Arrays, case: Case) -> dict[str, Array]:
@@ -69,12 +70,15 @@ def with_room(tolerances: Sequence[Tolerance]) -> list[Tolerance]:
     ]
 
 
-def is_within_leeway(fault: Fault, case: Case) -> bool:
+def is_within_leeway(fault: Fault, case: Case, results: Sequence[OutputResult]) -> bool:
     """Whether it is about values that may differ only because eager torch is unsteady there."""
     leeway, expected = case.origin and case.origin.leeway, case.compared.get(fault.output or "")
     if not leeway or expected is None or fault.about or fault.symptom:
         return False
-    return not is_float(expected) or (fault.size is not None and fault.size <= leeway)
+    if is_float(expected):
+        return fault.size is not None and fault.size <= leeway
+    differing = sum(result.differing for result in results if result.name == fault.output)
+    return differing <= math.ceil(_FLIPPED * expected.size)
 
 
 def largest_difference(actual: Array | None, expected: Array) -> float:

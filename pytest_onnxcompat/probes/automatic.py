@@ -84,8 +84,6 @@ def _searched(search: Search, sizes: SizeProbes, axes: Sequence[Axis]) -> Probes
     settle_decisions(search)
     settle_modules(search)
     made = [trial.case for trial in (*search.trials, *search.doubtful)]
-    names = {case.name for case in made}
-    made += [trial.case for name, trial in search.last_resorts.items() if name not in names]
     return Probes(
         tuple(case for case in made if case.origin and not case.origin.goal),
         tuple(case for case in made if case.origin and case.origin.goal),

@@ -2,18 +2,21 @@
 
 The export's key covers only the way through the model that the example takes, and no key could
 cover all the code and data that the other ways read. So the model is asked again. It is watched on
-one input for each way that the search found, and is run on every probe. A changed threshold, a new
-branch or another result shows in one of those calls, and the search then starts afresh. What reuse
-saves is watching all the other inputs, and perturbing them.
+one input for each way that the search found and on every input that was refused, and is run on
+every probe. A changed threshold, a new branch or another result shows in one of those calls, and
+the search then starts afresh. What reuse saves is watching the other inputs, and perturbing them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import io
 import pickle
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from ..cache.disk import EngineCache, engine_key
 from ..cache.sources import source_digest
@@ -22,9 +25,8 @@ from ..core.recording import Arrays, Case
 from ..core.result import Goal
 from ..model.reference import Reference
 from .observe.observation import Observation
-from .search import Question, Search
-
-_MOST_BYTES = 256 << 20  # of inputs. More would push the exports out of the cache
+from .search import Search
+from .ways import MOST_BYTES, Question
 
 
 class Probes(NamedTuple):
@@ -39,6 +41,14 @@ class _Earlier(NamedTuple):
     answers: list[tuple[Question, object]]
     probes: Probes  # without their outputs, which are never taken from the cache
     outputs: dict[str, str]  # a digest for each probe
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A tensor is copied, since a view such as `data[:2]` would take all of `data` along."""
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 def key_of(search: Search, export_key: str | None) -> str | None:
@@ -58,17 +68,18 @@ def key_of(search: Search, export_key: str | None) -> str | None:
 def keep(search: Search, key: str, probes: Probes) -> None:
     cases = (*probes.cases, *probes.second_round)
     size = sum(array.nbytes for case in cases for array in case.inputs.values())
-    if size > _MOST_BYTES or search.reference.eager.watcher_errors:
+    if size + search.ways.size > MOST_BYTES or search.reference.eager.watcher_errors:
         return
     first, second = (tuple(replace(case, outputs={}) for case in part) for part in probes[:2])
     earlier = _Earlier(
         _given(search),
-        list(search.ways.values()),
+        list(search.ways.answers.values()),
         probes._replace(cases=first, second_round=second),
         {case.name: _digest(case.outputs) for case in cases},
     )
     with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
-        _cache(search).put(key, pickle.dumps(earlier, pickle.HIGHEST_PROTOCOL))
+        _Pickler(stored := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(earlier)
+        _cache(search).put(key, stored.getvalue())
 
 
 def read(search: Search, key: str) -> bytes | None:

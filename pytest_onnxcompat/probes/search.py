@@ -28,9 +28,9 @@ from .observe.observation import DecisionPoint, Observation
 from .observe.observer import Observer, observe
 from .observe.recorder import Choice
 from .steadiness.admission import Admission
+from .ways import Ways
 
 T = TypeVar("T")
-Question = Callable[["Search"], object]  # it calls the model, and can be pickled
 # A model is heavy if a call makes more elements than this, or if it has more weights. Each probe
 # then costs a slow backend seconds, so it gets fewer.
 _HEAVY_WORK, _HEAVY_WEIGHTS = 5e6, 2e7
@@ -62,17 +62,15 @@ class Search:
         self.trials: list[Trial] = []
         #: Kept apart, since an input that may be illegal meets no goal.
         self.doubtful: list[Trial] = []
-        #: By name, sizes at which eager torch is slightly unsteady, and those that a goal needs.
+        #: By name, sizes at which eager torch is slightly unsteady. A goal may still need one.
         self.unsteady: dict[str, Trial] = {}
-        self.last_resorts: dict[str, Trial] = {}
         self.goals, self.effort = Goals(), reference.request.effort
         self.is_in_second_round = False
         #: Why the latest candidates were not kept, and the same for those that changed each input.
         self.refusal = NO_CANDIDATE
         self.refusals: dict[str, Refusal] = {}
         self.pursued: dict[DecisionPoint, Refusal] = {}  # each with why it may be open still
-        #: A call and its answer for each way through the model, which a later run can ask again.
-        self.ways: dict[Hashable, tuple[Question, object]] = {}
+        self.ways = Ways()
         self._asked: set[Hashable] = set()
         self._answers: dict[Hashable, tuple[object, int]] = {}  # each with the calls that it took
         self.is_blind = False  # whether the model fails when observed, though it runs otherwise
@@ -147,11 +145,12 @@ class Search:
         ask = partial(Search._observed, tensors=tensors, until=None if is_once else until)
         seen = self.once(key, partial(ask, self)) if is_once else ask(self)
         self._asked.add(key)
-        way = seen if isinstance(seen, Refusal) else seen.way(self.usual)
-        self.ways.setdefault(way, (ask, seen))
         if isinstance(seen, Refusal):
+            # Each is a way of its own, since an edit may make one legal and not another.
+            self.ways.add(key or object(), ask, seen)
             self._refuse(tensors, seen)
             return None
+        self.ways.add(seen.way(self.usual), ask, seen)
         return seen
 
     def _observed(self, tensors: Tensors, until: Choice | None = None) -> Observation | Refusal:
@@ -213,7 +212,7 @@ class Search:
         with contextlib.suppress(WatcherError):
             case = self._admission.case(name, origin, tensors, seen)
         if isinstance(case, Refusal):  # for its results, which no probe's outputs will show
-            self.ways[object()] = partial(Search._observed, tensors=tensors), seen
+            self.ways.add(object(), partial(Search._observed, tensors=tensors), seen)
             self._refuse(tensors, case)
             return None
         trial = Trial(case, tensors, seen)

@@ -192,19 +192,65 @@ def test_a_table_ends_its_axis_only_if_eager_torch_goes_no_further(check):
     assert [fault.probe for fault in cell.faults] == ["n=41"]
 
 
+def unsteady(x):
+    """The later the element, the more of it is rounded away."""
+    return x + torch.arange(x.shape[0]) - torch.arange(x.shape[0])
+
+
 @pytest.mark.parametrize(
     ("error", "expected", "star"),
     [(0, "pass", None), (1e-3, "pass", "rounding may explain"), (1, "fail compare mismatch", None)],
 )
 def test_size_at_which_eager_torch_is_slightly_unsteady(check, error, expected, star):
-    def model(x):  # the later the element, the more of it is rounded away
-        return x + torch.arange(x.shape[0]) - torch.arange(x.shape[0])
-
     def exported(x):
-        return model(x) + error * (torch.arange(x.shape[0]) == 1999)
+        return unsteady(x) + error * (torch.arange(x.shape[0]) == 1999)
 
     shapes = ({0: Dim("length", min=2, max=2000)},)
-    cell = check(differs(model, exported), torch.rand(6) + 1, dynamic_shapes=shapes, exporter=TS)
+    cell = check(differs(unsteady, exported), torch.rand(6) + 1, dynamic_shapes=shapes, exporter=TS)
     assert verdict(cell) == expected
-    assert [star in reason for reason in cell.unchecked] == ([True] if star else [])
+    assert cell.is_starred == bool(star)
+    assert not star or star in cell.unchecked[0]
     assert [fault.probe for fault in cell.faults] == ["length=2000"] * (error == 1)
+
+
+def branch_behind_a_size(x):
+    return unsteady(x / 255 if x.shape[0] > 1500 and x.max() > 50 else x)
+
+
+def one_line_with_two_thresholds(x):
+    for window, gain in ((1500, 1), (30000, 2)):
+        if x.shape[0] > window:
+            x = x * gain
+    return unsteady(x)
+
+
+@pytest.mark.parametrize("model", [branch_behind_a_size, one_line_with_two_thresholds])
+def test_branch_beyond_an_unsteady_size_is_not_taken_for_checked(check, model):
+    cell = check(model, torch.rand(6) + 1, dynamic_shapes=({0: "n"},), exporter=TS)
+    [star] = cell.unchecked
+    assert "the branch at" in star
+    assert "depends on rounding" in star
+
+
+def test_unsteady_floats_do_not_excuse_wrong_integers(check):
+    def model(x):
+        ids = torch.arange(x.shape[0])
+        return unsteady(x), ids.flip(0) if x.shape[0] > 1500 else ids
+
+    cell = check(model, torch.rand(6) + 1, dynamic_shapes=({0: "n"},), exporter=TS)
+    assert [(fault.probe, fault.output) for fault in cell.faults] == [("n=1501", "output_1")]
+
+
+@pytest.mark.parametrize(
+    ("inner", "is_starred"),
+    [(lambda x: x.max() > 5, False), (lambda x: x.sin().sum() != 0.123, True)],
+    ids=["the same test", "another"],
+)
+def test_inner_branch_is_ruled_out_only_if_it_repeats_the_outer_one(check, inner, is_starred):
+    def model(x):
+        if x.max() > 5 and not inner(x):
+            return x * 2
+        return x + 1
+
+    cell = check(model, torch.rand(6), exporter=TS)
+    assert (verdict(cell), cell.is_starred) == ("pass", is_starred)

@@ -76,6 +76,27 @@ def test_other_options_get_a_search_of_their_own(run, options):
     assert (cell.export_reused, has_searched) == (True, True)
 
 
+def test_edit_that_makes_only_some_rejected_sizes_legal_is_found(run, check):
+    def blockwise(x):
+        if x.shape[1] <= 64:
+            return x.softmax(-1)
+        if x.shape[1] % block:
+            raise ValueError("a long sequence must be made of whole blocks")
+        return x.unflatten(1, (-1, block)).softmax(-1).flatten(1)
+
+    block = 100
+    assert verdict(check(blockwise, X, dynamic_shapes=({1: "length"},))) == "pass"
+    block = 32
+    cell = check(blockwise, X, dynamic_shapes=({1: "length"},))
+    assert (cell.export_reused, verdict(cell)) == (True, "fail compare mismatch")
+
+
+def test_data_that_the_example_is_a_view_of_stays_out_of_the_cache(run, check, folder):
+    data = torch.rand(1_000_000, 4)
+    assert verdict(check(lambda a, b: (a + b).log(), (data[:2], data[2:4]))) == "pass"
+    assert max(path.stat().st_size for path in folder.rglob("*")) < data.nbytes / 10
+
+
 def test_damaged_entry_is_searched_again(run, monkeypatch):
     monkeypatch.setattr(automatic.reuse, "read", lambda *_: b"not a search")
     cell, has_searched = run()

@@ -202,10 +202,12 @@ def _are_zeros(tensors: Tensors, names: Collection[str]) -> bool:
 
 def _is_asked_again(point: DecisionPoint, trial: Trial) -> bool:
     """Whether a probe has decided the same earlier, as with `if a:` inside another `if a:`."""
-    decisions = trial.seen.decisions
+    decisions, own = trial.seen.decisions, trial.seen.decisions[point]
+    # Two tests of a tensor may just happen to agree. An equal margin shows that they are one.
+    is_telling = own.margin is not None or all(trial.tensors[n].numel() == 1 for n in own.inputs)
     earlier = itertools.takewhile(lambda other: other != point, decisions)
-    return bool(trial.case.origin) and any(
-        decisions[other] == decisions[point] for other in earlier
+    return bool(trial.case.origin and is_telling) and any(
+        other.kind is point.kind and decisions[other] == own for other in earlier
     )
 
 

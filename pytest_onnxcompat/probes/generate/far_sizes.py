@@ -173,14 +173,16 @@ def _as_last_resort(sizes: SizeProbes, group: AxisGroup, target: _Target) -> boo
     search, goal = sizes.search, target.goal(group)
     if not (trial := sizes.unsteady(group, target.n)) or not (origin := trial.case.origin):
         return False
-    if target.point and not target.is_end:
+    if target.is_end or not target.point:
+        search.goals.meet(goal)
+    else:  # this goal is settled later, with the other turns of the same line
         before = open_points(search, target.point.kind).get(target.point)
         now = trial.seen.decisions.get(target.point)
         if not (before and now) or now.outcome == before.seen.decisions[target.point].outcome:
             return False
     case = replace(trial.case, origin=replace(origin, goal=goal))
-    search.last_resorts.setdefault(case.name, replace(trial, case=case))
-    search.goals.meet(goal)
+    # As one of the trials, it leaves open the branches that no other input reaches.
+    search.trials.append(replace(trial, case=case))
     return True
 
 

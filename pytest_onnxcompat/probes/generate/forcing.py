@@ -31,7 +31,7 @@ def other_side(search: Search, point: DecisionPoint, trial: Trial) -> OtherSide:
     ask = partial(_forced, point=point, tensors=trial.tensors, own=trial.seen)
     with contextlib.suppress(WatcherError):
         side = search.once(key := (point, id(trial.seen)), partial(ask, search))
-        search.ways[key] = ask, side
+        search.ways.add(key, ask, side)
         return side
     return OtherSide.DIFFERS
 
