@@ -19,6 +19,7 @@ from ..core.text import describe_error
 from ..core.time_limit import TimeIsUp, time_limit
 from .exporters import Written
 from .messages import quietly
+from .reuse.patches import noting_own_changes
 
 
 def export_apart(export: Callable[[], Written], seconds: float) -> Written:
@@ -31,7 +32,7 @@ def export_apart(export: Callable[[], Written], seconds: float) -> Written:
                 return export()
         except TimeIsUp:
             raise overdue from None
-    with quietly():  # once here, or else each fork would take seconds over these
+    with quietly(), noting_own_changes():  # once here, or each fork would take seconds over these
         for module in ("torch._dynamo", "onnxscript.function_libs.torch_lib.ops"):
             importlib.import_module(module)
     context = multiprocessing.get_context("fork")

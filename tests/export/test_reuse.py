@@ -318,6 +318,21 @@ def test_transformers_model_is_reused_by_another_process(project):
         assert [cell["export_reused"] for cell in result.cells.values()] == [is_reused] * 2
 
 
+@pytest.mark.slow
+def test_diagnosis_does_not_keep_later_tests_from_being_reused(project):
+    project.tests("""
+        def test_fails(onnx_compat):
+            onnx_compat.check(torch.nn.LogSigmoid(), X - 50, auto_probes=False)
+
+        def test_passes(onnx_compat):
+            onnx_compat.check(torch.nn.ReLU(), X, auto_probes=False)
+    """)
+    for is_reused in (False, True):
+        cells = project.run("--onnx-diagnose=60", subprocess=True).cells.values()
+        assert [cell["export_reused"] for cell in cells] == [is_reused] * 2
+        assert any(cell["remedies"] for cell in cells)
+
+
 # The private names that reuse needs, as docs/performance.md counts them.
 NEEDED = ["CAPTURE_STRATEGIES", "set_onnx_exporting_flag", "_decomp", "_refs"]
 NEEDED += ["_impls", "_dispatch_dump", "_len_torch_dispatch_stack"]
