@@ -76,6 +76,10 @@ class Status(StrEnum):
         return self in (Status.FAIL, Status.FIXED)
 
 
+# In the star of an axis that is declared dynamic.
+TAKES_ONE_SIZE = "eager torch rejects the other sizes that were tried"
+
+
 class GoalState(StrEnum):
     MET = "met"
     RULED_OUT = "ruled out"  # by the model or by the user

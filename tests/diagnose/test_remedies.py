@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import runpy
 import time
 import types
 from pathlib import Path
@@ -91,7 +92,38 @@ def test_axis_is_narrowed_to_the_exporters_own_guard_even_if_torch_cannot_prove_
     _, best = mend(model=chunked, args=tuple(X), dynamic_shapes=({0: "n"}, {0: "n"}))
     axes = '{0: torch.export.Dim("n", max=32)}'
     assert best.change == f'exporter=export, dynamic_shapes={{"x": {axes}, "mask": {axes}}}'
-    assert best.what == "declare narrower axes and export without those limits"
+    assert best.what == "declare narrower axes (at most 32) and export without those limits"
+    assert "the graph's axes get torch's own names" in best.price
+
+
+def test_fixed_sizes_need_no_exporter_for_the_limits_that_were_tried_before(mend, only):
+    only("INFERRED AXES")
+    _, best = mend(
+        model=lambda x: x.sin() if x.numel() % 30 == 0 and x.numel() < 31 else x.cos(),
+        args=torch.randn(5, 6),
+        dynamic_shapes=({0: "h", 1: "w"},),
+    )
+    assert (best.what, best.change) == ("fix sizes", "dynamic_shapes=None")
+
+
+def test_axis_that_cannot_vary_is_fixed_and_not_left_to_look_dynamic(mend, only):
+    only("EXPORTER AXES")
+    cell, best = mend(model=nn.Linear(3, 2), args=X, dynamic_shapes=({0: "batch", 1: "width"},))
+    assert best.change == 'dynamic_shapes={"input": {0: "batch"}}'
+    assert cell.remedies[0].change == 'exporter="torchscript"'
+
+
+def test_production_export_may_give_its_keywords_in_any_order(mend, only, tmp_path):
+    only("DECOMPOSITION")
+    model = module(lambda _, scores, bias: F.logsigmoid(scores) + bias)
+    kwargs = {"bias": torch.ones(1, 3), "scores": X * 50}
+    cell, _ = mend(model=model, kwargs=kwargs, dynamic_shapes={"scores": {0: "n"}})
+    export = runpy.run_path(Path(cell.diagnosis.artifacts, "remedy.py"))["export"]
+    export(model.eval(), (), kwargs, tmp_path / "model.onnx")
+    kwargs["scores"] = torch.linspace(-9, 9, 12).reshape(4, 3)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    [output] = session.run(None, {name: x.numpy() for name, x in kwargs.items()})
+    np.testing.assert_allclose(output, model(**kwargs), atol=1e-5)
 
 
 def test_remedy_that_gives_up_less_is_preferred(mend):

@@ -29,7 +29,7 @@ class _Sizes:
 
 def redeclared(kind: Kind, declared: Sequence[Axis], axes: Sequence[Axis], call: Call) -> Change:
     """From the axes that the check declares to these. Any that is left out becomes fixed."""
-    new, losses = {(axis.input, axis.index): axis for axis in axes}, []
+    new, losses, rules = {(axis.input, axis.index): axis for axis in axes}, [], []
     for axis in declared:
         if (now := new.get((axis.input, axis.index))) is None:
             losses.append(f"{axis} is fixed at {call.tensors[axis.input].shape[axis.index]}")
@@ -37,13 +37,15 @@ def redeclared(kind: Kind, declared: Sequence[Axis], axes: Sequence[Axis], call:
             words = [f"a multiple of {now.factor}"] if now.factor > 1 else []
             words += [f"at least {now.least * now.factor}"] if now.least > axis.least else []
             words += [f"at most {now.most * now.factor}"] if now.most else []
-            losses.append(f"{axis} must be {' and '.join(words)}")
+            rules.append(" and ".join(words))
+            losses.append(f"{axis} must be {rules[-1]}")
     price = ", and ".join(losses[:2]) + (
         f", and likewise for {len(losses) - 2} more" if losses[2:] else ""
     )
     if len(axes) < len(declared):
         return one(kind, "fix sizes", price, Cost.FIXED, axes=axes)
-    return one(kind, "declare narrower axes", price, Cost.NARROWER, axes=axes)
+    what = f"declare narrower axes ({'; '.join(dict.fromkeys(rules))})"
+    return one(kind, what, price, Cost.NARROWER, axes=axes)
 
 
 def narrower(

@@ -27,6 +27,7 @@ class Cost(IntEnum):
     SOME = 1  # speed or memory. The search is content with this
     NARROWER = 2  # some sizes, or a part of the check
     FIXED = 3  # all sizes but one, or another backend
+    PRETENCE = 4  # an axis stays dynamic in the graph, though the model takes only one size
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,9 @@ class Change:
             own, new = getattr(self, name), getattr(later, name)
             joined[name] = own + new if isinstance(own, tuple) else own if new is None else new
         if self.axes is not None and later.axes is not None:  # the later step says it all
-            kept = (step for step in self.steps if step.kind not in (Kind.AXES, Kind.FIXED))
-            joined["steps"] = (*kept, *later.steps)
+            outdated = (Kind.AXES, Kind.FIXED, *(() if later.axes else (Kind.INFERRED,)))
+            joined["steps"] = (*(s for s in self.steps if s.kind not in outdated), *later.steps)
+            joined["infers_axes"] = joined["infers_axes"] and bool(later.axes)
         return Change(**joined)
 
     @property

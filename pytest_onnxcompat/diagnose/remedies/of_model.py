@@ -82,6 +82,7 @@ class ModelChanges:
             by_input = [[a.index for a in axes if a.input == name] for name in self._call.tensors]
             export = {
                 "decomposed": change.decomposed,
+                "parameters": list(self._call.arguments) if len(self._call.tensors) > 1 else None,
                 "axes": by_input if axes else None,
                 "picked": self._picked,
                 "is_wrapped": self._picked or not isinstance(self._request.model, torch.nn.Module),
@@ -198,8 +199,7 @@ class ModelChanges:
         # torch takes a `Dim` only if it can prove that its guards hold for all of that range.
         is_refused = not trial.parts and any(not axis.declared for axis in trial.change.axes or ())
         if is_refused and is_dynamo and not trial.change.export:
-            price = "the graph's axes get torch's own names"
-            yield one(Kind.INFERRED, "export without those limits", price, infers_axes=True)
+            yield one(Kind.INFERRED, "export without those limits", infers_axes=True)
         known = (_decomposable().get(_plain(name)) for name in suspects)
         names = tuple(dict.fromkeys(n for n in known if n and n not in trial.change.decomposed))
         if names:

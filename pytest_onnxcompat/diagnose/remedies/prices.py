@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...core.result import TAKES_ONE_SIZE
 from ...core.text import plural
 from ...execute.sampling import HOW_TO_CHECK_ALL
 from ...graph.model import read_model
@@ -39,6 +40,9 @@ def _measured(trial: Trial, original: Trial) -> Iterator[tuple[str, Cost]]:
             had = before.shape[axis] if before and before.shape else size
             if str(size).isdecimal() and not isinstance(had, int) and trial.change.axes is None:
                 yield f"axis {axis} of '{info.name}' is fixed at {size}", Cost.FIXED
+    export = trial.change.export
+    if export and export["axes"] and _axis_names(trial) - _axis_names(original):
+        yield "the graph's axes get torch's own names", Cost.SOME
     had_stars = original.cell.unchecked
     had_star_for_noise = any(star.endswith(HOW_TO_CHECK_ALL) for star in had_stars)
     for sentence in trial.compared.unchecked:
@@ -46,7 +50,13 @@ def _measured(trial: Trial, original: Trial) -> Iterator[tuple[str, Cost]]:
         if sentence.endswith(HOW_TO_CHECK_ALL) and not had_star_for_noise:
             yield "a star, as for every graph of a model that samples", Cost.NOTHING
         elif sentence not in had_stars:
-            yield f"a star, since {sentence}", Cost.NARROWER
+            cost = Cost.PRETENCE if TAKES_ONE_SIZE in sentence else Cost.NARROWER
+            yield f"a star, since {sentence}", cost
+
+
+def _axis_names(trial: Trial) -> set[object]:
+    inputs = trial.prepared.graph.inputs if trial.prepared.graph else ()
+    return {size for info in inputs for size in info.shape or () if isinstance(size, str)}
 
 
 def _on_other_backends(trial: Trial, trials: Trials) -> Iterator[tuple[str, Cost]]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ...core.recording import Origin
+from ...core.result import TAKES_ONE_SIZE
 from ...model.arguments.axes import Axis
 from ...model.arguments.call import Tensors
 from ..domains.kinds import Causal, Draw, Mask
@@ -159,8 +160,8 @@ class SizeProbes:
                 goals.rule_out(goal, stuck.reason)
                 yield f"{star}, since eager torch takes no other size"
             else:
-                why = "eager torch rejects the other sizes that were tried"
-                goals.miss(goal, f"{star}: {why}. Give an input of another size in probes=")
+                advice = "Give an input of another size in probes="
+                goals.miss(goal, f"{star}: {TAKES_ONE_SIZE}. {advice}")
 
     def allows(self, group: AxisGroup, n: int) -> bool:
         return group.allows(n) and n <= self.table_ends.get(group, n)
