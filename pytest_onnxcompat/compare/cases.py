@@ -83,6 +83,7 @@ class Comparer:
         faults = [fault for fault in faults if not is_within_leeway(fault, case, found.results)]
         faults = [live.explained(fault, case, actual) if live else fault for fault in faults]
         results = (replace(result, is_wide=is_wide) for result in found.results)
+        found = replace(found, is_undecided=bool(found.faults and not faults))
         return replace(found, results=tuple(results), faults=tuple(faults))
 
     def compare_types(self, parsed: Sequence[TensorInfo]) -> list[Fault]:

@@ -34,6 +34,7 @@ class Comparison:
     results: tuple[OutputResult, ...] = ()
     faults: tuple[Fault, ...] = ()
     only_rounding: tuple[OnlyRounding, ...] = ()
+    is_undecided: bool = False  # it has no faults only thanks to its probe's leeway
     # False where the expected outputs are in doubt, so that the faults count against no backend.
     is_binding: bool = True
     notes: tuple[str, ...] = ()

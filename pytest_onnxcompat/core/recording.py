@@ -74,11 +74,13 @@ class Origin:
     resizes: bool = False
     changed: tuple[str, ...] = ()  # the inputs
     has_new_integers: bool = False
-    # These four are for the probes of the second round.
+    leeway: float = (
+        0  # the scaled error that rounding might explain, where eager torch is sensitive
+    )
+    # These three are for the probes of the second round.
     goal: str | None = None
     is_routine: bool = False  # one size of many, with nothing special about it
     doubt: str | None = None  # where the input may be illegal, how the user can say whether it is
-    leeway: float = 0  # where eager torch is unsteady, the scaled error that rounding might explain
 
     def may_repeat(self, known: Origin | None) -> bool:
         """Whether a fault on another case, if it shows here alike, is taken to be the same one."""

@@ -118,8 +118,6 @@ class Calls:
                 doubts = [f"{goal}: {doubt}" for doubt in scorecard.verdict()[2]]
                 if case.origin.doubt and comparison.faults:
                     doubts = [doubted(comparison.faults[0], case.origin)]
-                elif case.origin.leeway and not comparison.faults and _differs(comparison):
-                    doubts = [undecided(case.origin)]
                 else:
                     self._keep(case, outputs, comparison)
             self._tracker.add(goals=tuple(Goal(goal, GoalState.UNMET, why) for why in doubts[:1]))
@@ -133,6 +131,8 @@ class Calls:
         return comparison.faults
 
     def _keep(self, case: Case, outputs: list[Array] | None, comparison: Comparison) -> None:
+        if comparison.is_undecided:
+            self._tracker.add(goals=(undecided(case),))
         self._keep_results(case, comparison)
         if self._keep_faults(case, comparison.faults) and outputs is not None:
             self.wrong_outputs[case.name] = outputs
@@ -228,11 +228,6 @@ class Calls:
             else:
                 self._faults[kind] = placed(fault, case, self._recording, self._so_far)
         return len(self._faults) > count
-
-
-def _differs(comparison: Comparison) -> bool:
-    excused = {rounding.output for rounding in comparison.only_rounding}
-    return any(result.differing and result.name not in excused for result in comparison.results)
 
 
 def _badness(result: OutputResult) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from ..compare.outputs import is_float
 from ..core.outcome import Outcome
 from ..core.recording import Array, Arrays, Case, Origin, Recording
-from ..core.result import Fault
+from ..core.result import Fault, Goal, GoalState
 
 _PROBLEM_WIDTH = 160
 
@@ -32,12 +32,15 @@ def doubted(fault: Fault, origin: Origin) -> str:
     )
 
 
-def undecided(origin: Origin) -> str:
+def undecided(case: Case) -> Goal:
     """The star for a small difference on an input that eager torch is slightly unsteady on."""
-    return (
-        f"the graph is beyond the tolerance with {origin.goal}, but rounding may explain that: it "
-        "changes eager torch's own result there too. To check it, give such an input in probes="
+    assert case.origin is not None
+    star = (
+        f"the graph is slightly beyond the tolerance on the probe '{case.name}' "
+        f"({case.origin.special}), but rounding may explain that: it changes eager torch's own "
+        "result there too. To check it, give such an input in probes="
     )
+    return Goal(case.origin.goal or case.name, GoalState.UNMET, star)
 
 
 def _special(case: Case, origin: Origin) -> str:

@@ -27,7 +27,7 @@ from .goals import NO_CANDIDATE, UNSTEADY, Goals, Refusal, Why
 from .observe.observation import DecisionPoint, Observation
 from .observe.observer import Observer, observe
 from .observe.recorder import Choice
-from .steadiness.admission import Admission
+from .steadiness.admission import Admission, Admitted
 from .ways import Ways
 
 T = TypeVar("T")
@@ -208,15 +208,15 @@ class Search:
             has_new_integers=any(not tensors[name].is_floating_point() for name in changed),
             goal=(origin.goal or origin.special) if self.is_in_second_round else None,
         )
-        case: Case | Refusal = _UNWATCHED
+        admitted: Admitted | Refusal = _UNWATCHED
         with contextlib.suppress(WatcherError):
-            case = self._admission.case(name, origin, tensors, seen)
-        if isinstance(case, Refusal):  # for its results, which no probe's outputs will show
+            admitted = self._admission.case(name, origin, tensors, seen)
+        if isinstance(admitted, Refusal):  # for its results, which no probe's outputs will show
             self.ways.add(object(), partial(Search._observed, tensors=tensors), seen)
-            self._refuse(tensors, case)
+            self._refuse(tensors, admitted)
             return None
-        trial = Trial(case, tensors, seen)
-        if case.origin and case.origin.leeway:
+        trial = Trial(admitted.case, tensors, seen)
+        if not admitted.is_steady:
             self.unsteady[name] = trial
             self._refuse(tensors, UNSTEADY)
             return None

@@ -11,6 +11,7 @@ from torch.export import Dim
 from pytest_onnxcompat.probes import search
 from pytest_onnxcompat.probes.generate import far_sizes, sweep
 from pytest_onnxcompat.report.account import account
+from pytest_onnxcompat.report.matrix import status_word
 from tests.blind_spots import FAULTY, STARRED, differs
 from tests.fakes import StaticOrt
 from tests.harness import open_resources
@@ -211,6 +212,25 @@ def test_size_at_which_eager_torch_is_slightly_unsteady(check, error, expected, 
     assert cell.is_starred == bool(star)
     assert not star or star in cell.unchecked[0]
     assert [fault.probe for fault in cell.faults] == ["length=2000"] * (error == 1)
+
+
+@pytest.mark.parametrize(("error", "word"), [(0, "pass"), (2.3e-4, "pass*"), (4e-4, "fail")])
+def test_far_input_that_is_only_just_steady(check, error, word):
+    def exported(x):
+        return unsteady(x) * (1 + error * (torch.arange(x.shape[0]) == 199))
+
+    shapes = ({0: Dim("length", min=2, max=200)},)
+    x = torch.linspace(1.51, 1.6, 6)
+    cell = check(differs(unsteady, exported), x, dynamic_shapes=shapes, exporter=TS)
+    assert status_word(cell) == word
+
+
+def test_fully_masked_rows_are_steady_under_a_large_fill(check):
+    def attention(scores, mask):
+        return (scores + torch.where(mask[:, :, None] * mask[:, None] > 0, 0, -1e10)).softmax(-1)
+
+    cell = check(attention, (torch.randn(2, 6, 6), torch.ones(2, 6, dtype=torch.long)))
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
 
 
 def branch_behind_a_size(x):

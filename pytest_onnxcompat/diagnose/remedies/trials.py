@@ -208,10 +208,6 @@ class Trials:
             if change.axes is None or not case.origin.resizes
             if not any(are_identical(case.inputs, new.inputs) for new in comparer.recording.cases)
         ]
-        recording = comparer.recording
-        for case in (replace(case, name=f"{case.name}, again") for case in lost):
-            if case.origin and case.origin.leeway:  # only that round gives the star for using it
-                recording = replace(recording, second_round=(case, *recording.second_round))
-            else:
-                recording = replace(recording, cases=(*recording.cases, case))
+        cases = (*comparer.recording.cases, *(replace(c, name=f"{c.name}, again") for c in lost))
+        recording = replace(comparer.recording, cases=cases)
         return replace(prepared, comparer=replace(comparer, recording=recording))

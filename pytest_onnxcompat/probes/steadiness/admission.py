@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,8 @@ T = TypeVar("T")
 _JUMP = 1e-2  # a scaled difference beyond this comes from a tie or a threshold, not from rounding
 # Up to this difference, rounding cannot explain a backend's error that is so many times as large.
 _SLIGHT, _LEEWAY = 1e-3, 100
+# The same on an input that is only just steady. Adding in another order has given five times.
+_STEADY_LEEWAY = 10
 _NEAR_TIES = 0.01  # the share of an output's indices that may be left out as undecided
 
 
@@ -34,6 +36,12 @@ def rounding_allowance(expected: Array) -> float:
 
 
 _HALF_ALLOWANCE = rounding_allowance(np.zeros(0, np.float16))
+_FLOAT32 = np.zeros(0, np.float32)
+
+
+class Admitted(NamedTuple):
+    case: Case
+    is_steady: bool = True  # False only for a slightly unsteady size, which a goal may yet need
 
 
 @dataclass(frozen=True)
@@ -44,11 +52,8 @@ class Admission:
 
     def case(
         self, name: str, origin: Origin, tensors: Tensors, seen: Observation
-    ) -> Case | Refusal:
-        """A case if eager torch accepts the inputs, and is steady and free of ties on them.
-
-        At another size, a slightly unsteady one is a case too, with a `leeway` in its origin.
-        """
+    ) -> Admitted | Refusal:
+        """A case if eager torch accepts the inputs, and is steady and free of ties on them."""
         reference, case = self.reference, None
         limit = self._limit(tensors, len(seen.operators) + len(seen.decisions))
         # Unless Python reads a tensor's values, it goes the way that it went when it was observed.
@@ -66,18 +71,18 @@ class Admission:
                 return Refusal(Why.REJECTED, "eager torch gives NaN or infinity for it")
         case = replace(case, origin=origin)
         if not self.can_perturb:
-            return case
+            return Admitted(case)
         if seen.has_masked_rows:
             case = replace(case, undecided=self._padding_by_experiment(case, tensors))
         for decided, differences in self._perturbed(case, tensors, limit):
-            case = decided
-            if not all(self._is_steady(case, origin, *found) for found in differences.items()):
-                largest = max(differences.values())
-                if largest > _SLIGHT or not origin.resizes or origin.leaves_range:
-                    return UNSTEADY
-                case = replace(case, origin=replace(origin, leeway=_LEEWAY * largest))
-        is_void = all(name in case.undecided and case.undecided[name].all() for name in differences)
-        return UNSTEADY if is_void else case
+            case, largest = decided, max(differences.values(), default=0)
+            is_steady = all(self._is_steady(case, origin, *found) for found in differences.items())
+            if not is_steady and (largest > _SLIGHT or not origin.resizes or origin.leaves_range):
+                return UNSTEADY
+        if all(name in case.undecided and case.undecided[name].all() for name in differences):
+            return UNSTEADY
+        leeway = _leeway_if_steady(case, differences) if is_steady else _LEEWAY * largest
+        return Admitted(replace(case, origin=replace(origin, leeway=leeway)), is_steady)
 
     def _padding_by_experiment(self, case: Case, tensors: Tensors) -> Arrays:
         """The elements that depend on fully masked queries. Compare `left_padding`."""
@@ -150,6 +155,15 @@ class Admission:
         on_example = partial(reference.compared, reference.structure, reference.call.tensors)
         eager.bounded(on_example, {}, NO_LIMIT)
         return eager.last_cost.allowance(effort=eager.effort)
+
+
+def _leeway_if_steady(case: Case, differences: dict[str, float]) -> float:
+    """Zero, unless a far input makes a float32 output so sensitive that the tolerance is tight."""
+    if not (case.origin and case.origin.is_wide):
+        return 0
+    moved = [x for name, x in differences.items() if case.compared[name].dtype == np.float32]
+    leeway = _STEADY_LEEWAY * min(max(moved, default=0), rounding_allowance(_FLOAT32))
+    return leeway if leeway > default_factor(_FLOAT32) else 0
 
 
 def _has(outputs: Arrays, test: np.ufunc) -> bool:

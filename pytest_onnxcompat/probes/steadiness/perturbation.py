@@ -42,6 +42,7 @@ _MARGIN = 1e-5  # by which a value must clear a threshold or a rival, relative t
 _PATTERN = 4099  # the length of the noise: a prime, so that it does not repeat in step with an axis
 _PIECE = 16 * _PATTERN  # elements that are perturbed at a time, so that they stay in the cache
 _STEPS, _FAR = 256, 4096  # multiples of 1/256 up to this size are taken to be exact
+_FILL = -1e9  # in float32, adding a score to a mask's fill of this size gives just that fill
 
 
 def perturbed_outputs(eager: Eager, tensors: Tensors, limit: Cost) -> Iterator[Any | None]:
@@ -204,5 +205,5 @@ def _margin(values: torch.Tensor) -> torch.Tensor:
 def _unless_exact(values: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
     """`moved`, except for values such as 0, 1.5 or a mask's fill, which no runtime rounds."""
     is_rounded = ((values * _STEPS).frac() != 0) | (values.abs() > _FAR)
-    is_extreme_fill = ~(values.abs() < torch.finfo(values.dtype).max / 4)
+    is_extreme_fill = ~(values.abs() < torch.finfo(values.dtype).max / 4) | (values <= _FILL)
     return torch.where(is_rounded & ~is_extreme_fill, moved, values)
