@@ -333,7 +333,7 @@ def test_diagnosis_does_not_keep_later_tests_from_being_reused(project):
         assert any(cell["remedies"] for cell in cells)
 
 
-# The private names that reuse needs, as docs/performance.md counts them.
+# The private names that reuse needs, as docs/architecture.md counts them.
 NEEDED = ["CAPTURE_STRATEGIES", "set_onnx_exporting_flag", "_decomp", "_refs"]
 NEEDED += ["_impls", "_dispatch_dump", "_len_torch_dispatch_stack"]
 # These only say what need not be watched. If one is moved, more is watched than is necessary.
