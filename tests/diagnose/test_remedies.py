@@ -96,6 +96,19 @@ def test_axis_is_narrowed_to_the_exporters_own_guard_even_if_torch_cannot_prove_
     assert "the graph's axes get torch's own names" in best.price
 
 
+def test_guard_gives_the_limit_even_if_its_probe_had_to_take_a_larger_size(mend, only):
+    def chunked(x):
+        if not torch.compiler.is_exporting() and len(x) == 65:
+            raise ValueError("not this size")
+        padded = x.shape[0] + (64 - x.shape[0] % 64) % 64
+        return x.sin() if padded == 64 else x.cos()
+
+    only("INFERRED AXES")
+    cell, best = mend(model=chunked, args=X[0], dynamic_shapes=({0: "n"},))
+    assert "n=65" not in [fault.probe for fault in cell.faults]
+    assert "must be at most 64" in best.price
+
+
 def test_fixed_sizes_need_no_exporter_for_the_limits_that_were_tried_before(mend, only):
     only("INFERRED AXES")
     _, best = mend(

@@ -150,7 +150,7 @@ def _within_good(axis: Axis, sizes: _Sizes, graph: Graph) -> Axis:
     if max(sizes.bad) > max(sizes.good):  # the exporter may know just where the limit is
         place = axis.input, axis.index
         too_large = min(size for size in sizes.bad if size > max(sizes.good))
-        limits = [g.size - 1 for g in graph.guards if g[:3] == (*place, too_large)]
+        limits = [guard.size - 1 for guard in graph.guards if guard[:2] == place]
         limits.append(graph.narrowed.get(place, 0))
         most = max([*sizes.good, *(limit for limit in limits if limit < too_large)])
         axis = replace(axis, most=most // axis.factor)
