@@ -74,9 +74,7 @@ class Origin:
     resizes: bool = False
     changed: tuple[str, ...] = ()  # the inputs
     has_new_integers: bool = False
-    leeway: float = (
-        0  # the scaled error that rounding might explain, where eager torch is sensitive
-    )
+    leeway: float = 0  # the scaled error that rounding might explain, if eager torch is sensitive
     # These three are for the probes of the second round.
     goal: str | None = None
     is_routine: bool = False  # one size of many, with nothing special about it
