@@ -410,6 +410,7 @@ def test_installation_is_checked_once_for_all_projects(tmp_path, monkeypatch, ho
 
 @pytest.mark.filterwarnings("error")
 def test_home_that_cannot_be_written_to_does_no_harm(cache, monkeypatch, home):
+    monkeypatch.setattr(self_check, "_are_both_ways_alike", lambda: True)
     (home / ".cache").touch()
     self_check.check_installation(cache)
     monkeypatch.setattr(Path, "expanduser", mock.Mock(side_effect=RuntimeError("no home")))
