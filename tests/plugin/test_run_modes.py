@@ -34,6 +34,7 @@ def matrix(result):
     return {key: {**cell, "seconds": None} for key, cell in result.cells.items()}
 
 
+@pytest.mark.slow
 def test_xdist_equals_serial_and_survives_a_dying_exporter(suite):
     serial = matrix(suite.run(BOTH))
     (suite.path / "seen").unlink()

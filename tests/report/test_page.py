@@ -23,7 +23,7 @@ from tests.helpers import TS, failed_cell, make_cell, shard
 from tests.report.samples import LONG_OPERATOR, drifting, large_suite, merged, overflowing, result
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BROWSER, reason="needs Chromium")]
 MARKUP = "</script><img src=x onerror=alert(1)><!--"
 
 
@@ -62,7 +62,8 @@ def headings(page):
 
 
 def view(page):
-    return dict(parse_qsl(urlsplit(page.url).fragment))
+    # `page.url` learns of a change through an event, which may come after the key's press returns.
+    return dict(parse_qsl(urlsplit(page.evaluate("location.href")).fragment))
 
 
 def controls(page):

@@ -50,6 +50,7 @@ def test_known_crash_on_one_probe_hides_no_other(project):
     assert "batch=5" in {output["probe"] for output in result.cells["test_a", "segv"]["outputs"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda ending: ending.name)
 def test_hanging_worker_dies_with_pytest(project, ending):
     project.backends(hangs="Fake('load', 'hang', pid_file='pid')")
