@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,9 @@ from .pipeline.plan import Plan, Variant
 from .pipeline.resources import Resources
 from .report.formats import check_report_path, write_report
 from .report.notebook import to_html_fragment, to_text
+
+# torch exports one model at a time, and a check borrows the process's streams and generators.
+_TURN = threading.RLock()
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,6 +69,7 @@ def check(
     """Export the model, run it on each backend, and compare with eager torch.
 
     `keywords` are those of the fixture's `onnx_compat.check`. A failure does not raise.
+    Calls from several threads take turns.
     """
     known = Registry().backends
     names = [backends] if isinstance(backends, str) else backends
@@ -81,7 +86,7 @@ def check(
         for key, value in keywords.items()
         if isinstance(value, Iterator)
     }
-    with contextlib.closing(Resources(settings, known, show_progress)) as resources:
+    with _TURN, contextlib.closing(Resources(settings, known, show_progress)) as resources:
         resources.pool.install(show_progress)
         for worker in resources.pool.selected.values():
             worker.launch()

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -119,3 +120,13 @@ def test_remedy_is_given_as_the_keyword_to_paste():
 def test_backends_are_given_by_name(backends):
     with pytest.raises(TypeError, match="backends takes names"):
         pytest_onnxcompat.check(torch.neg, X, backends=backends)
+
+
+def test_threads_take_turns():
+    def checked(width):
+        return pytest_onnxcompat.check(nn.Linear(4, width), X, auto_probes=False).ok
+
+    streams = sys.stdout, sys.stderr
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(checked, (1, 2, 3))) == [True] * 3
+    assert (sys.stdout, sys.stderr) == streams
