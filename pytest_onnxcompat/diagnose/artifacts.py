@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import filecmp
 import hashlib
 import itertools
 import re
 import shutil
-import uuid
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,11 +15,10 @@ import numpy as np
 from ..core.recording import Arrays
 from ..core.result import Cell
 from ..core.row import Row
-from ..graph.model import external_files, read_model
+from ..graph.model import all_tensors, external_files, read_model
 
 # Lists the files that we wrote. Nothing else is ever deleted or overwritten.
 _MANIFEST = ".onnxcompat-files"
-_LARGE = 1 << 20  # bytes. Smaller files stay apart, so that each can be edited by itself
 
 
 class Folder:
@@ -71,30 +67,14 @@ class Folder:
                 plain = array.view("V2") if array.dtype.name == "bfloat16" else array
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
                     np.save(file, plain, allow_pickle=False)
-        self._deduplicate(name)
 
     def copy_graph(self, path: Path) -> None:
-        # Never links to the originals, which may be the user's own.
-        shutil.copyfile(path, self.claim("model.onnx"))
-        self._deduplicate("model.onnx")
-        for location in external_files(read_model(path)):
-            # These are not linked even to an equal copy, since onnx would then refuse to load them.
-            shutil.copyfile(path.parent / location, self.claim(location))
-
-    def _deduplicate(self, name: str) -> None:
-        """Make a large file a hard link to an equal one that another cell left, if there is one."""
-        file, link = self.path / name, self.path / f".{uuid.uuid4().hex}.link"
-        if (size := file.stat().st_size) < _LARGE:
-            return
-        for manifest in self.path.parent.glob(f"*/{_MANIFEST}"):
-            other = manifest.parent / name
-            with contextlib.suppress(OSError):  # no such file, or no links on this file system
-                if other == file or other.is_symlink() or other.stat().st_size != size:
-                    continue
-                link.hardlink_to(other)  # before comparing, since another run may replace it
-                try:
-                    if filecmp.cmp(link, file, shallow=False):
-                        link.replace(file)
-                        return
-                finally:
-                    link.unlink(missing_ok=True)
+        """The weights' files are renamed, since theirs may be names that this folder needs."""
+        model, names = read_model(path), dict[str, str]()
+        for number, location in enumerate(external_files(model)):
+            names[location] = f"model.onnx.data{number or ''}"
+            shutil.copyfile(path.parent / location, self.claim(names[location]))
+        for entry in (entry for tensor in all_tensors(model) for entry in tensor.external_data):
+            if entry.key == "location":
+                entry.value = names.get(entry.value, entry.value)
+        self.claim("model.onnx").write_bytes(model.SerializeToString())

@@ -113,23 +113,19 @@ def test_only_our_own_files_are_deleted(tmp_path):
     assert Folder(tmp_path, make_cell()).path != first.path
 
 
-def test_equal_large_files_are_stored_once(tmp_path):
-    def saved(backend, value):
-        folder = Folder(tmp_path, make_cell(backend=backend))
-        folder.write_arrays("inputs.npz", {"x": np.full(1 << 20, value, "uint8")})
-        return folder.path / "inputs.npz"
-
-    first, second, other = saved("a", 1), saved("b", 1), saved("c", 2)
-    assert (second.samefile(first), other.samefile(first)) == (True, False)
-    saved("a", 3)  # a later run must not write through the link
-    assert [np.load(path)["x"][0] for path in (first, second, other)] == [3, 1, 2]
+def test_editing_one_artifact_changes_no_other(tmp_path):
+    folders = [Folder(tmp_path, make_cell(backend=backend)) for backend in "ab"]
+    for folder in folders:
+        folder.write_arrays("inputs.npz", {"x": np.ones(1 << 21, "uint8")})
+    np.savez(folders[0].path / "inputs.npz", x=np.zeros(1))
+    assert np.load(folders[1].path / "inputs.npz")["x"].all()
 
 
-def test_equal_external_weights_still_load(tmp_path):
+def test_external_weights_may_have_the_name_of_another_artifact(tmp_path):
     model = graph("g (uint8[N] x) => (uint8[N] y) { y = Add(x, w) }")
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(1 << 20, "uint8"), "w"))
-    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True)
-    for backend in "ab":
-        folder = Folder(tmp_path / "artifacts", make_cell(backend=backend))
-        folder.copy_graph(tmp_path / "m.onnx")
-    assert len(onnx.load(folder.path / "model.onnx").graph.initializer[0].raw_data) == 1 << 20
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="mended.onnx.data")
+    folder = Folder(tmp_path / "artifacts", make_cell())
+    folder.write_text("mended.onnx.data", "another graph's")
+    folder.copy_graph(tmp_path / "m.onnx")
+    assert onnx.load(folder.path / "model.onnx").graph.initializer[0].raw_data == b"\1" * (1 << 20)
