@@ -199,3 +199,14 @@ def test_parametrisation_that_the_function_removes_is_put_back(check, norm):
     assert (verdict(cell), cell.unchecked) == ("pass", ())
     assert parametrize.is_parametrized(model)
     assert torch.equal(model(X), expected)
+
+
+def test_what_the_function_does_to_gradients_is_undone(check):
+    def frozen(model, args, *rest):
+        model.requires_grad_(True)(*args).sum().backward()
+        ours(model.requires_grad_(False), args, *rest)
+
+    model = nn.Linear(4, 2)
+    model.bias.requires_grad_(False)
+    assert verdict(check(model, X, exporter=frozen)) == "pass"
+    assert [(w.requires_grad, w.grad) for w in model.parameters()] == [(True, None), (False, None)]

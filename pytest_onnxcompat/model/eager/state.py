@@ -73,6 +73,7 @@ class ModelState:
         tensors |= {id(t): t for t in held if is_dense(t) and not nn.parameter.is_lazy(t)}
         self.tensors = list(tensors.values())
         self._saved = [(t, t.data, t.detach().clone()) for t in self.tensors]
+        self._gradients = [(t, t.requires_grad, t.grad) for t in self.tensors if t.is_leaf]
         mutable = (v if isinstance(v, _MUTABLE) else attributes_of(v) for v in held)
         self._contents = {id(v): (v, _content(v)) for v in mutable if v is not None}
         self._versions: dict[int, int] = {}  # by id; see `in_a_series`
@@ -116,6 +117,12 @@ class ModelState:
                 was_written = True
                 with torch.inference_mode(data.is_inference()):
                     data.copy_(values)
+        for tensor, requires_grad, grad in self._gradients:
+            if tensor.requires_grad != requires_grad and tensor.is_leaf:
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.requires_grad_(requires_grad)
+            if tensor.is_leaf and tensor.grad is not grad:
+                tensor.grad = grad
         return was_written
 
     def variables(self) -> Iterator[tuple[str, Variable]]:
