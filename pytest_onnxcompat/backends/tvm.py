@@ -9,12 +9,14 @@ import tempfile
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ..cache.disk import EngineCache, engine_key, graph_digest
 from ..core.environment import installed_version
-from ..core.result import Runtime
+from ..core.exhaustion import exhaustion
+from ..core.result import BackendUnavailable, Runtime
 from ..core.text import describe_error
 from .base import Array, Feed, Refusal
 from .builtin import BuiltinBackend
@@ -212,31 +214,52 @@ def _folded(path: Path, shapes: Mapping[str, Sequence[int]]) -> Any:
     Fixed inputs alone are not enough, since Relax treats even a constant size as symbolic once a
     node has computed it. A graph that onnxruntime cannot load is left as it is.
     """
+    _require("onnxruntime")
     import onnx
+    import onnxruntime
 
-    with contextlib.suppress(Exception), tempfile.TemporaryDirectory() as folder:
-        import onnxruntime
+    from ..graph.writing import save_model
 
-        model, fixed, folded = onnx.load(path), Path(folder, "fixed"), Path(folder, "folded.onnx")
-        for value in model.graph.input:
-            sizes = shapes.get(value.name, ())
-            for dim, size in zip(value.type.tensor_type.shape.dim, sizes, strict=False):
-                dim.dim_value = size
-        del model.graph.value_info[:]  # it has the symbolic sizes
-        # onnxruntime refuses a branch that these shapes do not fit, even if it is never taken.
-        if any(node.op_type == "If" for node in model.graph.node):
-            import onnxscript.optimizer
+    model = onnx.load(path)
+    for value in model.graph.input:
+        sizes = shapes.get(value.name, ())
+        for dim, size in zip(value.type.tensor_type.shape.dim, sizes, strict=False):
+            dim.dim_value = size
+    del model.graph.value_info[:]  # it has the symbolic sizes
+    # onnxruntime refuses a branch that these shapes do not fit, even if it is never taken.
+    if any(node.op_type == "If" for node in model.graph.node):
+        _require("onnxscript")
+        import onnxscript.optimizer
 
-            for value in model.graph.output:  # its rank may depend on the branch
-                value.type.tensor_type.ClearField("shape")
+        for value in model.graph.output:  # its rank may depend on the branch
+            value.type.tensor_type.ClearField("shape")
+        with _unless_refused():
             onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
-        onnx.save(model, fixed, save_as_external_data=True, location="weights")
+    with tempfile.TemporaryDirectory() as folder:
+        fixed, folded = save_model(model, Path(folder, "fixed.onnx")), Path(folder, "folded.onnx")
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(folded)
-        onnxruntime.InferenceSession(str(fixed), options, ["CPUExecutionProvider"])
-        return onnx.load(folded)
+        with _unless_refused():
+            onnxruntime.InferenceSession(str(fixed), options, ["CPUExecutionProvider"])
+            return onnx.load(folded)
     return onnx.load(path)
+
+
+def _require(module: str) -> None:
+    if not find_spec(module):
+        raise BackendUnavailable(f"static_shapes=True needs {module}: pip install {module}")
+
+
+@contextlib.contextmanager
+def _unless_refused() -> Iterator[None]:
+    """TVM may take a graph that another tool refuses. A full disk is no such refusal."""
+    try:
+        yield
+    except Exception as error:
+        if exhaustion(error):
+            raise
+        print(f"the graph could not be folded: {describe_error(error)}")  # into the runtime's log
 
 
 def _to_array(output: Any, onnx_type: int) -> Array:

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
+from ..core.exhaustion import NO_MEMORY, exhausted
 from ..core.result import Cause, Fault, Stage, StageError
 from ..core.text import describe_error
 from ..core.time_limit import TimeIsUp, time_limit
@@ -46,7 +47,9 @@ def export_apart(export: Callable[[], Written], seconds: float) -> Written:
         except EOFError:
             child.join()
             crash = StageError(Fault(Stage.EXPORT, Cause.CRASH, "the trial export crashed"))
-            result = overdue if child.exitcode == -signal.SIGALRM else crash
+            killed = StageError(exhausted(Stage.EXPORT, NO_MEMORY, "the trial export was killed"))
+            ends: dict[int | None, StageError] = {-signal.SIGALRM: overdue, -signal.SIGKILL: killed}
+            result = ends.get(child.exitcode, crash)
         finally:
             child.kill()
             child.join()
@@ -68,5 +71,6 @@ def _in_child(export: Callable[[], Written], seconds: float, sending: Connection
             sending.send(export())
     except StageError as error:
         sending.send(StageError(*error.faults))
-    except BaseException as error:
-        sending.send(StageError(Fault(Stage.EXPORT, Cause.ERROR, describe_error(error))))
+    except BaseException as error:  # the exporter's own are all StageErrors, so this one is ours
+        ours = Fault(Stage.EXPORT, Cause.ERROR, describe_error(error), is_about_model=False)
+        sending.send(StageError(ours))

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from ..compare.outputs import are_identical
+from ..core.exhaustion import exhaustion
 from ..core.result import Fault
 from ..core.text import some_of
 from ..graph.model import invalid
@@ -84,7 +85,9 @@ def _state_that_matters(
                 try:
                     with seeded(eager.seed):
                         outputs = eager.call_bounded(copies)
-                except Exception:
+                except Exception as error:
+                    if exhaustion(error):
+                        raise
                     # A cache that is full is state too, unless we advanced its counter ourselves.
                     return call < _CALLS
                 if differ(output_arrays(outputs), fresh[which], exactly=is_repeatable):

@@ -1,5 +1,7 @@
 """The options of the built-in backends."""
 
+import contextlib
+
 import onnx
 import pytest
 import torch
@@ -60,11 +62,13 @@ def test_tvm_with_static_shapes_takes_what_it_refuses_with_symbolic_ones(check, 
 
 
 @needs_tvm
-def test_tvm_with_static_shapes_folds_the_sizes_that_a_graph_computes(check_on):
+def test_tvm_with_static_shapes_folds_the_sizes_that_a_graph_computes(check_on, tmp_path):
     # Even with fixed inputs, Relax invents a length for this Range, and cannot compile the Add.
     args = (lambda x: x + torch.arange(x.shape[1]), torch.randn(2, 6))
     options = {"dynamic_shapes": ({1: "n"},), "probes": [(torch.randn(2, 3),)]}
-    cell = check_on(TvmBackend(static_shapes=True), *args, **options, auto_probes=False)
+    (tmp_path / "weights").mkdir()  # onnx refuses to save weights under a name that is taken here
+    with contextlib.chdir(tmp_path):
+        cell = check_on(TvmBackend(static_shapes=True), *args, **options, auto_probes=False)
     assert verdict(cell) == "pass"
 
 
