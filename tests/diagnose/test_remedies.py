@@ -4,6 +4,7 @@ import copy
 import os
 import re
 import runpy
+import signal
 import time
 import types
 from pathlib import Path
@@ -18,7 +19,9 @@ from torch.nn import functional as F
 
 from pytest_onnxcompat.core.tolerance import Tolerance
 from pytest_onnxcompat.diagnose.investigate import Investigation
+from pytest_onnxcompat.diagnose.remedies.change import Change
 from pytest_onnxcompat.diagnose.remedies.trials import Trials
+from pytest_onnxcompat.graph.writing import save_model
 from pytest_onnxcompat.report.account import account
 from tests.diagnose.pasting import paste, printed_remedy
 from tests.diagnose.picky import Refuses
@@ -286,6 +289,16 @@ def test_trial_export_that_crashes_or_hangs_costs_nothing(check, with_settings, 
         assert "no time to use the other exporter: --onnx-diagnose=" in account(cell)
 
 
+def test_trial_export_that_the_system_kills_was_not_in_vain(check):
+    def model(x):
+        if torch.compiler.is_exporting():
+            raise ValueError("no")
+        return os.kill(os.getpid(), signal.SIGKILL) if torch.jit.is_tracing() else x * 2
+
+    cell = check(model, X)
+    assert (cell.remedies, "not enough memory" in account(cell)) == ((), True)
+
+
 def test_constants_of_a_given_graph_are_folded(mend):
     given = graph("""g (float[3] x) => (float[3] y) <float z = {0}, float n = {3}, float o = {1}> {
         r = Range(z, n, o) y = Add(x, r)
@@ -489,3 +502,17 @@ def test_remedy_for_a_test_with_its_own_assertions_says_what_was_not_run(project
     assert "use float32: passes on ort" in (project.path / "page.html").read_text()
     project.tests(source.format(f"x = x.float(); {remedy['change'].splitlines()[0]}"))
     project.run().assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize("name", ["fold", "inline"])
+def test_graphs_that_a_remedy_writes_into_one_folder_keep_their_own_weights(tmp_path, name):
+    transform = Change(transforms=("fold", "inline"), inlined=("Mish",)).functions()[name]
+    for value in (1, 2):
+        model = graph("g (float[n] x) => (float[n] y) { y = Add(x, w) }")
+        weight = onnx.numpy_helper.from_array(np.full(1 << 19, value, "float32"), "w")
+        model.graph.initializer.append(weight)
+        transform(save_model(model, tmp_path / "source.onnx"), tmp_path / "new.onnx")
+        (tmp_path / "new.onnx").rename(tmp_path / f"{value}.onnx")
+    for value in (1, 2):
+        session = onnxruntime.InferenceSession(tmp_path / f"{value}.onnx")
+        assert (session.run(None, {"x": np.zeros(1, "float32")})[0] == value).all()
