@@ -20,6 +20,7 @@ from ..model.eager.runs import Eager
 from ..model.request import OwnExporter
 from .exporters import Written, baked_notes
 from .messages import baked_constants, export_fault, overdue_fault, without_structured_trace
+from .undoing import undoing_patches
 
 _KINDS = "a path, a ModelProto, an onnx_ir.Model or an ONNXProgram"
 
@@ -55,7 +56,11 @@ def call_exporter(
     target, made = folder / "own" / "model.onnx", None  # apart from what `kept` writes
     target.parent.mkdir()
     # What it prints is left alone, since it is the user's own code.
-    with eager.prepared(), warnings.catch_warnings(record=True, action="always") as warned:
+    with (
+        undoing_patches(eager),
+        eager.prepared(),
+        warnings.catch_warnings(record=True, action="always") as warned,
+    ):
         try:
             with without_structured_trace(), time_limit(exporter.timeout):
                 made = exporter.function(

@@ -18,8 +18,8 @@ MOST_ITEMS = 256  # a longer container is a vocabulary or the like, and is not l
 _DEPTH = 3  # how far to look for modules, in functions and objects within one another
 _MOST_NESTING = 12  # how far to look for state
 # The insides of a lock, a logger or a pytest fixture are no part of a model that holds one.
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "_pytest", __name__.partition(".")[0]}
-_LIBRARIES -= {"argparse", "collections", "types"}  # for their namespaces, and for UserDict
+LIBRARIES = {*sys.stdlib_module_names, "torch", "_pytest", __name__.partition(".")[0]}
+LIBRARIES -= {"argparse", "collections", "types"}  # for their namespaces, and for UserDict
 
 
 def modules_behind(model: Callable[..., Any], depth: int = _DEPTH) -> list[nn.Module]:
@@ -68,7 +68,7 @@ def _names(code: CodeType) -> Iterator[str]:
 def attributes_of(value: Any) -> dict[str, Any] | None:
     """An object's own table of attributes, unless it is one that is not to be looked into."""
     is_code = isinstance(value, type) or inspect.ismodule(value) or inspect.isroutine(value)
-    is_foreign = str(type(value).__module__).partition(".")[0] in _LIBRARIES
+    is_foreign = str(type(value).__module__).partition(".")[0] in LIBRARIES
     if is_code or (is_foreign and not isinstance(value, nn.Module)):
         return None
     attributes = getattr(value, "__dict__", None)
