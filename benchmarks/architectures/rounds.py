@@ -13,7 +13,6 @@ from benchmarks.architectures.sample import COUNTS, LeftOut, build, candidates
 from benchmarks.remedies import TimedSearch
 from pytest_onnxcompat.cache.disk import EngineCache
 from pytest_onnxcompat.diagnose import diagnosis
-from pytest_onnxcompat.probes import automatic
 from pytest_onnxcompat.report.account import account
 from tests.diagnose.pasting import paste
 from tests.harness import open_resources, run_check
@@ -54,11 +53,10 @@ def _built(names):
 
 
 def _timed(resources, name, arguments):
-    with mock.patch.object(automatic, "_searched", wraps=automatic._searched) as search:
-        started = time.perf_counter()
-        cell = run_check(resources, f"::{name}", "ort", **arguments)
-        resources.exports.release(cell.model)
-    return _row(cell) | {"total": time.perf_counter() - started, "searched": search.called}
+    started = time.perf_counter()
+    cell = run_check(resources, f"::{name}", "ort", **arguments)
+    resources.exports.release(cell.model)
+    return _row(cell) | {"total": time.perf_counter() - started}
 
 
 def _examined(resources, name, arguments):

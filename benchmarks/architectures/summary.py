@@ -65,7 +65,6 @@ def _show_rerun(first, again):
             ratio = _total(again, names) / _total(first, names)
             print(f"a rerun over the first run, for {title}: {ratio:.2f}")
     print(f"{sum(again[name]['reused'] for name in passed)} of {len(passed)} exports were reused")
-    print("searched again:", [name for name in passed if again[name]["searched"]])
     for name, row in again.items():
         if row["result"] != first[name]["result"]:
             print(f"{name}: {first[name]['result']} at first, and then {row['result']}")

@@ -75,13 +75,16 @@ class Origin:
     changed: tuple[str, ...] = ()  # the inputs
     has_new_integers: bool = False
     leeway: float = 0  # the scaled error that rounding might explain, if eager torch is sensitive
-    # These three are for the probes of the second round.
+    # The rest is for the probes of the second round.
     goal: str | None = None
+    other_goals: tuple[str, ...] = ()  # that are met only if a backend gets this probe
     is_routine: bool = False  # one size of many, with nothing special about it
     doubt: str | None = None  # where the input may be illegal, how the user can say whether it is
 
     def may_repeat(self, known: Origin | None) -> bool:
         """Whether a fault on another case, if it shows here alike, is taken to be the same one."""
+        if self.goal:  # see `execute/repeats.py`
+            return False
         if known is None or not known.resizes:
             return (self.is_wide or self.has_new_integers) and not (known and known.is_wide)
         return self.is_wide and not known.is_wide and (self.resizes or self.has_new_integers)

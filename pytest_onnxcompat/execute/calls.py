@@ -30,6 +30,7 @@ from ..report.wording import rounding_note, with_repeats, wrong_by_drift, wrong_
 from ..verdict.judge import Judge
 from .carried import Carried, is_in_sequence
 from .placing import doubted, placed, undecided
+from .repeats import goes_the_same_way, is_alike
 
 _ONLY_NAN = Fault(
     Stage.COMPARE,
@@ -74,6 +75,7 @@ class Calls:
         self._recording = comparer.recording
         self._scorecard = Scorecard(comparer.recording, comparer.tolerances)
         self._faults: dict[object, Fault] = {}  # by kind
+        self._right: list[Case] = []  # the probes without a fault
         self._results: list[OutputResult] = []
         self._worst_of_data: dict[str, OutputResult] = {}  # by output
         self._only_rounding: list[OnlyRounding] = []
@@ -103,24 +105,65 @@ class Calls:
         return self._judge is not None and self._judge.expects(fault, self._so_far)
 
     def _second_round(self, progress: Progress) -> None:
-        """It ends at its first fault. One on a doubtful input only leaves that goal unmet."""
-        cases = self._recording.second_round
-        has_failed = bool(cases and (self._so_far.faults or self._scorecard.verdict()[1]))
+        """It ends at a fault that cannot be a known one."""
+        cases, failed = self._recording.second_round, list[tuple[Case, _Call]]()
+        known = [*self._so_far.faults, *self._scorecard.verdict()[1]] if cases else []
+        is_over = not all(map(self._is_expected, known))
         for number, case in enumerate(cases):
-            assert case.origin is not None
-            goal, doubts = case.origin.goal or case.name, list[str]()
-            if has_failed or self._faults:
-                doubts = [f"not tried after the fault: {goal}"]
+            # A crash costs a new engine, and a time-out its whole limit, so neither is repeated.
+            if is_over or any(f.cause.is_fatal and self._follows(case, f) for f in known):
+                self._leave_unmet(case, "not tried after the fault")
+                continue
+            progress.show(f"{number} of {plural(len(cases), 'further probe')} compared")
+            if faults := (call := self._further_call(case)).comparison.faults:
+                failed.append((case, call))
+                known += filter(self._is_expected, faults)
+                is_over = not all(any(is_alike(new, old) for old in known) for new in faults)
+        self._keep_unless_repeated(failed)
+
+    def _further_call(self, case: Case) -> _Call:
+        """A fault on a doubtful input only leaves its goal unmet."""
+        assert case.origin is not None
+        goal, scorecard = _goal_of(case), Scorecard(self._recording, self._comparer.tolerances)
+        outputs, comparison = self._call(case, case, scorecard)
+        doubts = [f"{goal}: {doubt}" for doubt in scorecard.verdict()[2]]
+        if case.origin.doubt and comparison.faults:
+            doubts, comparison = [doubted(comparison.faults[0], case.origin)], Comparison()
+        elif not comparison.faults:
+            self._keep(case, outputs, comparison)
+        self._tracker.add(goals=tuple(Goal(goal, GoalState.UNMET, why) for why in doubts[:1]))
+        return _Call(outputs, comparison)
+
+    def _keep_unless_repeated(self, failed: Sequence[tuple[Case, _Call]]) -> None:
+        """This comes after all the calls, since the right ones tell where a known fault ends."""
+        is_over = False
+        for case, (outputs, comparison) in failed:
+            known = [*self._so_far.faults, *self._scorecard.verdict()[1]]
+            new = tuple(f for f in comparison.faults if not self._is_repeat(f, case, known))
+            if new and not is_over:
+                self._keep(case, outputs, replace(comparison, faults=new))
+                is_over = not all(map(self._is_expected, new))
             else:
-                progress.show(f"{number} of {plural(len(cases), 'further probe')} compared")
-                scorecard = Scorecard(self._recording, self._comparer.tolerances)
-                outputs, comparison = self._call(case, case, scorecard)
-                doubts = [f"{goal}: {doubt}" for doubt in scorecard.verdict()[2]]
-                if case.origin.doubt and comparison.faults:
-                    doubts = [doubted(comparison.faults[0], case.origin)]
-                else:
-                    self._keep(case, outputs, comparison)
-            self._tracker.add(goals=tuple(Goal(goal, GoalState.UNMET, why) for why in doubts[:1]))
+                self._leave_unmet(case, "it has a fault that another input has shown")
+
+    def _is_repeat(self, fault: Fault, case: Case, known: Sequence[Fault]) -> bool:
+        """Never if it has a marker of its own, which would otherwise count as fixed."""
+        gaps = self._judge.gaps if self._judge else ()
+        if any(gap.covers(fault) and not any(map(gap.covers, known)) for gap in gaps):
+            return False
+        return any(is_alike(fault, old) and self._follows(case, old) for old in known)
+
+    def _follows(self, case: Case, known: Fault) -> bool:
+        """A fault of no single call, such as a missed metric, stands for one of the example."""
+        recording, example = self._recording, self._recording.cases[0]
+        cases = (*recording.cases, *recording.second_round)
+        shown_on = next((c for c in cases if c.name == known.probe), example)
+        is_probe = shown_on.role is Role.PROBE
+        return not is_probe or goes_the_same_way(case, shown_on, example, self._right)
+
+    def _leave_unmet(self, case: Case, why: str) -> None:
+        goals = (_goal_of(case), *(case.origin.other_goals if case.origin else ()))
+        self._tracker.add(goals=tuple(Goal(g, GoalState.UNMET, f"{why}: {g}") for g in goals))
 
     def _make(self, case: Case) -> Sequence[Fault]:
         if is_in_sequence(self._recording, case):
@@ -134,6 +177,8 @@ class Calls:
         if comparison.is_undecided:
             self._tracker.add(goals=(undecided(case),))
         self._keep_results(case, comparison)
+        if not comparison.faults and case.role is Role.PROBE:
+            self._right.append(case)
         if self._keep_faults(case, comparison.faults) and outputs is not None:
             self.wrong_outputs[case.name] = outputs
 
@@ -228,6 +273,10 @@ class Calls:
             else:
                 self._faults[kind] = placed(fault, case, self._recording, self._so_far)
         return len(self._faults) > count
+
+
+def _goal_of(case: Case) -> str:
+    return (case.origin and case.origin.goal) or case.name
 
 
 def _badness(result: OutputResult) -> float:

@@ -20,7 +20,7 @@ def placed(fault: Fault, case: Case, recording: Recording, so_far: Outcome) -> F
     if not case.origin or any(other.probe not in so_far.origins for other in so_far.faults):
         return fault
     line = f"only automatic probes show this. Here: {_special(case, case.origin)}"
-    return fault.with_line(line, rule_out=_rule_out(case.origin, recording.cases[0]))
+    return fault.with_line(line, rule_out=_rule_out(case, case.origin, recording.cases[0]))
 
 
 def doubted(fault: Fault, origin: Origin) -> str:
@@ -54,20 +54,22 @@ def _special(case: Case, origin: Origin) -> str:
     return f"{origin.special} ({_first_two(spans)})" if spans else origin.special
 
 
-def _rule_out(origin: Origin, example: Case) -> str | None:
+def _rule_out(case: Case, origin: Origin, example: Case) -> str | None:
     if not origin.is_wide:
         return None
     if _is_about_size(origin):
         return (
             "if the axis never has that size, say so with Dim(..., min=, max=) in dynamic_shapes="
         )
-    ends = {name: _ends(x) for name, x in _with_ends(example, origin).items()}
-    if not ends:
+    usual = {
+        name: example.inputs[name]
+        for name, values in _with_ends(case, origin).items()
+        if _leaves_range(values, example.inputs[name])
+    }
+    if not (ends := {name: _ends(x) for name, x in usual.items()}):
         return "if the model never gets such values, give your own probes= and auto_probes=False"
     # Equal ends would pin the input to its dummy, and so hide every fault that it has.
-    if constant := [
-        n for n, x in _with_ends(example, origin).items() if (x == x.ravel()[:1]).all()
-    ]:
+    if constant := [n for n, x in usual.items() if (x == x.ravel()[:1]).all()]:
         return (
             f"if the model never gets such values, give the lowest and highest that it does get, "
             f"as ranges={{{constant[0]!r}: (low, high)}}. A constant example does not show them"
@@ -77,6 +79,14 @@ def _rule_out(origin: Origin, example: Case) -> str | None:
         "if the model never gets such values, declare those that it does get. The example has "
         f"ranges={{{_first_two(ranges)}}}"
     )
+
+
+def _leaves_range(values: Array, usual: Array) -> bool:
+    """Whether a range could rule these values out. That of a mask holds every other mask too."""
+    if not (values.size and usual.size):
+        return False
+    is_mask = len(np.union1d(values, usual)) == 2 and len(np.unique(values)) == 2
+    return not is_mask and bool(values.min() < usual.min() or values.max() > usual.max())
 
 
 def _is_about_size(origin: Origin) -> bool:

@@ -63,7 +63,6 @@ class _Preparation:
         self.shared = context.shared
         self.graph: Graph | None = None
         self.output_names: tuple[str, ...] = ()
-        self._export_key: str | None = None
 
     def record(self) -> Recording:
         __tracebackhide__ = True
@@ -125,7 +124,6 @@ class _Preparation:
             written = shared.obtain("file", lambda folder: write_graph(reference, folder))
             tracker.add(notes=written.notes, export_reused=written.is_reused)
             tracker.add(why_not_reusable=written.why_not_reusable)
-            self._export_key = written.key
         with tracker.stage(Stage.VALIDATE):
             graph, repairs = shared.obtain("graph", lambda to: read_in_order(written.path, to))
             graph = replace(graph, baked_at=written.baked_at, narrowed=dict(written.narrowed))
@@ -168,7 +166,7 @@ class _Preparation:
     ) -> Recording:
         probes = self.shared.remember(
             f"probes {stays_in_range}",
-            lambda: find_probes(self.reference, exported, self._export_key, stays_in_range),
+            lambda: find_probes(self.reference, exported, stays_in_range),
         )
         return replace(
             exported,

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from typing import NamedTuple
 
-from ..core.recording import Recording
+from ..core.recording import Case, Recording
+from ..core.result import Goal
 from ..model.arguments.axes import Axis
 from ..model.reference import Reference
-from . import reuse
 from .generate.axis_groups import is_fixed, symbolic_axes
 from .generate.decisions import probe_decisions, settle_decisions
 from .generate.doubts import probe_doubts
@@ -17,46 +17,39 @@ from .generate.sizes import SizeProbes
 from .generate.sweep import sweep
 from .generate.values import probe_ends, probe_near_example, probe_widely, settle_values
 from .hidden_modules import settle_modules
-from .reuse import Probes
 from .search import Search
 
 
-def find_probes(
-    reference: Reference, recording: Recording, export_key: str | None, stays_in_range: bool
-) -> Probes:
+class Probes(NamedTuple):
+    cases: tuple[Case, ...] = ()
+    second_round: tuple[Case, ...] = ()
+    goals: tuple[Goal, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def find_probes(reference: Reference, recording: Recording, stays_in_range: bool) -> Probes:
     """The probes that eager torch accepts, and the goals that they and the user's own reach.
 
     With `stays_in_range`, values stay within the example's range unless `ranges=` gives another.
-    `export_key` is that of an export which the cache holds, and lets it hold the search as well.
+    The result is never cached: it depends on code and data that no run of the model has to touch.
     """
     if reference.request.auto_probes is None:
         return Probes()
     with reference.eager.state.in_a_series():
-        probes = _found(reference, recording, export_key, stays_in_range)
+        probes = _found(reference, recording, stays_in_range)
     # If the model writes to its weights unseen, some calls did not start from the right ones.
     if reference.eager.state.hides_writes:
-        return _found(reference, recording, None, stays_in_range)
+        return _found(reference, recording, stays_in_range)
     return probes
 
 
-def _found(
-    reference: Reference, recording: Recording, export_key: str | None, stays_in_range: bool
-) -> Probes:
+def _found(reference: Reference, recording: Recording, stays_in_range: bool) -> Probes:
     request = reference.request
     axes = reference.axes or ([] if request.settings or request.part else symbolic_axes(recording))
     axes = [axis for axis in axes if not axis.is_stepped]
     varying = [axis for axis in axes if axis.is_understood and not is_fixed(axis, recording)]
-    new_search = partial(Search, reference, recording, varying, stays_in_range)
-    search = new_search()
-    key = reuse.key_of(search, export_key)
-    if key and (earlier := reuse.read(search, key)):
-        if probes := reuse.confirmed(search, earlier):
-            return probes
-        search = new_search()  # so that the attempt counts against none of its limits
-    probes = _searched(search, SizeProbes(search, varying), axes)
-    if key:
-        reuse.keep(search, key, probes)
-    return probes
+    search = Search(reference, recording, varying, stays_in_range)
+    return _searched(search, SizeProbes(search, varying), axes)
 
 
 def _searched(search: Search, sizes: SizeProbes, axes: Sequence[Axis]) -> Probes:

@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from ..core.result import Goal, GoalState
 
+# Elements of one tensor. Eager torch and a runtime each hold a few, which takes several GB.
+_MOST_TO_ADVISE = 2**28
+
 
 class Why(IntEnum):
     """Where several candidates fail, the one that got furthest gives the reason."""
@@ -39,8 +42,15 @@ UNSTEADY = Refusal(
 SPENT = Refusal(Why.SPENT, "the search had spent its calls of the model, which are limited")
 
 
-def too_costly(effort: float) -> Refusal:
-    return Refusal(Why.TOO_COSTLY, f"that is too much work at this effort. {_advice(effort)}")
+def too_costly(effort: float, largest: float) -> Refusal:
+    """`largest` is the number of elements in the call's largest tensor."""
+    if largest <= _MOST_TO_ADVISE:
+        return Refusal(Why.TOO_COSTLY, f"that is too much work at this effort. {_advice(effort)}")
+    return Refusal(
+        Why.TOO_COSTLY,
+        f"that is too much work, with a tensor of about {4 * largest / 1e9:,.0f} GB. If the axis "
+        "never gets that large, declare the most that it does with Dim(..., max=)",
+    )
 
 
 def _advice(effort: float) -> str:

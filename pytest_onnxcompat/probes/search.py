@@ -28,7 +28,6 @@ from .observe.observation import DecisionPoint, Observation
 from .observe.observer import Observer, observe
 from .observe.recorder import Choice
 from .steadiness.admission import Admission, Admitted
-from .ways import Ways
 
 T = TypeVar("T")
 # A model is heavy if a call makes more elements than this, or if it has more weights. Each probe
@@ -70,7 +69,6 @@ class Search:
         self.refusal = NO_CANDIDATE
         self.refusals: dict[str, Refusal] = {}
         self.pursued: dict[DecisionPoint, Refusal] = {}  # each with why it may be open still
-        self.ways = Ways()
         self._asked: set[Hashable] = set()
         self._answers: dict[Hashable, tuple[object, int]] = {}  # each with the calls that it took
         self.is_blind = False  # whether the model fails when observed, though it runs otherwise
@@ -142,15 +140,12 @@ class Search:
         if the model decides as in `until`, and the observation then goes only that far.
         """
         is_once = key is not None and not (until and key not in self._asked)
-        ask = partial(Search._observed, tensors=tensors, until=None if is_once else until)
-        seen = self.once(key, partial(ask, self)) if is_once else ask(self)
+        ask = partial(self._observed, tensors, None if is_once else until)
+        seen = self.once(key, ask) if is_once else ask()
         self._asked.add(key)
         if isinstance(seen, Refusal):
-            # Each is a way of its own, since an edit may make one legal and not another.
-            self.ways.add(key or object(), ask, seen)
             self._refuse(tensors, seen)
             return None
-        self.ways.add(seen.way(self.usual), ask, seen)
         return seen
 
     def _observed(self, tensors: Tensors, until: Choice | None = None) -> Observation | Refusal:
@@ -211,8 +206,7 @@ class Search:
         admitted: Admitted | Refusal = _UNWATCHED
         with contextlib.suppress(WatcherError):
             admitted = self._admission.case(name, origin, tensors, seen)
-        if isinstance(admitted, Refusal):  # for its results, which no probe's outputs will show
-            self.ways.add(object(), partial(Search._observed, tensors=tensors), seen)
+        if isinstance(admitted, Refusal):
             self._refuse(tensors, admitted)
             return None
         trial = Trial(admitted.case, tensors, seen)

@@ -205,3 +205,20 @@ def branch_on_a_size_behind_a_stride():
 @listed(FAULTY, "time=3001")
 def branch_on_a_size_inside_another():
     return _over_time(lambda x: x * (2 if x.shape[1] > 100 and x.shape[1] > 3000 else 1))
+
+
+def _first_part(parts):
+    """Stands for a graph that has kept the one part which the example has."""
+    return differs(lambda x: torch.cat([p.tanh() for p in parts(x)]), lambda x: x[:16000].tanh())
+
+
+@listed(FAULTY, "past a limit")
+def split_by_a_function():
+    model = _first_part(lambda x: torch.split(x, split_size_or_sections=16000))
+    return model, torch.rand(50), {"dynamic_shapes": ({0: "n"},)}
+
+
+@listed(FAULTY, "past a limit")
+def split_at_an_index():
+    model = _first_part(lambda x: torch.tensor_split(x, [16000]))
+    return model, torch.rand(50), {"dynamic_shapes": ({0: "n"},)}

@@ -135,6 +135,39 @@ def test_second_round_ends_at_its_first_fault_and_never_follows_one(check):
     assert sweeps(cell) == {"unmet"}
 
 
+def test_star_for_cost_advises_no_effort_that_would_exhaust_the_memory(check):
+    arguments = STARRED["maximum_out_of_reach"][0]()
+    [star] = check(**arguments).unchecked
+    assert "effort=" not in star
+    assert "40 GB" in star
+    assert check(**{**arguments, "dynamic_shapes": ({0: Dim("n", max=900)},)}).unchecked == ()
+
+
+def test_guard_on_the_width_of_an_index_is_no_goal(check):
+    def model(x):
+        return x.tanh() if x.numel() < 2**31 - 2 else x.chunk(2)[0].tanh()
+
+    assert check(model, torch.rand(2, 1024), dynamic_shapes=({0: Dim.AUTO},)).unchecked == ()
+
+
+def test_goals_and_stars_name_the_largest_size_that_ran(check):
+    def model(x):
+        return x.tanh() if x.shape[0] <= 4096 else x.sinh() / x.cosh()
+
+    shapes = ({0: Dim("n", max=10**9)},)
+    cell = check(model, torch.rand(9), dynamic_shapes=shapes, exporter=TS)
+    largest = max(int(o.probe[2:]) for o in cell.outputs if o.probe.startswith("n="))
+    named = re.findall(r"up to (\d+)", " ".join([*cell.unchecked, *states(cell)]))
+    assert (largest, named) == (4097, ["4097", "4097"])
+
+
+def test_no_range_is_advised_that_holds_the_failing_probe(check):
+    pooled = differs(lambda x, m: (x * m).sum(1) / m.sum(1), lambda x, m: (x * m).mean(1))
+    cell = check(pooled, (torch.rand(2, 6), torch.ones(2, 6, dtype=torch.int64)), exporter=TS)
+    assert cell.faults[0].probe == "padded on the right"
+    assert "ranges" not in account(cell)
+
+
 def test_backend_that_compiles_each_shape_is_spared_the_sweep(check):
     with open_resources({"ort": StaticOrt()}, diagnose_seconds=0) as resources:
         cell = check(**positioned(64), exporter=TS, resources=resources)

@@ -19,6 +19,7 @@ from .sizes import AFFORDABLE, FAR_PROBES, SizeProbes
 
 _PRODUCTION = 2e8  # elements that one call may make for a goal: about BERT-base's on 512 tokens
 _NO_LIMIT = 2**24  # a threshold beyond this is there to catch overflow
+_KERNELS_END = 2**30  # elements. A guard about a tensor of this order is on the width of an index
 _CORRECTIONS = 3  # of an estimated size, where a stride or a curve makes the first one fall short
 _MAXIMUM, _TABLE = "its declared maximum", "the end of its table"
 _THRESHOLDS = (Kind.SIZE, Kind.BRANCH, Kind.LIMIT, Kind.REMAINDER)
@@ -76,7 +77,8 @@ def reach_far(sizes: SizeProbes) -> None:
     """The second round: every target that is left, at the cost of a call in production."""
     search = sizes.search
     for group in sizes.moving_with:
-        for target in [*_ends(sizes, group), *_narrowed(search, group), *_guarded(search, group)]:
+        targets = [*_ends(sizes, group), *_narrowed(search, group), *_guarded(sizes, group)]
+        for target in targets:
             _reach(sizes, group, target)
             if target.special == _TABLE:
                 _look_past_table(sizes, group, target.n)
@@ -86,6 +88,10 @@ def reach_far(sizes: SizeProbes) -> None:
                     _reach(sizes, group, target)
                 else:
                     search.goals.rule_out(target.goal(group), "the model raises an exception there")
+        # An estimate may have ruled a size too costly that is below one which has been run since.
+        for target in targets:
+            if target.goal(group) in sizes.missed and target.n <= max(sizes.visited(group)):
+                _reach(sizes, group, target)
 
 
 def _look_past_table(sizes: SizeProbes, group: AxisGroup, rows: int) -> None:
@@ -99,10 +105,14 @@ def _look_past_table(sizes: SizeProbes, group: AxisGroup, rows: int) -> None:
 
 
 def settle_far(sizes: SizeProbes) -> None:
-    """Settle the goals that were reached along the way, or that `reach_far` could not aim at."""
+    """Settle the goals on sizes. This comes last, so that it speaks of all the probes."""
     search, goals = sizes.search, sizes.search.goals
+    for goal, (group, refusal) in sizes.missed.items():
+        star = f"{group} was probed at sizes up to {max(sizes.visited(group))}, but not with {goal}"
+        goals.refuse(goal, star, refusal)
     for group in filter(sizes.has_moved, sizes.layout.free):
-        visited = sizes.visited(group)
+        if group.most not in (visited := sizes.visited(group)):
+            _settle_largest(search, group, max(visited))
         for n, special in ((group.least, "its least size"), (group.most, _MAXIMUM)):
             goal = f"{group.label} at {n}, {special}"
             if n in visited:
@@ -130,9 +140,19 @@ def settle_far(sizes: SizeProbes) -> None:
                 goals.miss(goal, f"no probe had {goal}", NOT_FOUND)
 
 
+def _settle_largest(search: Search, group: AxisGroup, n: int) -> None:
+    """Say how far an axis was tried. That holds for a backend only if it gets that probe."""
+    search.goals.meet(goal := f"{group.label} up to {n}, the largest size that was tried")
+    at, trial = next((i, t) for i, t in enumerate(search.trials) if group.n_in(t.tensors) == n)
+    if (origin := trial.case.origin) and origin.goal:
+        origin = replace(origin, is_routine=False, other_goals=(*origin.other_goals, goal))
+        search.trials[at] = replace(trial, case=replace(trial.case, origin=origin))
+
+
 def _reach(sizes: SizeProbes, group: AxisGroup, target: _Target) -> None:
     search, goal = sizes.search, target.goal(group)
     point = None if target.is_end else target.point
+    sizes.missed.pop(goal, None)
     if point and point not in open_points(search, point.kind):
         return
     if not sizes.allows(group, target.n):
@@ -141,12 +161,14 @@ def _reach(sizes: SizeProbes, group: AxisGroup, target: _Target) -> None:
     if not point and target.n in sizes.visited(group):
         search.goals.meet(goal)
         return
-    others, needed = dict[AxisGroup, int](), _effort(sizes, group, target.n, AFFORDABLE)
-    if needed > 1:
+    others, share = dict[AxisGroup, int](), 1.0
+    if (needed := _effort(sizes, group, target.n, AFFORDABLE)) > 1:
         others, share = _smallest_others(sizes, group)
-        needed = _effort(sizes, group, target.n, _PRODUCTION / share)
+        is_known = target.n <= max(sizes.visited(group))  # a larger call has been made
+        needed = 0 if is_known else _effort(sizes, group, target.n, _PRODUCTION / share)
     if needed > 1 or not search.has_calls_left:
-        refusal = too_costly(needed * search.effort) if needed > 1 else SPENT
+        largest = sizes.cost(group, target.n).largest * share
+        refusal = too_costly(needed * search.effort, largest) if needed > 1 else SPENT
         sizes.refusals |= {(member, target.n): refusal for member in sizes.moving_with[group]}
     else:
         # The last rows of a table may be out of reach, as where positions start at 2.
@@ -161,11 +183,10 @@ def _reach(sizes: SizeProbes, group: AxisGroup, target: _Target) -> None:
             return
         if _as_last_resort(sizes, group, target):
             return
-    star = f"{group} was probed at sizes up to {max(sizes.visited(group))}, but not with {goal}"
     if point and refusal.why > Why.REJECTED and _is_harmless(search, point):
         search.goals.rule_out(goal, _HARMLESS)
     else:
-        search.goals.refuse(goal, star, refusal)
+        sizes.missed[goal] = group, refusal
 
 
 def _as_last_resort(sizes: SizeProbes, group: AxisGroup, target: _Target) -> bool:
@@ -203,7 +224,7 @@ def _effort(sizes: SizeProbes, group: AxisGroup, n: int, allowance: float) -> fl
     """How many times the present effort it takes for a call at this size to be allowed."""
     if n <= max(sizes.along[group]):
         return 0
-    work, operators = sizes.cost(group, n)
+    work, operators, _ = sizes.cost(group, n)
     return max(work / allowance, operators / ALWAYS_ALLOWED.operators) / sizes.search.effort
 
 
@@ -235,12 +256,13 @@ def _narrowed(search: Search, group: AxisGroup) -> Iterator[_Target]:
             yield _Target(beyond, f"past the {most} that the exporter limited it to")
 
 
-def _guarded(search: Search, group: AxisGroup) -> Iterator[_Target]:
+def _guarded(sizes: SizeProbes, group: AxisGroup) -> Iterator[_Target]:
     axes = {(axis.input, axis.index): axis for axis in group.axes}
-    for guard in search.recording.graph.guards:
+    for guard in sizes.search.recording.graph.guards:
         if axis := axes.get((guard.input, guard.axis)):
             n = -((axis.offset - guard.size) // axis.factor)
-            yield _Target(n, f"against the exporter's guard {guard.condition}")
+            if sizes.cost(group, n).largest < _KERNELS_END:
+                yield _Target(n, f"against the exporter's guard {guard.condition}")
 
 
 def _crossings(sizes: SizeProbes, group: AxisGroup, kinds: tuple[Kind, ...]) -> Iterator[_Target]:

@@ -28,11 +28,9 @@ def other_side(search: Search, point: DecisionPoint, trial: Trial) -> OtherSide:
     can_be_forced = trial.seen.decisions[point].can_be_forced
     if point.kind not in (Kind.BRANCH, Kind.SIZE) or not can_be_forced:
         return OtherSide.DIFFERS
-    ask = partial(_forced, point=point, tensors=trial.tensors, own=trial.seen)
     with contextlib.suppress(WatcherError):
-        side = search.once(key := (point, id(trial.seen)), partial(ask, search))
-        search.ways.add(key, ask, side)
-        return side
+        ask = partial(_forced, search, point, trial.tensors, trial.seen)
+        return search.once((point, id(trial.seen)), ask)
     return OtherSide.DIFFERS
 
 

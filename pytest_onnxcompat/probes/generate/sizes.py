@@ -32,6 +32,7 @@ Moved = Mapping[AxisGroup, int]
 class Cost(NamedTuple):
     work: float  # the elements that a call makes
     operators: float
+    largest: float  # the most that one operator makes
 
 
 class SizeProbes:
@@ -43,6 +44,8 @@ class SizeProbes:
         #: For each group, the probes in which nothing but its own movers changed, by its size.
         self.along: dict[AxisGroup, dict[int, Trial]] = {g: {} for g in self.layout.free}
         self.refusals: dict[tuple[AxisGroup, int], Refusal] = {}
+        #: The goals that no probe has reached so far, each with its axes and the reason.
+        self.missed: dict[str, tuple[AxisGroup, Refusal]] = {}
         self.table_ends: dict[AxisGroup, int] = {}
         self._stuck: dict[AxisGroup, Refusal] = {}  # why it did not grow
         self._made: dict[str, Trial | Refusal] = {}  # by the probe's name
@@ -185,13 +188,16 @@ class SizeProbes:
         operators = len(after) * (n / size if len(before) != len(after) else 1)
         if len(before) != len(after) or not after:
             before, after = [sum(before)], [sum(after)]
-        work = sum(tensor.numel() for tensor in larger.tensors.values()) * n / size
+        work = [sum(tensor.numel() for tensor in larger.tensors.values()) * n / size]
         for old, new in zip(before, after, strict=True):
             is_known = old and new and group.n
             power = math.log(new / old) / math.log(size / group.n) if is_known else 1
             # Round the power up, since growth from an offset, as with a cache, looks slow at first.
-            work += new * (n / size) ** min(max(math.ceil(power - 0.2), power > 0), 4)
-        return Cost(work, operators)
+            work.append(new * (n / size) ** min(max(math.ceil(power - 0.2), power > 0), 4))
+        # Where the number of operators grows, their work is known only as a sum.
+        return Cost(
+            sum(work), operators, max(work) / (1 if after is larger.seen.work else operators or 1)
+        )
 
     @contextlib.contextmanager
     def _vouching(self) -> Iterator[None]:

@@ -42,9 +42,6 @@ def sweep(sizes: SizeProbes) -> None:
         if search.has_calls_left:
             _probe_large(sizes, group)
             sizes.probe_apart(group)
-    for group in filter(sizes.has_moved, sizes.layout.free):
-        if group.most not in sizes.visited(group):
-            search.goals.meet(_how_far(group, max(sizes.visited(group))))
     start, swept = len(search.trials), list(_probe_many(sizes, groups))
     del search.trials[start:]
     counts = Counter(group for group, _ in swept)
@@ -88,13 +85,11 @@ def _probe_large(sizes: SizeProbes, group: AxisGroup) -> None:
     for power in range(int(math.log2(max(_LARGE, 8 * group.n) * min(search.effort, _MOST))), 0, -1):
         if (n := 2**power) <= reached or not search.has_calls_left:
             return
-        tries = (sizes.probe(group, m, "a large size", _how_far(group, m)) for m in (n + 1, n))
+        goal = f"{group.label} at a large size"
+        tries = (sizes.probe(group, m, "a large size", goal) for m in (n + 1, n))
         if sizes.allows(group, n + 1) and _cost(sizes, group, n + 1) <= allowance and any(tries):
+            search.goals.meet(goal)
             return
-
-
-def _how_far(group: AxisGroup, n: int) -> str:
-    return f"{group.label} up to {n}, the largest size that was tried"
 
 
 def _sizes(sizes: SizeProbes, group: AxisGroup) -> Iterator[int]:
@@ -121,6 +116,6 @@ def _count(sizes: SizeProbes) -> int:
 
 
 def _cost(sizes: SizeProbes, group: AxisGroup, n: int) -> float:
-    work, operators = sizes.cost(group, n)
+    work, operators, _ = sizes.cost(group, n)
     search = sizes.search
     return work + _OPERATOR * (operators + len(search.example)) + _CALL + search.weights / 10

@@ -86,19 +86,3 @@ class Observation:
     visible: set[str] = field(default_factory=set)
     negligible: set[str] = field(default_factory=set)
     result: bytes = b""  # a digest of the outputs
-
-    def way(self, usual: Observation) -> Hashable:
-        """Equal for runs that went through the same code, whatever their values and sizes."""
-        # A run that was ended early has no result, and its operators stop anywhere.
-        operators = tuple(self.operators) if self.result else ()
-        return operators, frozenset(self._choices() - usual._choices())
-
-    def _choices(self) -> set[tuple[DecisionPoint, Hashable]]:
-        """Python's. A branch on `len(x)` or `float(x)` can be seen only as a limit."""
-        reading = {point.source for point in self.decisions if point.kind is Kind.NUMBER}
-        return {
-            (point, decision.outcome)
-            for point, decision in self.decisions.items()
-            if point.kind in (Kind.BRANCH, Kind.SIZE)
-            or (point.kind is Kind.LIMIT and (not decision.inputs or point.source in reading))
-        }

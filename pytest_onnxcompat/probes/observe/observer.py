@@ -104,8 +104,12 @@ class Observer(Recorder):
         self.seen.result = digest.digest()
         return self.seen
 
-    def on_view(self, name: str) -> None:
+    def on_view(self, name: str, args: Args) -> None:
         self.seen.operators.append(name)
+        if name == "slice" and len(args) > 3 and not self._reads.is_indexing:
+            self.note_cut(args[0], args[1], args[3], calling_line)
+        elif name == "split":
+            self.note_cut(args[0], args[2] if args[2:] else 0, args[1], calling_line)
 
     def on_operator(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
         # The operands are examined before the call, which may overwrite one.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -20,7 +21,7 @@ from .source import column_of, line_of
 _BRANCHES = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 _NUMBERS = ("item", "tolist", "numpy", "__array__", "__int__", "__float__", "__index__")
 _SIZES = ("size", "numel", "shape", "__len__")
-_READS = frozenset({*_BRANCHES, *_NUMBERS, *_SIZES, "__getitem__", "split", "narrow", "one_hot"})
+_READS = frozenset({*_BRANCHES, *_NUMBERS, *_SIZES, "__getitem__", "narrow", "one_hot"})
 _Slices = list[tuple[int, slice]]
 
 
@@ -28,16 +29,17 @@ _Slices = list[tuple[int, slice]]
 class PythonReads:
     recorder: Recorder
     is_calling: bool = False  # whether Python, and not TorchScript, called the running operator
+    is_indexing: bool = False
 
     def call(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
         recorder = self.recorder
         if recorder.is_paused:
             return func(*args, **kwargs)
-        self.is_calling = True
+        self.is_calling, self.is_indexing = True, name == "__getitem__"
         try:
             result = func(*args, **kwargs)
         finally:
-            self.is_calling = False
+            self.is_calling = self.is_indexing = False
         if name == "__get__":  # a property, such as `x.shape`
             name = getattr(getattr(func, "__self__", None), "__name__", "")
         if name not in _READS:
@@ -50,15 +52,13 @@ class PythonReads:
                 return self._number(_caller(), name, args[0], result)
             if name in _SIZES:
                 return self._size(_caller(), name, result)
-            if name in ("__getitem__", "split") and len(args) > 1 and is_dense(args[0]):
-                # `x[:, :512]` cuts nothing from a shorter example, so 512 is a limit to cross.
-                for axis, bound in _bounds(name, args, kwargs).items():
-                    margin = args[0].shape[axis] - bound
-                    if margin < 0 and (line := line_of(_caller())):
-                        decision = Decision(False, margin=margin, against=bound)
-                        recorder.note(Kind.LIMIT, line, decision)
             if name == "__getitem__" and is_dense(args[0]):
-                self._sliced_table(_caller(), args[0], _slices(args[1]))
+                # No operator shows these ends, since torch skips a slice that would cut nothing.
+                frame, slices = _caller(), _slices(args[1])
+                for axis, piece in slices:
+                    for end in (piece.start, piece.stop):
+                        recorder.note_cut(args[0], axis, end, partial(line_of, frame))
+                self._sliced_table(frame, args[0], slices)
             if name == "narrow" and len(args) == 4 and is_dense(args[0]):
                 self._sliced_table(_caller(), args[0], [(args[1], slice(args[2] + args[3]))])
             if name == "one_hot":
@@ -96,15 +96,6 @@ class PythonReads:
         if isinstance(result, torch.Size):
             return torch.Size([reporter.wrap(size) for size in result])
         return reporter.wrap(result)
-
-
-def _bounds(name: str, args: Args, kwargs: Kwargs) -> dict[int, int]:
-    """By axis, the length at which a split or a slice starts to cut."""
-    if name == "split":
-        axis = args[2] if len(args) > 2 else kwargs.get("dim", 0)
-        return {axis: args[1]} if type(args[1]) is int else {}
-    ends = ((axis, end) for axis, piece in _slices(args[1]) for end in (piece.start, piece.stop))
-    return {axis: abs(end) for axis, end in ends if type(end) is int}
 
 
 def _slices(index: Any) -> _Slices:

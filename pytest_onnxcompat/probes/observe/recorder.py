@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -82,6 +83,14 @@ class Recorder(TaintTracker[Taint]):
             self.has_ended_early = True
             raise Abandoned
         return not decision.outcome if point == self._forced else decision.outcome
+
+    def note_cut(
+        self, tensor: torch.Tensor, axis: int, end: object, line: Callable[[], str | None]
+    ) -> None:
+        """`x[:, :512]` cuts nothing from a shorter example, so 512 is a limit to cross."""
+        if type(end) is int and tensor.shape[axis] < abs(end) < sys.maxsize and (at := line()):
+            margin = tensor.shape[axis] - abs(end)
+            self.note(Kind.LIMIT, at, Decision(False, margin=margin, against=abs(end)))
 
     def note_lookup(self, indices: torch.Tensor, size: int) -> None:
         taint = self.taint_of(indices)

@@ -34,7 +34,7 @@ class TaintTracker(Generic[T]):
         """Call an operator and taint its results. `name` is "add" for `add` and `add_` alike."""
         raise NotImplementedError
 
-    def on_view(self, name: str) -> None:
+    def on_view(self, name: str, args: Args) -> None:
         """Called instead for an operator that reads no values, such as `view` or `zeros_like`."""
 
     def run(self, eager: Eager, tensors: Tensors, limit: Cost | None = None) -> Any | None:
@@ -64,7 +64,7 @@ class TaintTracker(Generic[T]):
         if self.is_paused:
             return func(*args, **kwargs)
         if name.endswith("_like") or name.startswith("new_") or getattr(func, "is_view", False):
-            self.on_view(name)
+            self.on_view(name, args)
             return func(*args, **kwargs)
         self.is_paused = True  # as in `paused`, which is too slow to enter for each operator
         try:
