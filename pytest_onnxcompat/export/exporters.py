@@ -25,7 +25,7 @@ from ..model.arguments.outputs import in_graph_order, picked
 from ..model.eager.runs import Eager
 from ..model.reference import Reference
 from ..model.request import ExportSettings
-from .guards import guards, narrowed
+from .guards import Limits, limits_of
 from .messages import baked_constants, export_fault, overdue_fault, quietly
 from .reuse import NotReusable
 from .reuse.cached import Translated, export_with_cache
@@ -43,8 +43,12 @@ class Written(NamedTuple):
     why_not_reusable: str | None = None
     key: str | None = None  # in the cache
 
+    def limited(self, more: Limits) -> Written:
+        limits = Limits(self.narrowed, self.guards, self.unchecked) + more
+        return self._replace(**vars(limits))
 
-class _Wrapper(nn.Module):
+
+class Wrapper(nn.Module):
     """Takes and returns tensors only, for models that an exporter cannot call as they are."""
 
     def __init__(self, eager: Eager) -> None:
@@ -65,7 +69,7 @@ class _Wrapper(nn.Module):
 def export(reference: Reference, settings: ExportSettings, path: Path) -> Written:
     eager, axes, names = reference.eager, reference.axes, requested_names(reference, settings)
     is_dynamo = settings.exporter == "dynamo"
-    why_wrapped = _why_wrapped(eager, reference.structure, is_dynamo, bool(axes))
+    why_wrapped = why_to_wrap(eager, reference.structure, is_dynamo, bool(axes))
     options = {
         "verbose": False,
         **settings.options,
@@ -90,7 +94,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
         model: Any = eager.model
         call, tensors = eager.call, eager.call.for_export()
         if why_wrapped:
-            model, args, kwargs = _Wrapper(eager), tuple(tensors.values()), {}
+            model, args, kwargs = Wrapper(eager), tuple(tensors.values()), {}
             shapes: Any = (tuple(map(declared.get, tensors)),)
         else:
             inputs = call.with_tensors(tensors)
@@ -117,8 +121,8 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
             return Translated()
         if renamed := _rename_clashes(program.model.graph):
             program.save(path, external_data=True)
-        found = (program.exported_program, list(eager.call.tensors), axes)
-        return Translated(renamed, tuple(narrowed(*found)), tuple(guards(*found)))
+        inputs = list(eager.call.tensors)
+        return Translated(renamed, limits_of(program.exported_program, inputs, axes))
 
     def attempt() -> tuple[Translated, tuple[str, ...]]:
         obstacle = None
@@ -135,7 +139,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
             return translated, baked_constants(warned)
 
     try:
-        (renamed, limits, guarded, is_reused, obstacle, key), baked_at = attempt()
+        (renamed, limits, is_reused, obstacle, key), baked_at = attempt()
     except TimeIsUp as interruption:
         raise StageError(overdue_fault(interruption, settings.timeout)) from None
     for complaint in complaints:
@@ -149,7 +153,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
         "which we changed. Your own export with these names would be invalid"
     )
     unchecked = (repair,) if renamed else ()
-    written = Written(path, tuple(notes), baked_at, tuple(limits), unchecked, guards=tuple(guarded))
+    written = Written(path, tuple(notes), baked_at, unchecked=unchecked).limited(limits)
     return written._replace(is_reused=is_reused, why_not_reusable=obstacle, key=key)
 
 
@@ -176,7 +180,7 @@ def export_something(path: Path) -> None:
         torch.onnx.export(nn.ReLU().eval(), (torch.ones(2),), path, dynamo=True)
 
 
-def _why_wrapped(eager: Eager, outputs: Any, is_dynamo: bool, is_dynamic: bool) -> str | None:
+def why_to_wrap(eager: Eager, outputs: Any, is_dynamo: bool, is_dynamic: bool) -> str | None:
     """Why the exporter cannot be handed the model and its arguments as they are."""
     call = eager.call
     if not isinstance(eager.model, nn.Module):

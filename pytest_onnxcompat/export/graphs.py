@@ -3,34 +3,57 @@
 from __future__ import annotations
 
 import inspect
+import math
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from ..core.machine import gc_paused
 from ..core.recording import Graph, Recording
+from ..core.result import StageError
 from ..graph.binding import bind_export, bind_foreign
+from ..graph.model import read_graph
 from ..model.arguments.arrays import output_leaves
 from ..model.arguments.axes import Axis, read_named_axes
 from ..model.reference import Reference
 from ..model.request import ExportSettings, OwnExporter
 from .exporters import Written, export, requested_names
 from .forked import export_apart
+from .guards import Limits
 from .own import export_with, write_own_graph
+from .own_limits import dynamic_axes, noting_programs, own_limits
 
 
 def write_graph(reference: Reference, folder: Path) -> Written:
     write, seconds = partial(_write_graph, reference, folder), reference.request.trial_seconds
-    return write() if seconds is None else export_apart(write, seconds)
+    written = write() if seconds is None else export_apart(write, seconds)
+    # A remedy has to hold at the sizes at which the graph that it replaces was in doubt.
+    first = reference.request.replaces
+    return (
+        written.limited(Limits(tuple(first.narrowed.items()), first.guards)) if first else written
+    )
 
 
 def _write_graph(reference: Reference, folder: Path) -> Written:
-    source, call = reference.request.source, reference.call
+    source, call, seconds = reference.request.source, reference.call, math.inf
+    if isinstance(source, ExportSettings):
+        with gc_paused():
+            return export(reference, source, folder / "model.onnx")
     if isinstance(source, OwnExporter):
-        return export_with(source, reference.eager, call.with_tensors(call.for_export()), folder)
-    if not isinstance(source, ExportSettings):
-        return Written(write_own_graph(source, folder))
-    with gc_paused():
-        return export(reference, source, folder / "model.onnx")
+        inputs, seconds = call.with_tensors(call.for_export()), source.timeout
+        with noting_programs() as programs:
+            written = export_with(source, reference.eager, inputs, folder)
+    else:
+        written = Written(write_own_graph(source, folder))
+        programs = [source] if isinstance(source, torch.onnx.ONNXProgram) else []
+    if not reference.request.auto_probes:
+        return written
+    try:
+        recording = bind(reference, read_graph(written.path))
+    except StageError:  # which is for the stage `validate` to raise
+        return written
+    return written.limited(own_limits(reference, recording, programs, seconds))
 
 
 def named_axes(reference: Reference, recording: Recording | None = None) -> list[Axis]:
@@ -42,7 +65,12 @@ def named_axes(reference: Reference, recording: Recording | None = None) -> list
         assert request.settings is not None
         names, theirs = requested_names(reference, request.settings)
         inputs = dict(zip(reference.call.tensors, names, strict=True))
-    return read_named_axes(request.dynamic_axes, reference.call, inputs, [*outputs, *theirs])
+    axes = read_named_axes(request.dynamic_axes, reference.call, inputs, [*outputs, *theirs])
+    # Axes that only the steps have made dynamic are no declaration that the others are fixed.
+    stepped = {(axis.input, axis.index) for axis in reference.axes if axis.is_stepped}
+    if recording and not (axes or request.part) and len(reference.axes) == len(stepped) > 0:
+        return [a for a in dynamic_axes(recording) if (a.input, a.index) not in stepped]
+    return axes
 
 
 def bind(reference: Reference, graph: Graph) -> Recording:

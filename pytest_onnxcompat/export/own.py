@@ -68,6 +68,8 @@ def call_exporter(
                 )
         except TimeIsUp as interruption:
             raise StageError(overdue_fault(interruption, exporter.timeout)) from None
+        except StageError:  # from a remedy's trial, which says nothing of the export
+            raise
         except (Exception, SystemExit) as error:
             # The `main` of a converter's command exits even when it has succeeded.
             if not isinstance(error, SystemExit) or error.code:

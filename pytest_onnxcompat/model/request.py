@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..cache.disk import EngineCache
-from ..core.recording import Array
+from ..core.recording import Array, Graph
 from ..core.result import EXAMPLE, mistake
 from ..core.text import unknown_name
 from .arguments.call import Inputs
@@ -107,6 +107,7 @@ class Request:
     max_new_tokens: int | None = None  # set by `check_generation`
     part: GenerationPart | None = None
     trial_seconds: float | None = None  # for a remedy's export, which runs in a process of its own
+    replaces: Graph | None = None  # for a remedy: the graph of the check that failed
     is_transform_optional: bool = False  # the transform is from --onnx-transforms, not the check
 
     @property

@@ -38,6 +38,8 @@ class TorchRetry:
     def __init__(self, prepare: Prepare, request: Request, context: Context, first: Prepared):
         self._prepare, self._request, self._context = prepare, request, context
         self._graph = first.graph
+        source = first.comparer.recording.untransformed if first.comparer else None
+        self._exported = source.graph if source else first.graph
         self.has_own_assertions = request.auto_probes is None and not request.max_new_tokens
         self.transforms = context.resources.transforms
         # The later backends of a test take no time over the export, since they share it.
@@ -68,7 +70,8 @@ class TorchRetry:
             context = replace(context, chain=chain)
         try:
             with self._model.pasted(change) as request:
-                prepared = self._prepare(replace(request, trial_seconds=export_seconds), context)
+                request = replace(request, trial_seconds=export_seconds, replaces=self._exported)
+                prepared = self._prepare(request, context)
         except Exception as error:  # such as a model that cannot be copied
             return Prepared(Outcome(skipped=describe_error(error, lines=1)))
         return replace(prepared, outcome=Outcome(request.exporter) + prepared.outcome)

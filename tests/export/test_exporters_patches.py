@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map
 
 from tests.helpers import TS, verdict
 
@@ -37,6 +36,10 @@ def tighter(x, *_):
     return x.clamp(-5, 2)
 
 
+def only_ours(module, _, output):
+    return tighter(output) if isinstance(module, Base) else None
+
+
 PATCHES = {  # none of which shows on the example
     "function": lambda: setattr(F, "hardtanh", tighter),
     "wrapped": lambda: setattr(F, "hardtanh", wraps(F.hardtanh)(lambda x, *_: tighter(x))),
@@ -48,9 +51,7 @@ PATCHES = {  # none of which shows on the example
     "object": lambda: setattr(SETTINGS, "limit", 2),
     "table": lambda: TABLE.update(activation=tighter),
     "environment": lambda: os.environ.update(LIMIT="2"),
-    "hook": lambda: nn.modules.module.register_module_forward_hook(
-        lambda _, __, y: tree_map(tighter, y)
-    ),
+    "hook": lambda: nn.modules.module.register_module_forward_hook(only_ours),
 }
 
 

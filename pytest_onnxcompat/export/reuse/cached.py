@@ -11,6 +11,7 @@ import contextlib
 import json
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from ...cache.disk import EngineCache, engine_key
 from ...core.recording import Guard
 from ...core.text import describe_error, some_of
 from ...graph.model import subgraphs
+from ..guards import Limits
 from . import NotReusable
 from .capture import capture
 from .patches import check_not_customised
@@ -42,7 +44,7 @@ _PLAIN_OPTIONS = (
     "dynamo",
 )
 _CAPTURED_OPTIONS = ("kwargs", "dynamic_shapes")
-_FACTS = "facts-2.json"  # part of the key, so give it a new name when its layout changes
+_FACTS = "facts-3.json"  # part of the key, so give it a new name when its layout changes
 _STACK_TRACE = "pkg.torch.onnx.stack_trace"
 
 
@@ -50,8 +52,7 @@ class Translated(NamedTuple):
     """What an export found out, beyond the graph that it wrote."""
 
     renamed: Sequence[str] = ()
-    narrowed: Sequence[tuple[tuple[str, int], int]] = ()
-    guards: Sequence[Guard] = ()
+    limits: Limits = Limits()
     is_reused: bool = False
     why_not_reusable: str | None = None
     key: str | None = None  # in the cache
@@ -120,7 +121,7 @@ def _reuse_or_translate(
             for file in folder.iterdir():
                 file.unlink()
             found = translate(program, (), folder / path.name)
-            facts = [found.renamed, found.narrowed, found.guards, traces]
+            facts = [found.renamed, *astuple(found.limits), traces]
             (folder / _FACTS).write_text(json.dumps(facts))
             cache.put_folder(key, folder)
         (folder / _FACTS).unlink()
@@ -130,11 +131,12 @@ def _reuse_or_translate(
 
 
 def _reused(path: Path, traces: Sequence[str]) -> Translated | None:
-    renamed, narrowed, guards, earlier = json.loads(path.with_name(_FACTS).read_text())
+    renamed, narrowed, guards, stars, earlier = json.loads(path.with_name(_FACTS).read_text())
     if earlier != traces and not _move_lines(path, earlier, traces):
         return None
-    limits = [((name, index), most) for (name, index), most in narrowed]
-    return Translated(renamed, limits, [Guard(*guard) for guard in guards], is_reused=True)
+    most = tuple(((name, index), size) for (name, index), size in narrowed)
+    limits = Limits(most, tuple(Guard(*guard) for guard in guards), tuple(stars))
+    return Translated(renamed, limits, is_reused=True)
 
 
 def _move_lines(path: Path, earlier: Sequence[str], traces: Sequence[str]) -> bool:
