@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import tempfile
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -43,7 +43,7 @@ def check(options: Namespace) -> int:
             raise BadInput(f"output '{value.name}' is not a tensor, and only those can be compared")
     if options.inputs and options.shape:
         raise BadInput("--shape is for generated inputs, and does not go with --inputs")
-    with contextlib.ExitStack() as cleanup:
+    with _published_if_interrupted(options.report) as keep, contextlib.ExitStack() as cleanup:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxcompat-")))
         resources = Resources(settings, selection.known, show_progress)
         cleanup.callback(resources.close)
@@ -52,7 +52,10 @@ def check(options: Namespace) -> int:
         for worker in resources.pool.selected.values():
             worker.launch()
         row = Row(options.model.as_posix())
-        checked = [_cell(bare, row, name, tolerances, resources) for name in settings.backends]
+        checked = []
+        for name in settings.backends:
+            checked.append(_cell(bare, row, name, tolerances, resources, keep))
+            keep(checked[-1][0])
     cells = [cell for cell, _ in checked]
     publish(cells, options.report)
     is_red = any(cell.status.is_red and cell.stage is not Stage.REFERENCE for cell in cells)
@@ -66,6 +69,16 @@ def check(options: Namespace) -> int:
     if all(cell.status is Status.SKIP for cell in cells):
         raise BadInput(f"nothing was checked: {cells[0].message}")
     return 0
+
+
+@contextlib.contextmanager
+def _published_if_interrupted(reports: Sequence[Path]) -> Iterator[stages.Keep]:
+    found: dict[str, Cell] = {}
+    try:
+        yield lambda cell: found.update({cell.backend: cell})
+    except KeyboardInterrupt:
+        publish([*found.values()], reports, "the check was interrupted")
+        raise
 
 
 def _bare_graph(options: Namespace, scratch: Path, pool: WorkerPool) -> BareGraph:
@@ -89,7 +102,12 @@ def _bare_graph(options: Namespace, scratch: Path, pool: WorkerPool) -> BareGrap
 
 
 def _cell(
-    bare: BareGraph, row: Row, backend: str, tolerances: Sequence[Tolerance], resources: Resources
+    bare: BareGraph,
+    row: Row,
+    backend: str,
+    tolerances: Sequence[Tolerance],
+    resources: Resources,
+    keep: stages.Keep,
 ) -> tuple[Cell, bool]:
     """The cell, and whether the runtimes disagree so that there is no verdict."""
     worker = resources.pool.workers[backend]
@@ -97,7 +115,7 @@ def _cell(
     if not worker.backend.is_installed():
         reason = f"{backend} is not installed; {worker.backend.install_hint}"
         return judge.cell(Outcome(skipped=reason)), False
-    cell, executed = stages.check(bare.prepare(worker, tolerances), judge, resources)
+    cell, executed = stages.check(bare.prepare(worker, tolerances), judge, resources, keep)
     if executed.outcome.error:
         raise executed.outcome.error
     if cell.stage is Stage.RUN and bare.are_generated:

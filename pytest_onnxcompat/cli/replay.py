@@ -6,8 +6,9 @@ import contextlib
 import queue
 import shutil
 import tempfile
+import threading
 from argparse import Namespace
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from ..core.result import Cell
 from ..core.text import natural_order, plural
 from ..pipeline.resources import Resources
 from ..recordings.reading import OpenRow, StoredRow, find_rows, open_row
-from ..replay.items import Replayed, replay_test
+from ..replay.items import Keep, Replayed, replay_test
 from ..replay.without_code import Metrics
 from ..report.formats import append_step_summary, clear_report_paths
 from ..report.junit import to_junit
@@ -47,7 +48,7 @@ def replay(options: Namespace) -> int:
         options.junitxml.unlink(missing_ok=True)
     rows, whole_files = _recorded_rows(options.folders)
     tests = _selected_tests(rows, options.k, options.shard)
-    with contextlib.ExitStack() as cleanup:
+    with _published_if_interrupted(options) as keep, contextlib.ExitStack() as cleanup:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxcompat-")))
         cache = EngineCache(options.cache.absolute()) if options.cache else None
         count = min(_worker_count(options.workers), len(tests))
@@ -65,16 +66,14 @@ def replay(options: Namespace) -> int:
             for number, test in enumerate(tests)
         ]
         items, progress = list[Replayed](), Progress(show_progress, "replay")
-        replayed = cleanup.enter_context(contextlib.closing(_replayed(opened, slots, metrics)))
+        replayed = _replayed(opened, slots, metrics, keep)
+        cleanup.callback(replayed.close)
         for number, of_test in enumerate(replayed, 1):
             items += of_test
             progress.show(f"{number} of {plural(len(tests), 'test')} done")
-    cells = gathered(cell for item in items for cell in item.cells)
-    if options.junitxml:
-        write_atomically(options.junitxml, to_junit({item.node_id: item.cells for item in items}))
+    cells, remarks = _publish(items, options)
     is_whole = not options.k and not options.shard
-    remarks = append_step_summary(cells) + ([] if tests else ["this shard has no tests"])
-    publish(cells, options.report, verbose=options.verbose)
+    remarks += [] if tests else ["this shard has no tests"]
     gone = _gone(baseline, cells, rows, whole_files if is_whole else ())
     rewrite = options.baseline if options.baseline_update else None
     remarks += upkeep.conclude(baseline, cells, gone, rewrite)
@@ -91,6 +90,29 @@ def replay(options: Namespace) -> int:
             f"no selected backend is available, so nothing was checked: {cells[0].message}"
         )
     return 0
+
+
+def _publish(
+    items: Iterable[Replayed], options: Namespace, partial: str | None = None
+) -> tuple[list[Cell], list[str]]:
+    """Returns the cells, and the remarks to show below them."""
+    by_id = {item.node_id: item.cells for item in items}
+    cells = gathered(cell for own in by_id.values() for cell in own)
+    if options.junitxml:
+        write_atomically(options.junitxml, to_junit(by_id, partial))
+    remarks = append_step_summary(cells, partial)
+    publish(cells, options.report, partial, verbose=options.verbose)
+    return cells, remarks
+
+
+@contextlib.contextmanager
+def _published_if_interrupted(options: Namespace) -> Iterator[Keep]:
+    found: list[Replayed] = []  # an item's later entries replace its earlier ones
+    try:
+        yield found.append
+    except KeyboardInterrupt:
+        _publish(found, options, "the replay was interrupted")
+        raise
 
 
 def _recorded_rows(folders: Sequence[Path]) -> tuple[list[StoredRow], set[str]]:
@@ -136,19 +158,24 @@ def _worker_count(text: str) -> int:
 
 
 def _replayed(
-    tests: Sequence[Sequence[OpenRow]], slots: Sequence[Resources], metrics: Metrics
+    tests: Sequence[Sequence[OpenRow]], slots: Sequence[Resources], metrics: Metrics, keep: Keep
 ) -> Generator[list[Replayed]]:
     if len(slots) < 2:
-        yield from (replay_test(rows, slots[0], metrics) for rows in tests)
+        yield from (replay_test(rows, slots[0], metrics, keep) for rows in tests)
         return
     free: queue.SimpleQueue[Resources] = queue.SimpleQueue()
     for slot in slots:
         free.put(slot)
+    stopped = threading.Event()
+
+    def keep_until_stopped(item: Replayed) -> None:
+        if not stopped.is_set():  # a thread takes the end of its backend for a crash
+            keep(item)
 
     def on_free_slot(rows: Sequence[OpenRow]) -> list[Replayed]:
         slot = free.get()
         try:
-            return replay_test(rows, slot, metrics)
+            return replay_test(rows, slot, metrics, keep_until_stopped)
         finally:
             free.put(slot)
 
@@ -158,6 +185,7 @@ def _replayed(
             yield from threads.map(on_free_slot, tests)
         # Ctrl-C reaches only this thread, and the others would finish their builds.
         except BaseException:
+            stopped.set()
             threads.shutdown(wait=False, cancel_futures=True)
             for slot in slots:
                 slot.pool.retire()

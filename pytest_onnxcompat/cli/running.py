@@ -11,7 +11,7 @@ from typing import Any
 from ..core.result import Cell, Party
 from ..core.settings import Settings, diagnose_seconds, positive_seconds
 from ..core.text import describe_error
-from ..report.account import account
+from ..report.account import accounts
 from ..report.formats import reports_for_bisect, write_report
 from . import BadInput
 from .reports import print_matrix
@@ -47,13 +47,21 @@ def load_metric(text: str) -> Any:
         raise BadInput(f"--metric: {file} gives no {name}: {describe_error(error, 1)}") from None
 
 
-def publish(cells: Sequence[Cell], reports: Sequence[Path], *, verbose: bool = False) -> None:
-    for cell in cells:
-        if cell.status.is_red:
-            print(account(cell), end="\n\n")
-    print_matrix(cells, verbose=verbose)
-    for path in [*reports, *reports_for_bisect()]:
-        write_report(path, cells)
+def publish(
+    cells: Sequence[Cell],
+    reports: Sequence[Path],
+    partial: str | None = None,
+    *,
+    verbose: bool = False,
+) -> None:
+    """The files come first, since Ctrl-C also ends a `tee` that reads the output."""
+    try:
+        for path in [*reports, *reports_for_bisect()]:
+            write_report(path, cells, partial)
+    finally:
+        if failures := accounts(cells):
+            print(failures, end="\n\n")
+        print_matrix(cells, partial, verbose=verbose)
     for fault in (fault for cell in cells for fault in cell.faults):
-        if fault.party is Party.MACHINE:  # status 1 would say that the model is wrong
+        if fault.party is Party.MACHINE and not partial:  # status 1 would blame the model
             raise BadInput(fault.message.partition("\n")[0])

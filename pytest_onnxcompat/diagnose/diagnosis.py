@@ -37,8 +37,16 @@ _AUTO_SECONDS, _AUTO_EXPORTS = 60, 12  # the automatic budget is the longer of t
 _SHARE_FOR_LOCATING = 2 / 3  # at most; the rest is for remedies
 
 
-def diagnose(failed: FailedCheck, settings: Settings, show: Callable[[str], None]) -> Cell:
-    """The cell with a diagnosis and remedies. Whatever happens on the way, its verdict stays."""
+def diagnose(
+    failed: FailedCheck,
+    settings: Settings,
+    show: Callable[[str], None],
+    keep: Callable[[Cell], None],
+) -> Cell:
+    """The cell with a diagnosis and remedies. Whatever happens on the way, its verdict stays.
+
+    `keep` gets the cell with what has been found, before each further piece of work.
+    """
     cell, started, budget = failed.cell, time.perf_counter(), settings.diagnose_seconds
     if budget is None:
         retry = failed.prepared.retry
@@ -64,6 +72,7 @@ def diagnose(failed: FailedCheck, settings: Settings, show: Callable[[str], None
         trials = Trials(failed, runner, settings.is_strict)
         search = Search(trials, Screen(trials, investigation))
         if budget:
+            keep(replace(cell, diagnosis=investigation.diagnosis))
             _guarded(investigation, "trying remedies", lambda: _remedy(investigation, search))
         cell = replace(cell, remedies=tuple(search.remedies))
         _guarded(

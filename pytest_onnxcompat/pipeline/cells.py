@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from ..core.attribution import fault_of
@@ -32,6 +32,9 @@ class Cells:
         self.names: set[str | None] = set()  # of the checks so far
         self.own_faults: list[Fault] = []  # those outside any check, which a recording keeps
         self.of_own_assertions: Cell | None = None
+        self.unfinished: Cell | None = None  # a failure whose check has not returned
+        # For a front that must have the cells even if the test never ends.
+        self.on_change: Callable[[list[Cell]], None] = lambda _: None
 
     @property
     def all(self) -> list[Cell]:
@@ -61,8 +64,13 @@ class Cells:
         )
 
     def add(self, cell: Cell) -> Cell:
-        self._by_key[cell.model] = cell
+        self._by_key[cell.model], self.unfinished = cell, None
+        self.on_change(self.all)
         return cell
+
+    def keep(self, cell: Cell) -> None:
+        """It stands until its check returns with the finished one."""
+        self.unfinished = self.add(cell)
 
     def add_check(
         self, cell: Cell, output_names: Iterable[str], error: Exception | None = None

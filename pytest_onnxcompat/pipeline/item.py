@@ -15,7 +15,7 @@ from ..core.progress import Progress
 from ..core.result import EXPORTERS, CannotGoOn, Cell, CheckFailed, StageError, Status, mistake
 from ..core.row import Row
 from ..core.text import function_name, unknown_name
-from ..execute.backend import Prepared
+from ..execute.backend import Executed, Prepared
 from ..generation.trace import check_can_generate, one_call
 from ..model.eager.randomness import derive_seed
 from ..model.request import ExportSettings, OwnExporter, Request
@@ -53,7 +53,7 @@ class Item:
                 prepared, skip = self.recorder.keep(row, prepared), self.cells.early_skip(row)
             cell, error = skip, prepared.outcome.error
             if cell is None or error:
-                cell, executed = stages.check(prepared, self.cells.judge(row), self._resources)
+                cell, executed = self._checked(row, prepared)
                 error = executed.outcome.error
         self.cells.add_check(cell, prepared.output_names, error)
         if error:
@@ -83,7 +83,8 @@ class Item:
             self._own.add_faults(error.faults)
         if self._own.has_a_cell or not self.plan.makes_checks:
             row = replace(self.plan.row, name=self.cells.free_name(None), transform=None)
-            self.cells.of_own_assertions = self.cells.add(self._own.cell(self.cells.judge(row)))
+            cell = self._own.cell(self.cells.judge(row), self.cells.keep)
+            self.cells.of_own_assertions = self.cells.add(cell)
         if error:
             return
         if self.plan.makes_checks and not self.cells.names:
@@ -93,6 +94,15 @@ class Item:
 
     def close(self) -> None:
         self._own.close()
+
+    def _checked(self, row: Row, prepared: Prepared) -> tuple[Cell, Executed]:
+        __tracebackhide__ = True
+        try:
+            return stages.check(prepared, self.cells.judge(row), self._resources, self.cells.keep)
+        except KeyboardInterrupt as interruption:
+            if self.cells.unfinished and not row.is_from_test:  # a script shows only the traceback
+                interruption.add_note(account(self.cells.unfinished))
+            raise
 
     def _row(self, name: str | None, arguments: dict[str, Any]) -> Row:
         """A check that fixes its exporter, opset or transform is one row, whatever a run lists."""

@@ -41,7 +41,7 @@ from ..report.remarks import NEVER_CALLED
 from ..verdict.judge import Judge
 from .live import TorchModel
 from .resources import Resources
-from .stages import diagnosed
+from .stages import Keep, diagnosed
 
 
 class ExportedModel:
@@ -138,7 +138,7 @@ class OwnAssertions:
         outcome = self._tracker.outcome
         return bool(outcome.faults or outcome.skipped) or outcome.reached.order >= Stage.LOAD.order
 
-    def cell(self, judge: Judge) -> Cell:
+    def cell(self, judge: Judge, keep: Keep) -> Cell:
         """It is `ran` only if the test's assertions had an output of the backend's to judge."""
         with Tracker() as starting:
             starting.add(runtime=self._worker.runtime())
@@ -155,7 +155,7 @@ class OwnAssertions:
         if not cell.stage or cell.stage.order >= Stage.RUN.order:
             return cell
         executed = Executed(outcome, self._session.log if self._session else "")
-        return diagnosed(cell, self._last, executed, self._resources)
+        return diagnosed(cell, self._last, executed, self._resources, keep)
 
     def close(self) -> None:
         self._sessions.close()

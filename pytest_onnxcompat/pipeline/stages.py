@@ -11,6 +11,7 @@ A check has four stages, and each is a function that returns a frozen record:
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ..core.progress import Progress
@@ -19,18 +20,25 @@ from ..execute.backend import Executed, Prepared, execute
 from ..verdict.judge import Judge
 from .resources import Resources
 
+Keep = Callable[[Cell], None]
+_CUT_SHORT = "the check was cut short after this failure, so its diagnosis is unfinished"
 
-def check(prepared: Prepared, judge: Judge, resources: Resources) -> tuple[Cell, Executed]:
-    """One row on one backend."""
+
+def check(
+    prepared: Prepared, judge: Judge, resources: Resources, keep: Keep
+) -> tuple[Cell, Executed]:
+    """One row on one backend. `keep` gets a failure early, in case this call never returns."""
     __tracebackhide__ = True
     worker, is_timed = resources.pool.workers[judge.backend], resources.settings.measures_latency
     progress = Progress(resources.report, f"{judge.row.label} on {judge.backend}")
     executed = execute(prepared, worker, judge, progress, is_timed=is_timed)
     cell = judge.cell(executed.outcome)
-    return diagnosed(cell, prepared, executed, resources), executed
+    return diagnosed(cell, prepared, executed, resources, keep), executed
 
 
-def diagnosed(cell: Cell, prepared: Prepared, executed: Executed, resources: Resources) -> Cell:
+def diagnosed(
+    cell: Cell, prepared: Prepared, executed: Executed, resources: Resources, keep: Keep
+) -> Cell:
     if cell.status is not Status.FAIL or not cell.faults[0].is_excusable:
         return cell
     fault = cell.faults[0]
@@ -39,6 +47,7 @@ def diagnosed(cell: Cell, prepared: Prepared, executed: Executed, resources: Res
     is_users_graph = fault.stage is Stage.VALIDATE and cell.exporter not in EXPORTERS
     if is_users_graph and fault.symptom is Symptom.UNMATCHED:
         return cell  # the user's graph may well be sound, and the message says what differs
+    keep(_unfinished(cell))
     from ..diagnose.diagnosis import diagnose  # a green run never needs it
     from ..diagnose.failed_check import FailedCheck
 
@@ -49,4 +58,8 @@ def diagnosed(cell: Cell, prepared: Prepared, executed: Executed, resources: Res
         recording = replace(recording, cases=(*recording.cases, *failing), second_round=others)
         prepared = replace(prepared, comparer=replace(comparer, recording=recording))
     failed = FailedCheck(cell, prepared, executed, resources.pool)
-    return diagnose(failed, resources.settings, resources.report)
+    return diagnose(failed, resources.settings, resources.report, lambda c: keep(_unfinished(c)))
+
+
+def _unfinished(cell: Cell) -> Cell:
+    return replace(cell, notes=(*cell.notes, _CUT_SHORT))

@@ -15,7 +15,17 @@ from .fixtures import (  # noqa: F401 (pytest finds fixtures by their presence h
     onnx_compat,
     onnx_export,
 )
-from .keys import CELLS, CELLS_IF_CRASHED, FIXTURES, LAST_CLEANUP, SETTINGS, VARIANT, WORKER_PID
+from .keys import (
+    CELLS,
+    CELLS_IF_CRASHED,
+    CELLS_SO_FAR,
+    FIXTURES,
+    LAST_CLEANUP,
+    LISTENER,
+    SETTINGS,
+    VARIANT,
+    WORKER_PID,
+)
 from .termination import take_sigterm
 
 if TYPE_CHECKING:
@@ -44,7 +54,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)  # before xdist starts its workers
 def pytest_sessionstart(session: pytest.Session) -> None:
     if not hasattr(session.config, "workerinput"):
-        session.config.pluginmanager.register(_SummaryLoader(session), "onnxcompat-listener")
+        session.config.pluginmanager.register(_SummaryLoader(session), LISTENER)
 
 
 # As a wrapper it adds the backend as the last parameter, so a test's backends run back to back.
@@ -111,13 +121,16 @@ class _SummaryLoader:
     def __init__(self, session: pytest.Session) -> None:
         self._session = session
         self._summary: Summary | None = None
+        self._ended: set[str] = set()  # node ids, also those from before the summary was needed
         settings = session.config.stash[SETTINGS]
         if settings.reports or settings.required or settings.baseline or settings.record:
             self._load()
             take_sigterm(session)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._summary or hasattr(report, CELLS) or hasattr(report, CELLS_IF_CRASHED):
+        if report.when not in ("setup", "call"):  # the teardown, or the death of an xdist worker
+            self._ended.add(report.nodeid)
+        if self._summary or vars(report).keys() & {CELLS, CELLS_IF_CRASHED, CELLS_SO_FAR}:
             self._load().add(report)
         if hasattr(report, WORKER_PID):  # the first sign, on xdist's controller, that we are in use
             take_sigterm(self._session, report)
@@ -126,6 +139,6 @@ class _SummaryLoader:
         if self._summary is None:
             from .summary import Summary
 
-            self._summary = Summary(self._session)
+            self._summary = Summary(self._session, self._ended)
             self._session.config.pluginmanager.register(self._summary, "onnxcompat-summary")
         return self._summary

@@ -7,6 +7,7 @@ import json
 import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -14,16 +15,27 @@ import pytest
 
 from ..backends.base import Backend
 from ..cache.disk import EngineCache
+from ..core.attribution import fault_of
 from ..core.machine import gc_paused
-from ..core.result import CannotGoOn, CheckFailed, StageError, Status, worst
+from ..core.result import CannotGoOn, Cell, CheckFailed, StageError, Status, worst
 from ..core.text import one_line, printable
 from ..pipeline.plan import Plan
 from ..pipeline.resources import Resources
-from ..report.account import account
+from ..report.account import accounts
 from ..report.json_report import to_json
 from ..report.junit import properties
 from .baseline import load_baseline
-from .keys import CELLS, CELLS_IF_CRASHED, DESELECTED, ENDING, ITEM, RECORDED, SETTINGS
+from .keys import (
+    CELLS,
+    CELLS_IF_CRASHED,
+    CELLS_SO_FAR,
+    DESELECTED,
+    ENDING,
+    ITEM,
+    LISTENER,
+    RECORDED,
+    SETTINGS,
+)
 from .options import cache_folder
 
 if TYPE_CHECKING:
@@ -96,11 +108,12 @@ class ItemHooks:
             Recorder(root, plan, self._resources) if root and item in self._recording else None
         )
         item.stash[ITEM] = Item(plan, self._resources, recorder)
+        item.stash[ITEM].cells.on_change = partial(_send_ahead, item)
         cleanup = item.stash[_CLEANUP] = contextlib.ExitStack()
         cleanup.callback(self._release, item)
         cleanup.enter_context(self._seeded(plan.test))
         cleanup.enter_context(fair_share_of_cores())
-        with _concluding(item, is_last_phase=False):
+        with _keeping_failure(item), _concluding(item, is_last_phase=False):
             return (yield)
 
     # This runs after pytest's own skip marks, but before any fixture is set up.
@@ -129,7 +142,7 @@ class ItemHooks:
         __tracebackhide__ = True
         if item not in self._plans:
             return (yield)
-        with _concluding(item, is_last_phase=True):
+        with _keeping_failure(item), _concluding(item, is_last_phase=True):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -159,11 +172,11 @@ class ItemHooks:
         elif error is not None and not isinstance(error, CheckFailed):
             ours.cells.add_error(error)
         if call.when == "setup" and report.passed and hasattr(item.config, "workerinput"):
-            setattr(report, CELLS_IF_CRASHED, to_json([ours.cells.if_crashed()], None))
+            setattr(report, CELLS_IF_CRASHED, to_json([ours.cells.if_crashed()], indent=None))
             if ours.recorder:
                 _attach(report, ours, ours.recorder.begin())
         if ours.cells.all:
-            setattr(report, CELLS, to_json(ours.cells.all, None))
+            setattr(report, CELLS, to_json(ours.cells.all, indent=None))
         # These go on the report. On the item they would pile up over reruns.
         report.user_properties.extend(properties(ours.cells.all))
         if call.when == "teardown":
@@ -190,6 +203,31 @@ class ItemHooks:
 def _attach(report: pytest.TestReport, ours: Item, folders: list[str]) -> None:
     problem = ours.recorder and ours.recorder.problem
     setattr(report, RECORDED, json.dumps([ours.plan.row.key, folders, problem]))
+
+
+def _send_ahead(item: pytest.Item, cells: list[Cell]) -> None:
+    """pytest makes no report of a test that is interrupted, or whose process dies."""
+    if any(cell.status.is_red for cell in cells):
+        # xdist carries nothing but reports. No reporter shows one of a setup that went well.
+        report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup")
+        setattr(report, CELLS_SO_FAR, to_json(cells, indent=None))
+        listener = item.config.pluginmanager.get_plugin(LISTENER) or item.ihook
+        listener.pytest_runtest_logreport(report=report)
+
+
+@contextlib.contextmanager
+def _keeping_failure(item: pytest.Item) -> Iterator[None]:
+    """pytest-timeout fails a test from outside. A failure that was found by then says more."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except pytest.fail.Exception as error:
+        cells = item.stash[ITEM].cells
+        if not (cell := cells.unfinished):
+            raise
+        cells.own_faults.append(fault_of(error))  # a recording lacks the test's later checks
+        cells.add(replace(cell, notes=(*cell.notes, str(error))))
+        _raise_outcome(item, error)
 
 
 def _show_progress(config: pytest.Config, line: str) -> None:
@@ -236,8 +274,7 @@ def _raise_outcome(item: pytest.Item, caught: BaseException | None = None) -> No
     status = worst(cells).status if cells else Status.PASS
     decisive = [cell for cell in cells if cell.status is status]
     if status.is_red:
-        accounts = [account(cell) for cell in cells if cell.status.is_red]
-        _raise(item, pytest.fail.Exception("\n\n".join(accounts), pytrace=False), caught)
+        _raise(item, pytest.fail.Exception(accounts(cells), pytrace=False), caught)
     elif status is Status.GAP:
         reasons = (reason for cell in decisive for reason in cell.reasons)
         _raise(item, pytest.xfail.Exception(_joined(reasons)), caught)

@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from ..core.files import relative_path
+from ..core.text import plural, some_of
 from .keys import DESELECTED, WAS_TERMINATED
 
 _FILTERS = ("keyword", "markexpr", "deselect", "lf", "stepwise", "ignore", "ignore_glob")
@@ -45,9 +46,9 @@ class Scope:
 
     @property
     def was_stopped(self) -> bool:
-        """Whether -x or --maxfail ended the run. Under xdist that looks like an interruption."""
+        """Whether -x or a plugin ended the run. Under xdist that looks like an interruption."""
         most = self.config.getoption("maxfail")
-        return bool(most) and self.session.testsfailed >= most
+        return bool(self.session.shouldfail or (most and self.session.testsfailed >= most))
 
     @property
     def was_interrupted(self) -> bool:
@@ -64,6 +65,16 @@ class Scope:
     @property
     def is_complete(self) -> bool:
         return self.has_finished and not (self.filters or self.deselected)
+
+    def why_partial(self, ended: int) -> str | None:
+        """Why a report lacks tests that were selected, of which `ended` have run."""
+        total = self.session.testscollected
+        if self.uncollected:
+            return f"pytest could not collect {some_of(sorted(self.uncollected))}"
+        progress = f" after {ended} of {plural(total, 'test')}" if total else ""
+        if self.was_interrupted and self.session.exitstatus == pytest.ExitCode.INTERRUPTED:
+            return f"the run was interrupted{progress}"
+        return None if self.has_finished or ended >= total else f"the run was stopped{progress}"
 
     @cached_property
     def targets(self) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..compare.cases import blamed_on_randomness
@@ -67,15 +67,22 @@ class Replayed:
     cells: Sequence[Cell]
 
 
-def replay_test(rows: Sequence[OpenRow], resources: Resources, metrics: Metrics) -> list[Replayed]:
-    """`rows` are all of one test."""
+Keep = Callable[[Replayed], None]
+
+
+def replay_test(
+    rows: Sequence[OpenRow], resources: Resources, metrics: Metrics, keep: Keep
+) -> list[Replayed]:
+    """`rows` are all of one test. `keep` gets each item as it grows, in case of an interruption."""
     # A check that fixes its exporter or opset was recorded for each that the run listed.
     done: dict[tuple[Row, str], Cell] = {}
     rows = sorted(rows, key=lambda row: (row.manifest.item.key, row.manifest.position))
     replayed = []
     for _, group in itertools.groupby(rows, lambda row: row.manifest.item):
         own = list(group)
-        items = [_Item(own[0].manifest, name, resources) for name in resources.settings.backends]
+        items = [
+            _Item(own[0].manifest, name, resources, keep) for name in resources.settings.backends
+        ]
         for row in own:
             with row.unpacked():
                 for item in items:
@@ -85,11 +92,13 @@ def replay_test(rows: Sequence[OpenRow], resources: Resources, metrics: Metrics)
 
 
 class _Item:
-    def __init__(self, manifest: Manifest, backend: str, resources: Resources) -> None:
+    def __init__(self, manifest: Manifest, backend: str, resources: Resources, keep: Keep) -> None:
         item, self._backend, self._resources = manifest.item, backend, resources
         variant = Variant(backend, item.exporter, item.opset, item.transform)
         self._plan = Plan(item.test, variant, *narrowed(manifest.markers, backend))
         self._cells = Cells(self._plan, resources, manifest)
+        self._node_id = Row(item.test, transform=variant.id).key
+        self._cells.on_change = lambda cells: keep(Replayed(self._node_id, cells))
         self._skip = self._cells.early_skip()
 
     def check(
@@ -119,7 +128,7 @@ class _Item:
                     cells.add(cells.if_crashed())
                 if manifest.skipped:
                     cells.add_skip(manifest.skipped)
-        return Replayed(Row(self._plan.test, transform=self._plan.variant.id).key, cells.all)
+        return Replayed(self._node_id, cells.all)
 
     def _cell(self, manifest: Manifest, check: Check, metrics: Metrics) -> Cell:
         outcome = Outcome(**{name: getattr(check, name) for name in KEPT_OF_OUTCOME})
@@ -131,7 +140,7 @@ class _Item:
         prepared = replace(prepared, passed_on=manifest.passed_on)
         gaps = gaps_for(prepared.comparer, self._plan.gaps)
         judge = replace(self._cells.judge(manifest.row), gaps=gaps)
-        cell, executed = stages.check(prepared, judge, self._resources)
+        cell, executed = stages.check(prepared, judge, self._resources, self._cells.keep)
         # A damaged recording ends the run. As in pytest, any other exception costs one cell.
         if isinstance(executed.outcome.error, BadFile):
             raise executed.outcome.error

@@ -49,6 +49,10 @@ def release(version: str | None) -> str:
     return found[0] if found else version or ""
 
 
+def accounts(cells: Sequence[Cell]) -> str:
+    return "\n\n".join(account(cell) for cell in cells if cell.status.is_red)
+
+
 def account(cell: Cell) -> str:
     heading = one_line(f"{Row.of(cell).label} on {runtime_label(cell)}")
     if cell.status is Status.FIXED:

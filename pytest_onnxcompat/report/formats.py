@@ -15,7 +15,7 @@ from .markdown import to_markdown, to_markdown_within
 
 REPORT_FOLDER = "_ONNXCOMPAT_REPORTS"  # the variable by which `bisect` asks a run for its cells
 _STEP_SUMMARY_BYTES = 1_000_000  # GitHub drops a step's whole summary beyond 1 MiB
-_RENDERERS: dict[str, Callable[[Sequence[Cell]], str]] = {
+_RENDERERS: dict[str, Callable[[Sequence[Cell], str | None], str]] = {
     ".json": to_json,
     ".md": to_markdown,
     ".html": to_html,
@@ -36,8 +36,8 @@ def clear_report_paths(paths: Sequence[Path]) -> None:
         path.resolve().unlink(missing_ok=True)
 
 
-def write_report(path: Path, cells: Sequence[Cell]) -> None:
-    write_atomically(path, _RENDERERS[path.suffix.lower()](cells))
+def write_report(path: Path, cells: Sequence[Cell], partial: str | None = None) -> None:
+    write_atomically(path, _RENDERERS[path.suffix.lower()](cells, partial))
 
 
 def reports_for_bisect() -> list[Path]:
@@ -46,14 +46,14 @@ def reports_for_bisect() -> list[Path]:
     return [Path(folder, f"{uuid.uuid4().hex}.json")] if folder else []
 
 
-def append_step_summary(cells: Sequence[Cell]) -> list[str]:
+def append_step_summary(cells: Sequence[Cell], partial: str | None) -> list[str]:
     """Add the matrix to GitHub's job summary. Problems are returned, and do not fail the run."""
     if not cells or not (name := os.environ.get("GITHUB_STEP_SUMMARY")):
         return []
     try:
         with (path := Path(name)).open("ab") as file:
             room = _STEP_SUMMARY_BYTES - path.stat().st_size  # a step may run pytest twice
-            if not (text := to_markdown_within(cells, room)):
+            if not (text := to_markdown_within(cells, room, partial)):
                 return ["could not add to $GITHUB_STEP_SUMMARY: it is full"]
             file.write(f"\n### ONNX compatibility\n\n{text}".encode())
     except OSError as error:

@@ -20,7 +20,7 @@ from .matrix import (
     verdict_text,
 )
 from .opened_cell import opened_cell
-from .remarks import unchecked
+from .remarks import if_partial, unchecked
 
 
 class _StatusStyle(NamedTuple):
@@ -61,7 +61,7 @@ _STYLES = {
 }
 
 
-def to_html(cells: Sequence[Cell]) -> str:
+def to_html(cells: Sequence[Cell], partial: str | None = None) -> str:
     import jinja2
 
     matrix = build_matrix(cells)
@@ -82,7 +82,7 @@ def to_html(cells: Sequence[Cell]) -> str:
         present={status_word(cell) for row in matrix.rows for cell in row.cells if cell},
         has_metrics=any(cell.metrics for cell in cells),
         latency_key=LATENCY_KEY if any(row.is_timed for row in matrix.rows) else None,
-        unchecked=list(unchecked(matrix)),
+        unchecked=[*if_partial(partial), *unchecked(matrix)],
         blockers=_blockers(matrix),
         environments=list(dict.fromkeys(map(_environment, cells))),
         # The page's script draws only the visible rows from this, so it stays fast at any size.

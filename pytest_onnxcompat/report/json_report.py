@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,21 @@ from .matrix import in_order
 FORMAT = 2
 
 
-def to_json(cells: Iterable[Cell], indent: int | None = 1) -> str:
+@dataclass(frozen=True)
+class Report:
+    cells: list[Cell]
+    partial: str | None = None  # why it lacks cells that its run was to check
+
+
+def to_json(cells: Iterable[Cell], partial: str | None = None, *, indent: int | None = 1) -> str:
     environments: list[Any] = []
     entries = [msgspec.to_builtins(cell) for cell in in_order(cells)]
     for entry in entries:
         if entry["environment"] not in environments:
             environments.append(entry["environment"])
         entry["environment"] = environments.index(entry["environment"])
-    document = {"format": FORMAT, "environments": environments, "cells": entries}
+    head = {"format": FORMAT, **({"partial": partial} if partial else {})}
+    document = {**head, "environments": environments, "cells": entries}
     return json.dumps(document, indent=indent, allow_nan=False) + "\n"
 
 
@@ -34,8 +41,15 @@ def from_json(text: str) -> list[Cell]:
 
 
 def read_report(path: Path) -> list[Cell]:
+    return open_report(path).cells
+
+
+def open_report(path: Path) -> Report:
     try:
-        return _cells(read_json(path, "report", FORMAT))
+        document = read_json(path, "report", FORMAT)
+        if not isinstance(partial := document.get("partial"), str | None):
+            raise ValueError("'partial' must be a string")
+        return Report(_cells(document), partial)
     except ValueError as error:
         raise BadFile(f"{path} is not a valid report: {error}") from None
 

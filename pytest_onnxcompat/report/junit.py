@@ -7,11 +7,13 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from ..core.result import Cell, Status, largest_error, worst
 from ..core.text import one_line, printable
-from .account import account
+from .account import accounts
 from .figures import speed_up
 
+PARTIAL = "onnx_partial"  # a property of the suite
 
-def to_junit(items: Mapping[str, Sequence[Cell]]) -> str:
+
+def to_junit(items: Mapping[str, Sequence[Cell]], partial: str | None = None) -> str:
     """`items` has the cells by node id. Names and outcomes follow pytest's own JUnit report."""
     root = Element("testsuites")
     suite = SubElement(root, "testsuite", name="onnxcompat")
@@ -20,6 +22,9 @@ def to_junit(items: Mapping[str, Sequence[Cell]]) -> str:
     counts = {"tests": "*", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     suite.attrib |= {name: str(len(suite.findall(path))) for name, path in counts.items()}
     suite.set("time", f"{seconds:.3f}")
+    if partial:
+        suite.insert(0, Element("properties"))
+        SubElement(suite[0], "property", name=PARTIAL, value=printable(partial))
     return f'<?xml version="1.0" encoding="utf-8"?>{tostring(root, "unicode")}\n'
 
 
@@ -35,7 +40,7 @@ def _test_case(node_id: str, cells: Sequence[Cell]) -> Element:
         SubElement(listed, "property", name=key, value=value)
     cell = worst(cells)
     if cell.status.is_red:
-        text = printable("\n\n".join(account(red) for red in cells if red.status.is_red))
+        text = printable(accounts(cells))
         SubElement(case, "failure", message=text.partition("\n")[0]).text = text
     elif cell.status is Status.GAP:
         SubElement(case, "skipped", type="pytest.xfail", message=one_line("; ".join(cell.reasons)))

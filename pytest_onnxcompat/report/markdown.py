@@ -11,27 +11,32 @@ from ..core.text import one_line, plural
 from .account import account
 from .figures import LATENCY_KEY, latency_text
 from .matrix import Matrix, MatrixRow, build_matrix, cell_text
-from .remarks import remarks, unchecked
+from .remarks import if_partial, remarks, unchecked
 
 _ACCOUNTS = 20
 _ROW_LIMITS = (500, 200, 50, 10, 1, 0)
 
 
-def to_markdown(cells: Sequence[Cell], most_rows: int | None = None) -> str:
+def to_markdown(
+    cells: Sequence[Cell], partial: str | None = None, most_rows: int | None = None
+) -> str:
     """Beyond `most_rows`, only rows that need attention are listed."""
     matrix = build_matrix(cells)
+    warning = "".join(f"**{escaped(line)}**\n\n" for line in if_partial(partial))
     if not matrix.rows:
-        return "No conversion was checked.\n"
+        return f"{warning}No conversion was checked.\n"
     rows: Sequence[MatrixRow] = matrix.rows
     if most_rows is not None and len(rows) > most_rows:
         urgent = (row for row in rows if row.needs_attention)
         rows = sorted(urgent, key=lambda row: row.urgency)[:most_rows]
-    return "\n".join(_lines(matrix, rows, most_rows)) + "\n"
+    return warning + "\n".join(_lines(matrix, rows, most_rows)) + "\n"
 
 
-def to_markdown_within(cells: Sequence[Cell], most_bytes: int) -> str | None:
+def to_markdown_within(
+    cells: Sequence[Cell], most_bytes: int, partial: str | None = None
+) -> str | None:
     """Leave out more and more rows until the text fits. None if not even the totals do."""
-    texts = (to_markdown(cells, most_rows) for most_rows in _ROW_LIMITS)
+    texts = (to_markdown(cells, partial, most_rows) for most_rows in _ROW_LIMITS)
     return next((text for text in texts if len(text.encode()) <= most_bytes), None)
 
 

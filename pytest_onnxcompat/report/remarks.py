@@ -27,6 +27,10 @@ def remarks(matrix: Matrix, rows: Sequence[MatrixRow]) -> dict[str, list[str]]:
     return {heading: section for heading, section in found.items() if section}
 
 
+def if_partial(why: str | None) -> list[str]:
+    return [f"This report is partial: {why}."] if why else []
+
+
 def unchecked(matrix: Matrix) -> Iterator[str]:
     """A line for each column whose results mean less than a reader might think."""
     for index, column in enumerate(matrix.columns):

@@ -21,7 +21,7 @@ from .matrix import (
     side_texts,
     verdict_text,
 )
-from .remarks import remarks, unchecked
+from .remarks import if_partial, remarks, unchecked
 from .terminal_table import GUTTER, Entry, Wording, table, width_of
 
 Paint = Callable[[str, Status], str]
@@ -34,6 +34,7 @@ def terminal_lines(
     cells: Sequence[Cell],
     width: int = 80,
     *,
+    partial: str | None = None,
     verbose: bool = True,
     paint: Paint = lambda text, _: text,
 ) -> Iterator[str]:
@@ -55,7 +56,7 @@ def terminal_lines(
         yield from ("", f"{heading}:")
         for remark in section:
             yield from wrapped(remark, width, indent="  ")
-    if closing := list(unchecked(matrix)):
+    if closing := [*unchecked(matrix), *if_partial(partial)]:
         yield ""
         for line in closing:
             yield from wrapped(line, width)
