@@ -18,8 +18,9 @@ from ..core.progress import show_progress
 from ..core.result import Cell, Party
 from ..core.text import excerpt, is_plain_name, one_line, plural, printable
 from ..releases.folders import CannotInstall
-from ..releases.overlay import overlay, released_versions
+from ..releases.overlay import overlay
 from ..releases.pip import Pip, no_such_release
+from ..releases.processes import running
 from ..report.diff import Section, diff, diff_lines
 from ..report.formats import REPORT_FOLDER
 from ..report.json_report import read_report
@@ -44,6 +45,7 @@ def bisect(options: Namespace) -> int:
         raise BadInput(f"{package!r} is not the name of a package")
     if not shutil.which(options.command[0]):
         raise BadInput(f"there is no command {options.command[0]!r}")
+    pip.folder()  # a bad one is one error, and not a skip for each release
     versions = _versions_between(package, options.old, options.new, pip)
     _say(f"{plural(len(versions), 'release')} of {package} from {versions[0]} to {versions[-1]}")
     old, new = search(versions, cache(partial(_run, package, options.command, pip)))
@@ -102,11 +104,11 @@ def _versions_between(package: str, one: str, other: str, pip: Pip) -> list[str]
     if low == high:
         raise BadInput(f"{one} and {other} are the same release")
     try:
-        listed = released_versions(
-            package, pip, with_previews=low.is_prerelease or high.is_prerelease
-        )
+        listed = pip.versions(package)
     except CannotInstall as reason:
         raise BadInput(f"the releases of {package} cannot be listed: {reason}") from None
+    has_previews = low.is_prerelease or high.is_prerelease
+    listed = [text for text in listed if has_previews or not Version(text).is_prerelease]
     listed += filter(None, [installed_version(package)])
     known = sorted({Version(Version(text).public) for text in listed})
     for end in (low, high):
@@ -121,16 +123,16 @@ def _run(package: str, command: Sequence[str], pip: Pip, version: str) -> Run | 
     except CannotInstall as reason:
         _say(f"{package} {version} is skipped: {reason}")
         return None
-    with tempfile.TemporaryDirectory(prefix="onnxcompat-") as reports:
+    with (
+        tempfile.TemporaryDirectory(prefix="onnxcompat-") as reports,
+        # Not a pipe, which a process that the command leaves behind would hold open.
+        tempfile.TemporaryFile("w+", errors="replace") as output,
+    ):
         show_progress(f"running the command with {package} {version}")
-        done = subprocess.run(
-            command,
-            env={**prepared.environment, REPORT_FOLDER: reports},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-        )
+        with running(command, {**prepared.environment, REPORT_FOLDER: reports}, output) as process:
+            status = process.wait()
+        output.seek(0)
+        done = subprocess.CompletedProcess(command, status, output.read())
         cells = gathered(c for path in Path(reports).glob("*.json") for c in read_report(path))
     if reason_to_skip := _why_it_says_nothing(done, cells):
         _say(f"{package} {version} is skipped: {reason_to_skip}")

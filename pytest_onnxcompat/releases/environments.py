@@ -9,7 +9,7 @@ import venv
 from collections.abc import Sequence
 from pathlib import Path
 
-from .folders import CannotInstall, default_root, made_once, python_in
+from .folders import CannotInstall, made_once, python_in
 from .pip import Pip
 
 
@@ -24,7 +24,7 @@ def interpreter_with(requirements: Sequence[str], pip: Pip) -> Path:
         pip.install(requirements, packages, "--prefer-binary")
 
     try:
-        return python_in(made_once(pip.root or default_root(), requirements, make, pip.report))
+        return python_in(made_once(pip.folder(), requirements, make, pip.report))
     except CannotInstall as reason:
         raise CannotInstall(f"{requirements[0]} cannot be installed: {reason}") from None
 

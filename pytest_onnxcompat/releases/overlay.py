@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -22,23 +21,19 @@ from packaging.utils import canonicalize_name
 
 from ..core.text import one_line
 from .environments import undeclared_needs
-from .folders import CannotInstall, default_root, made_once
+from .folders import CannotInstall, made_once
 from .pip import Pip
 
 _IMPORT_SECONDS = 300
+# What may change along with a release that breaks it. Any other package may be the user's private
+# one, under whose name the index has a stranger's: pip does not record where a wheel came from.
+_COMPANIONS = {"ml-dtypes", "onnx", "onnx-ir", "onnxscript", "scipy", "torchaudio", "torchvision"}
 
 
 @dataclass(frozen=True)
 class Overlay:
     others: Mapping[str, str]  # the versions of the other packages that had to change with it
     environment: Mapping[str, str]  # the variables to run a command with
-
-
-def released_versions(package: str, pip: Pip, *, with_previews: bool) -> list[str]:
-    """Those that pip's index has for this Python."""
-    listing = pip.run("index", "versions", package, *(["--pre"] if with_previews else []))
-    found = re.search(r"^Available versions: (.*)", listing, re.MULTILINE)
-    return found[1].split(", ") if found else []
 
 
 def overlay(package: str, version: str, pip: Pip) -> Overlay:
@@ -52,9 +47,7 @@ def overlay(package: str, version: str, pip: Pip) -> Overlay:
     def make(folder: Path) -> None:
         pip.install(pins, folder / "packages", "--no-deps")
 
-    packages = (
-        made_once(pip.root or default_root(), [*pins, "overlay"], make, pip.report) / "packages"
-    )
+    packages = made_once(pip.folder(), [*pins, "for bisect"], make, pip.report) / "packages"
     environment = dict(os.environ)
     for variable, folder in (("PYTHONPATH", packages), ("PATH", packages / "bin")):
         before = environment.get(variable)
@@ -64,20 +57,23 @@ def overlay(package: str, version: str, pip: Pip) -> Overlay:
 
 
 def _consistent_changes(requirement: str, pip: Pip) -> dict[str, str]:
-    """What `pip install` would change, and with it the packages that this change would break.
+    """What `pip install` would change, and with it the companions that this change would break.
 
     pip does not look after those. An old runtime may bring NumPy 1, say, and the command would then
     fail because the installed ml_dtypes needs NumPy 2.
     """
     asked = [requirement, *undeclared_needs(requirement)]
     changes = _changes(asked, pip)
-    while broken := _broken_by(changes) - {*asked}:
+    while broken := (_broken_by(changes) & _COMPANIONS) - {*asked}:
         asked += sorted(broken)
         try:
             changes = _changes(asked, pip)
         except CannotInstall:  # none of their releases fits, but the command may not need them
-            pip.report(f"no release of {', '.join(sorted(broken))} goes with {requirement}")
             break
+    if left := _broken_by(changes):
+        pip.report(
+            f"not replaced, though in conflict with {requirement}: {', '.join(sorted(left))}"
+        )
     return changes
 
 
@@ -85,13 +81,13 @@ def _changes(requirements: Sequence[str], pip: Pip) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.json")
         options = ["--dry-run", f"--report={report}", "--prefer-binary"]
-        pip.run("install", *options, *requirements)
+        pip.run(*options, *requirements)
         planned = [entry["metadata"] for entry in json.loads(report.read_bytes())["install"]]
     return {canonicalize_name(entry["name"]): entry["version"] for entry in planned}
 
 
 def _broken_by(changes: Mapping[str, str]) -> set[str]:
-    """Only packages that came from an index: under any other's name it may have a stranger's."""
+    """Without the packages from a folder or an address, such as the user's build of one."""
     return {
         name
         for installed in metadata.distributions()

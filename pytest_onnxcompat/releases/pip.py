@@ -17,11 +17,19 @@ from pathlib import Path
 from ..core.progress import Progress
 from ..core.text import natural_order, one_line
 from .folders import CannotInstall, default_root, made_once, python_in
+from .processes import running
 
 _NO_CANDIDATE = re.compile(r"satisfies the requirement (\S+).* \(from versions: (.*)\)")
 # An index that answers 404 has been reached, and merely lacks the package.
 _UNREACHABLE = re.compile(r"Could not fetch URL (http\S+): (?!404)([^:\n]*)")
 _CONFLICT = re.compile(r"The conflict is caused by:\n((?:.+\n)+)")
+# The user's configuration says where packages come from. It must not change which of them are
+# installed or where, nor hide the lines that are read here.
+_OFF = "USER DRY_RUN NO_DEPS UPGRADE FORCE_REINSTALL IGNORE_INSTALLED REQUIRE_VIRTUALENV QUIET"
+_SETTINGS = {
+    **{f"PIP_{name}": "0" for name in _OFF.split()},
+    **{f"PIP_{name}": "1" for name in ("NO_INPUT", "DISABLE_PIP_VERSION_CHECK", "NO_COLOR")},
+}
 
 
 @dataclass(frozen=True)
@@ -29,48 +37,62 @@ class Pip:
     root: Path | None = None  # the folder of environments, where it is not the default one
     report: Callable[[str], None] = lambda _: None
 
+    def folder(self) -> Path:
+        """Raises CannotInstall if it can hold neither an environment nor an entry of PYTHONPATH."""
+        if os.pathsep in str(folder := self.root or default_root()):
+            raise CannotInstall(
+                f"the folder of environments must have no '{os.pathsep}' in its path, "
+                f"unlike {folder}"
+            )
+        return folder
+
     def install(self, requirements: Sequence[str], target: Path, *options: str) -> None:
         """Into a folder that does not exist yet, and never anywhere else."""
         # By way of another folder, since the pip of a run that is killed goes on writing.
         with tempfile.TemporaryDirectory(prefix="onnxcompat-") as scratch:
             staged = Path(scratch, "packages")
-            # The options overrule any place that the user's configuration names.
-            place = [f"--target={staged}", "--no-user", "--prefix="]
             quick = ["--no-compile", "--no-warn-conflicts"]
-            self.run("install", *place, *quick, *options, *requirements)
+            self.run(f"--target={staged}", *quick, *options, *requirements)
+            if not any(staged.glob("*-info")):
+                raise CannotInstall("pip reports success, but has installed nothing")
             shutil.move(staged, target)
 
-    def run(self, *arguments: str) -> str:
-        """Returns what pip printed. Raises CannotInstall with the reason in one line."""
-        progress, lines = Progress(self.report, "pip"), []
-        # The user's `quiet` would hide the lines that are read here.
-        settings = {"PIP_QUIET": "0", "PIP_NO_INPUT": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
-        python = self._python()
+    def versions(self, package: str) -> list[str]:
+        """All that the index has for this Python. Raises CannotInstall if there are none.
+
+        `pip index` leaves out the yanked ones, and a broken release is often yanked. They are
+        listed only in the refusal of a version that cannot exist.
+        """
+        output, log = self._call(["--dry-run", f"{package}<0.dev0"], PIP_CONSTRAINT=os.devnull)
+        lists = ", ".join(re.findall(r"(?:from|yanked) versions: ([^)\n]*)", output))
+        if not (found := [text for text in lists.split(", ") if text[:1].isdigit()]):
+            raise CannotInstall(_reason(output, log or "").replace("<0.dev0", ""))
+        return found
+
+    def run(self, *arguments: str) -> None:
+        """`pip install`. Raises CannotInstall with the reason in one line."""
+        output, log = self._call(arguments)
+        if log is not None:
+            raise CannotInstall(_reason(output, log))
+
+    def _call(self, arguments: Sequence[str], **settings: str) -> tuple[str, str | None]:
+        """What `pip install` printed, and its log if it failed."""
+        progress, lines, python = Progress(self.report, "pip"), [], self._python()
         target = [f"--python={sys.executable}"] if python != sys.executable else []
-        with (
-            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-            subprocess.Popen(
-                [python, "-u", "-P", "-m", "pip", f"--log={scratch}/log", *target, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env={**os.environ, **settings, "TMPDIR": scratch},
-                errors="replace",
-            ) as process,
-        ):
-            try:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            log = Path(scratch, "log")  # only there does pip say that an index did not answer
+            # These overrule any place that the user's configuration names.
+            nowhere = ["--target=", "--prefix=", f"--root={log.anchor}"]
+            command = [python, "-u", "-P", "-m", "pip", f"--log={log}", *target, "install"]
+            environment = {**os.environ, **_SETTINGS, **settings, "TMPDIR": scratch}
+            with running([*command, *nowhere, *arguments], environment, subprocess.PIPE) as process:
                 for line in process.stdout or ():
                     lines.append(line)
                     if line.strip():
                         progress.show(line[:200])
-            except BaseException:
-                process.kill()
-                raise
-            if process.wait():
-                log = Path(scratch, "log")  # only there does pip say that an index did not answer
-                details = log.read_text("utf-8", "replace") if log.exists() else ""
-                raise CannotInstall(_reason("".join(lines), details))
-        return "".join(lines)
+                if not process.wait():
+                    return "".join(lines), None
+            return "".join(lines), log.read_text("utf-8", "replace") if log.exists() else ""
 
     def _python(self) -> str:
         """This interpreter, unless it has no pip, as in an environment that uv has made."""
@@ -83,7 +105,7 @@ class Pip:
             except (subprocess.CalledProcessError, SystemExit):
                 raise CannotInstall("this Python has neither pip nor ensurepip") from None
 
-        return str(python_in(made_once(self.root or default_root(), ["pip"], make, self.report)))
+        return str(python_in(made_once(self.folder(), ["pip"], make, self.report)))
 
 
 def _reason(output: str, log: str) -> str:

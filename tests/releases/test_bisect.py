@@ -1,14 +1,18 @@
 """`onnxcompat bisect`."""
 
+import contextlib
 import itertools
 import math
 import os
+import signal
+import subprocess
 import sys
 import sysconfig
 from functools import cache
 from pathlib import Path
 
 import onnx
+import psutil
 import pytest
 
 from pytest_onnxcompat.cli import BadInput, main
@@ -78,18 +82,50 @@ def test_package_behind_the_pytest_script(bisect, tmp_path, monkeypatch):
     assert not list(Path(sysconfig.get_path("purelib")).glob("widget*"))
 
 
-def test_packages_that_a_release_would_break_change_with_it(bisect, tmp_path, monkeypatch):
-    for name, requires in {"base": [], "top": ["base>=2"]}.items():
+def test_only_known_companions_change_with_a_release(bisect, tmp_path, monkeypatch):
+    for name, requires in {"base": [], "torchaudio": ["base>=2"], "private": ["base>=2"]}.items():
         (info := tmp_path / "own" / f"{name}-2.dist-info").mkdir(parents=True)
         (info / "METADATA").write_text(metadata(name, "2", requires))
+        wheel(tmp_path, name, "1")
     monkeypatch.syspath_prepend(tmp_path / "own")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "own"), prepend=os.pathsep)
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
-    for name in ("base", "top"):
-        wheel(tmp_path, name, "1")
     status, lines, errors = bisect("base", 1, 2, "--", sys.executable, "-c", "pass")
-    assert lines[1:] == ["base 1 passes (with top 1)", "base 2 passes"]
+    assert lines[1:] == ["base 1 passes (with torchaudio 1)", "base 2 passes"]
+    assert any(line.endswith(": private") for line in errors)
     assert (status, errors[-1]) == (2, "onnxcompat: the command passes with both base 1 and 2")
+
+
+def test_yanked_release_is_found_whatever_place_pip_is_told_to_use(bisect, tmp_path, monkeypatch):
+    (page := tmp_path / "simple" / "gadget").mkdir(parents=True)
+    for version in ("1", "2rc1", "2", "3"):
+        wheel(page, "gadget", version, {"gadget.py": f"N = {version[0]}"})
+    links = (f'<a href="{f.name}" {"data-yanked=bad" * ("-2-" in f.name)}>' for f in page.iterdir())
+    (page / "index.html").write_text("</a>".join([*links, ""]))
+    (tmp_path / "constraints.txt").write_text("gadget<9")
+    settings = {"INDEX_URL": page.parent.as_uri(), "NO_INDEX": 0, "CONSTRAINT": "constraints.txt"}
+    settings |= dict.fromkeys(["ROOT", "TARGET", "PREFIX"], tmp_path / "own")
+    for name, value in (settings | dict.fromkeys(["USER", "DRY_RUN"], 1)).items():
+        monkeypatch.setenv(f"PIP_{name}", str(value))
+    script = "import gadget; exit(gadget.N > 1)"
+    status, lines, _ = bisect("gadget", 1, 3, "--", sys.executable, "-c", script)
+    assert (status, lines[-1]) == (0, "gadget 1 passes, and 2 fails")
+    assert not (tmp_path / "own").exists()
+
+
+def test_sigterm_ends_what_the_command_has_started(tmp_path, environments):
+    script = "sleep 300 & echo $! > pid; kill $PPID; wait"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest_onnxcompat",
+        "bisect",
+        f"--environments={environments}",
+    ]
+    command += ["onnxruntime", "1.20.1", "1.21", "--", "sh", "-c", script]
+    assert subprocess.run(command, cwd=tmp_path).returncode == 128 + signal.SIGTERM
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int((tmp_path / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
 
 
 def test_our_own_command_shows_the_cells_that_changed(bisect):
@@ -109,6 +145,8 @@ def test_our_own_command_shows_the_cells_that_changed(bisect):
         ("onnxruntime 1.19.0 1.21.0 -- no-such-program", "there is no command"),
         ("./folder 1 2 -- true", "not the name of a package"),
         ("onnxruntime 1.19.0 1.21.0", "COMMAND"),
+        ("nothing 1 2 -- true", "has no nothing for Python"),
+        ("--environments=a:b onnxruntime 1.19.0 1.21.0 -- true", "no ':' in its path"),
     ],
 )
 def test_bad_input(bisect, arguments, words):

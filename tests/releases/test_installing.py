@@ -42,7 +42,9 @@ def test_second_run_waits_for_the_first(tmp_path):
 
 def test_users_pip_configuration_gives_the_index_but_not_the_place(tmp_path, index, monkeypatch):
     own = tmp_path / "own"
-    settings = f"find-links = {index}\ntarget = {own}\nprefix = {own}\nuser = yes\nquiet = 3"
+    settings = (
+        f"find-links = {index}\ntarget = {own}\nroot = {own}\nprefix = {own}\nuser = yes\nquiet = 3"
+    )
     (tmp_path / "pip.conf").write_text(f"[global]\n{settings}")
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     monkeypatch.setenv("PYTHONUSERBASE", str(own))
@@ -65,6 +67,11 @@ def test_index_that_cannot_be_reached(tmp_path, monkeypatch):
         with pytest.raises(CannotInstall, match="cannot be installed: the download failed"):
             interpreter_with(["onnxruntime==1.21.0"], Pip(tmp_path))
     assert not [path for path in tmp_path.iterdir() if path.is_dir()]
+
+
+def test_folder_that_cannot_be_on_a_search_path(tmp_path):
+    with pytest.raises(CannotInstall, match="no ':' in its path"):
+        interpreter_with(["onnxruntime==1.21.0"], Pip(tmp_path / "a:b"))
 
 
 def test_folder_that_cannot_be_written(tmp_path):
