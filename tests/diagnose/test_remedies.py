@@ -1,6 +1,7 @@
 """Real failures of each kind. Every remedy is taken from the printed text, and pasted."""
 
 import copy
+import dataclasses
 import os
 import re
 import runpy
@@ -516,3 +517,70 @@ def test_graphs_that_a_remedy_writes_into_one_folder_keep_their_own_weights(tmp_
     for value in (1, 2):
         session = onnxruntime.InferenceSession(tmp_path / f"{value}.onnx")
         assert (session.run(None, {"x": np.zeros(1, "float32")})[0] == value).all()
+
+
+def test_remedy_is_probed_at_the_limits_of_the_graph_that_it_replaces(check, only):
+    def model(x):  # dynamo's graph is refused, and torchscript's is wrong past dynamo's limit
+        if torch.compiler.is_exporting():
+            return x.sin() if len(x) <= 700 else x
+        return (x[:700] if torch.jit.is_tracing() else x).cos()
+
+    only("EXPORTER")
+    cell = check(model, X[0], dynamic_shapes=({0: "n"},), backend="picky")
+    assert [(r.change, r.works) for r in cell.remedies] == [('exporter="torchscript"', False)]
+
+
+@dataclasses.dataclass
+class Pair:
+    scores: torch.Tensor
+    scale: int
+
+
+def of_dataclass(_, pair):
+    return Pair(F.logsigmoid(pair.scores) * pair.scale, pair.scale)
+
+
+def only_for_onnx(_, x):
+    is_for_onnx = torch.onnx.is_in_onnx_export()
+    return F.logsigmoid(x if is_for_onnx else torch.from_numpy(x.numpy()))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"model": module(of_dataclass), "args": (Pair(X * 50, 2),)},
+        {"model": module(only_for_onnx), "args": X * 50},
+        {"model": nn.LogSigmoid(), "args": X[:1] * 50, "dynamic_shapes": ({0: "n"},)},
+        {
+            "model": module(lambda _, x, past: torch.cat([past, F.logsigmoid(x)])),
+            "args": (X * 50, X[:0]),
+            "carry": {"past": "output"},
+            "steps": 2,
+        },
+    ],
+    ids=["dataclass", "asks", "batch of one", "growing state"],
+)
+def test_decomposition_captures_whatever_the_checks_own_export_did(mend, only, arguments):
+    only("DECOMPOSITION")
+    _, best = mend(**arguments, auto_probes=False)
+    assert (best.what, "fixed" in best.price) == ("decompose aten.log_sigmoid", False)
+
+
+def test_decomposition_that_never_ran_was_not_in_vain(check, only):
+    only("DECOMPOSITION")
+    branching = lambda x: F.celu(x if x.max() > 0 else -x)  # noqa: E731
+    cell = check(branching, X, exporter=TS, auto_probes=False, backend="picky")
+    assert cell.remedies == ()
+    assert "could not try to decompose aten.celu" in account(cell)
+
+
+def test_no_words_are_both_the_remedy_and_in_vain(mend, only):
+    only("AXES FIXED")
+
+    def model(x):  # the rows stop the export, and the columns then make the graph wrong
+        total = sum(x[i] for i in range(x.shape[0]))
+        return total / (3 if torch.compiler.is_exporting() else x.shape[1])
+
+    cell, best = mend(model=model, args=X, dynamic_shapes=({0: "rows", 1: "columns"},))
+    assert [remedy.works for remedy in cell.remedies] == [False, True]
+    assert cell.remedies[0].what != best.what

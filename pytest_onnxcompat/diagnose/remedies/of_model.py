@@ -7,9 +7,9 @@ import contextlib
 import copy
 import inspect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import cloudpickle
@@ -17,7 +17,10 @@ import onnx
 import torch
 
 from ...core.recording import Graph, Precision
-from ...core.result import Stage, Symptom
+from ...core.result import Stage, Symptom, mistake
+from ...core.text import describe_error
+from ...export.exporters import why_to_wrap
+from ...model.arguments.arrays import output_leaves
 from ...model.arguments.axes import read_axes, read_named_axes
 from ...model.arguments.call import Inputs
 from ...model.arguments.containers import map_leaves
@@ -79,13 +82,16 @@ class ModelChanges:
                 "verbose": False,
                 **(ast.literal_eval(keywords.pop("export_options", "{}")) or own),
             }
-            by_input = [[a.index for a in axes if a.input == name] for name in self._call.tensors]
+            dynamic = {(axis.input, axis.index) for axis in axes} | self._stepped
+            by_input = [sorted(i for n, i in dynamic if n == name) for name in self._call.tensors]
+            eager, results = self._run
+            why_wrapped = why_to_wrap(eager, results, is_dynamo=True, is_dynamic=bool(dynamic))
             export = {
                 "decomposed": change.decomposed,
                 "parameters": list(self._call.arguments) if len(self._call.tensors) > 1 else None,
-                "axes": by_input if axes else None,
+                "axes": by_input if dynamic else None,
                 "picked": self._picked,
-                "is_wrapped": self._picked or not isinstance(self._request.model, torch.nn.Module),
+                "is_wrapped": bool(self._picked or why_wrapped),
                 "options": {name: value for name, value in options.items() if value is not None},
             }
             # These two are in the function now, and do not go with it.
@@ -101,7 +107,10 @@ class ModelChanges:
         """The request that pasting the change would make. Statements are run on a copy."""
         request, settings = self._request, self._request.settings
         pasted = ", ".join(f"{name}={value}" for name, value in change.arguments.items())
-        given = eval(f"dict({pasted})", {"torch": torch, **change.functions()})
+        functions = change.functions()
+        given = eval(f"dict({pasted})", {"torch": torch, **functions})
+        if change.decomposed:
+            functions["capture"] = partial(self._captured, functions["capture"], change.decomposed)
         if statements := [line for line in change.statements if line.startswith("model.")]:
             request = replace(request, model=self._copy(shares_weights=not change.cast))
             exec("\n".join(statements), {"model": modules_behind(request.model)[0]})
@@ -123,12 +132,45 @@ class ModelChanges:
         with torch.set_grad_enabled(has_gradients):
             yield request
 
+    def _captured(self, capture: Callable[..., Any], decomposed: Sequence[str], *call: Any) -> Any:
+        """A trial that never gets to its decomposition must not be listed as in vain."""
+        try:
+            program = capture(*call)
+        except Exception as error:
+            cause = describe_error(error, lines=1)
+            raise mistake(f"torch.export cannot capture the model ({cause})") from None
+        graphs = (module.graph for module in program.graph_module.modules())
+        called = {_plain(str(node.target)) for graph in graphs for node in graph.nodes}
+        if called.isdisjoint(map(_plain, decomposed)):
+            raise mistake("the captured model has it only inside another operator, if at all")
+        outputs = [x for x in program.graph_signature.user_outputs if x is not None]
+        if len(outputs) != len(self._picked or output_leaves(self._run[1])):
+            raise mistake("remedy.py cannot take apart what the model returns")
+        return program
+
+    @cached_property
+    def _run(self) -> tuple[Eager, Any]:
+        """The model, and its results on the example."""
+        eager = Eager(self._request.model, self._call, 0)
+        return eager, eager.run(self._call.tensors)
+
+    @property
+    def _stepped(self) -> set[tuple[str, int]]:
+        """The axes that are dynamic in the check's graph only because its steps change them."""
+        infos = self._graph.inputs if self._graph and self._request.carry is not None else ()
+        return {
+            (name, index)
+            for name, info in zip(self._call.tensors, infos, strict=False)
+            for index, size in enumerate(info.shape or ())
+            if not str(size).isdecimal()
+        } - {(axis.input, axis.index) for axis in self._axes}
+
     @cached_property
     def _picked(self) -> list[int]:
         """An exporter of the user's own has to leave out by itself what `outputs=` leaves out."""
         if self._request.outputs is None:
             return []
-        results = Eager(self._request.model, self._call, 0).run(self._call.tensors)
+        results = self._run[1]
         return positions(read_outputs(self._request.outputs, results), results)
 
     def _of_model(self) -> Iterator[Change]:

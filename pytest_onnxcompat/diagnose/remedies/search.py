@@ -53,6 +53,7 @@ class Search:
             except OutOfTime:
                 self.untried.append(change)
             self._longest = max(self._longest, time.monotonic() - started)
+            self._tell_apart()
             trials.clear_out(but=self.best)
 
     def seconds_needed(self) -> tuple[int, int]:
@@ -89,6 +90,14 @@ class Search:
         remedy = replace(self._remedy(trial), price=price, is_best=is_best)
         is_only_built, error = trial.cell.status is Status.BUILT, largest_error(trial.compared)
         self.remedies.append(replace(remedy, is_only_built=is_only_built, error=error))
+
+    def _tell_apart(self) -> None:
+        """Two changes can have the same words, such as fixing one axis and fixing them all."""
+        working = {remedy.what for remedy in self.remedies if remedy.works}
+        for index, remedy in enumerate(self.remedies):
+            if remedy.what in working and not remedy.works:
+                what = f"{remedy.what}, but with {remedy.change.splitlines()[-1]}"
+                self.remedies[index] = replace(remedy, what=what)
 
     def _follow_up(self, trial: Trial, before: Fault) -> None:
         """Add a second change to one that has only moved the failure on."""
