@@ -23,6 +23,7 @@ from ..core.result import (
 )
 from ..core.row import Row
 from ..core.text import one_line, plural, printable, some_of
+from ..verdict import stars
 from .wording import ONLY_BY_DRIFT, remedy_in_short, remedy_lines
 
 _FULL_FAULTS = 8
@@ -178,8 +179,8 @@ def _pattern(fault: Fault) -> str | None:
         return "float16 overflow"
     if fault.is_drift:
         return ONLY_BY_DRIFT
-    if fault.about == UNCHECKED:  # users' suites have these words, so a star's start must stay
-        return " ".join(fault.message.split()[:3]).partition("'")[0].strip()
+    if fault.about == UNCHECKED:
+        return stars.pattern(fault.message)
     operator = (fault.operator or "").partition(",")[0]
     if operator and operator in fault.message:
         return operator

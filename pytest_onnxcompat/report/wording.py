@@ -9,7 +9,7 @@ from ..core.result import Cell, Fault, OnlyRounding, OutputResult, Remedy
 from ..core.row import Row
 from ..core.text import plural
 
-ONLY_BY_DRIFT = "only by drift"  # markers in users' suites match these words
+ONLY_BY_DRIFT = "only by drift"  # which the printed marker matches
 
 
 def rounding_note(found: Sequence[OnlyRounding]) -> str:

@@ -13,9 +13,20 @@ from typing import Any
 import msgspec
 
 from ..core.files import BadFile, read_json, write_atomically
-from ..core.result import EXPORTERS, Cause, Cell, Fault, Stage, Status, Symptom, largest_error
+from ..core.result import (
+    EXPORTERS,
+    UNCHECKED,
+    Cause,
+    Cell,
+    Fault,
+    Stage,
+    Status,
+    Symptom,
+    largest_error,
+)
 from ..core.row import Row
 from ..core.text import natural_order
+from .stars import gist
 
 FORMAT = 2
 GROWTH = 10  # an error that grows by this factor is worth a warning
@@ -34,6 +45,7 @@ class Failure:
     output: str | None = None
     operator: str | None = None
     about: str | None = None
+    star: str | None = None  # which one, in a strict run
     # How bad a mismatch is. Format 1 has neither field, and so excuses a mismatch of any size.
     kind: str | None = field(default=None, compare=False)
     size: float | None = field(default=None, compare=False)
@@ -43,6 +55,8 @@ class Failure:
         # The step at which a drift passes the limit differs from one processor to the next.
         probe, about = (None, "drift") if fault.is_drift else (fault.probe, fault.about)
         failure = Failure(fault.stage, fault.cause, probe, fault.output, fault.operator, about)
+        if about == UNCHECKED:
+            return replace(failure, star=gist(fault.message))
         if fault.cause is not Cause.MISMATCH or not (fault.symptom or fault.size):
             return failure
         symptom = None if fault.symptom is Symptom.TIES else fault.symptom  # a cause, not a kind
@@ -61,7 +75,7 @@ class Failure:
 
     def __str__(self) -> str:
         output, probe = self.output and f"'{self.output}'", self.probe and f"on {self.probe}"
-        details = [self.operator, self.about, output, probe]
+        details = [self.operator, self.star or self.about, output, probe]
         return " ".join(filter(None, [f"{self.cause} at {self.stage}", *details]))
 
 

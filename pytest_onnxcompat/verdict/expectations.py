@@ -36,6 +36,8 @@ class Expectations:
         now, recorded = Failure.of(fault), self._failures(key)
         if self.is_updating or now in recorded:
             return self.is_updating or not recorded[recorded.index(now)].worsening(now)
+        if now.star:  # an entry from before stars were told apart stands for them all
+            return replace(now, star=None) in recorded
         # Older baselines were recorded without the wide probes, so their failure also excuses its
         # repeat on one of those. An entry with a `kind` is newer, and would have listed this probe.
         origin = origins.get(fault.probe)
@@ -84,6 +86,8 @@ def _warning(entry: Entry, cell: Cell) -> str | None:
     for name, change in changed_metrics(before, now).items():
         if cell.status is Status.PASS and now[name] < before[name]:
             return f"it still passes, but {change}"
+    if any(failure.about == UNCHECKED and not failure.star for failure in entry.failures):
+        return "its entry covers any star: update the baseline, so that it names the known ones"
     gone = set(entry.failures) - set(map(Failure.of, cell.faults))
     if cell.status is Status.GAP and gone and not cell.cannot_run:
         return f"no longer seen: {_listed(gone)}"

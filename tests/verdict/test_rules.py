@@ -1,5 +1,6 @@
 """The manual's rules for gaps and baselines, one by one, on outcomes that need no backend."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -17,6 +18,7 @@ from pytest_onnxcompat.core.result import (
     Symptom,
 )
 from pytest_onnxcompat.core.row import Row
+from pytest_onnxcompat.report.account import account
 from pytest_onnxcompat.verdict.baseline import Baseline
 from pytest_onnxcompat.verdict.expectations import Expectations
 from pytest_onnxcompat.verdict.gaps import Gap
@@ -203,6 +205,46 @@ def test_baseline_excuses_nothing_that_a_marker_contradicts_or_once_covered():
     assert against(failed(WRONG), failed(WRONG), replace(marker, strict=False)).status == "gap"
     baseline = updated(Baseline(), failed(REFUSED), marker)
     assert judged(failed(REFUSED), expectations=Expectations(baseline)).status == "fail"
+
+
+DOUBT = "the graph differs on {} (wrong values in 'y': {} of 60 differ). Give ranges={}"
+
+
+@pytest.mark.parametrize(
+    ("star", "again", "other"),
+    [
+        ("the branch at a.py:3 went one way", None, "the branch at a.py:30 went one way"),
+        ("at a.py:3 (`if x. any():`)", "at a.py:4 (`if x. any():`)", "at a.py:3 (`if x. all():`)"),
+        ("at a.py:3 (`if x > 0.5:`)", None, "at a.py:3 (`if x > 0.7:`)"),
+        ("module 'a.0' could be wrong", None, "module 'a.1' could be wrong"),
+        ("axis 0 was not 1. Give effort=2", "axis 0 was not 1. Give effort=4", "axis 0 was not 10"),
+        (
+            "'y[0]' has a cosine of 0.91",
+            "'y[0]' has a cosine of -2e-05",
+            "'y0' has a cosine of 0.91",
+        ),
+        ("followed for 7 steps", "followed for 8 steps", "followed for 7 steps in the encoder"),
+        (DOUBT.format("holes", 2, 1), DOUBT.format("holes", 3, 2), DOUBT.format("zeros", 2, 1)),
+    ],
+)
+def test_printed_marker_and_baseline_cover_one_star_and_no_other(star, again, other):
+    cell = judged(passed(unchecked=[star]), is_strict=True)
+    printed = account(replace(cell, model="test_a.py::test_a"))
+    marker = eval(re.search("@(pytest.mark.*)", printed)[1]).kwargs
+    baseline = Expectations(updated(Baseline(), passed(unchecked=[star]), is_strict=True))
+    for gaps, known in ([Gap("known", match=marker["match"])], Expectations()), ([], baseline):
+        statuses = [
+            judged(passed(unchecked=stars), *gaps, expectations=known, is_strict=True).status
+            for stars in ([again or star], [star, other], [other])
+        ]
+        assert statuses == ["gap", "fail", "fail"]
+
+
+def test_entry_that_names_no_star_still_holds_and_asks_for_an_update():
+    [(key, entry)] = updated(Baseline(), STARRED, is_strict=True).entries.items()
+    entry = replace(entry, failures=(replace(entry.failures[0], star=None),))
+    cell = judged(STARRED, expectations=Expectations(Baseline({key: entry})), is_strict=True)
+    assert (cell.status, len(cell.warnings)) == ("gap", 1)
 
 
 def test_star_that_a_strict_run_recorded_is_mended_only_with_the_star():
