@@ -46,4 +46,4 @@ jobs:
           name: ${{ matrix.environment }}
           path: |
             build/*.json
-            onnx-artifacts/
+            onnx-artifacts/*/remedy.py
