@@ -41,7 +41,6 @@ class Written(NamedTuple):
     is_reused: bool = False  # from the cache
     guards: tuple[Guard, ...] = ()
     why_not_reusable: str | None = None
-    key: str | None = None  # in the cache
 
     def limited(self, more: Limits) -> Written:
         limits = Limits(self.narrowed, self.guards, self.unchecked) + more
@@ -139,7 +138,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
             return translated, baked_constants(warned)
 
     try:
-        (renamed, limits, is_reused, obstacle, key), baked_at = attempt()
+        (renamed, limits, is_reused, obstacle), baked_at = attempt()
     except TimeIsUp as interruption:
         raise StageError(overdue_fault(interruption, settings.timeout)) from None
     for complaint in complaints:
@@ -154,7 +153,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
     )
     unchecked = (repair,) if renamed else ()
     written = Written(path, tuple(notes), baked_at, unchecked=unchecked).limited(limits)
-    return written._replace(is_reused=is_reused, why_not_reusable=obstacle, key=key)
+    return written._replace(is_reused=is_reused, why_not_reusable=obstacle)
 
 
 def baked_notes(places: Sequence[str]) -> tuple[str, ...]:

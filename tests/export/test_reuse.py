@@ -1,5 +1,6 @@
 """A reused export must be, byte for byte, what exporting today's model would write."""
 
+import contextlib
 import itertools
 import random
 import re
@@ -219,6 +220,13 @@ def without(table, key):
     return mock.patch.dict(table, {k: v for k, v in table.items() if k != key}, clear=True)
 
 
+@contextlib.contextmanager
+def assigned(function, name, value):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(function, name, value)
+        yield
+
+
 def exporter_patches():
     import onnxscript.rewriter
     from onnxscript.function_libs.torch_lib.registration import default_registry
@@ -230,6 +238,7 @@ def exporter_patches():
     table, shrink = torch._decomp.decomposition_table, torch.ops.aten.hardshrink.default
     rules, where = onnxscript.rewriter._DEFAULT_REWRITE_RULES, torch.where
     [relu], [sine] = (default_registry[f"aten::{name}"].overloads for name in ("relu", "sin"))
+    optimise = onnxscript.optimizer.optimize_ir
     return {
         "method": mock.patch.object(torch.onnx.ONNXProgram, "optimize", mine),
         "mock": mock.patch("onnxscript.optimizer.optimize_ir"),
@@ -242,6 +251,9 @@ def exporter_patches():
         "dropped rule": mock.patch("onnxscript.rewriter._DEFAULT_REWRITE_RULES", rules[1:]),
         "dropped folding": without(folding.registry.op_evaluators, ("", "Cast")),
         "limit": mock.patch.object(folding, "DEFAULT_CONSTANT_FOLD_INPUT_SIZE_LIMIT", 1),
+        "code": assigned(optimise, "__code__", mine.__code__),
+        "defaults": assigned(optimise, "__defaults__", (0,)),
+        "keyword default": mock.patch.dict(optimise.__kwdefaults__, inline=False),
         "default opset": mock.patch("torch.onnx._constants.ONNX_DEFAULT_OPSET", 19),
         "function mode": torch.device("cpu"),
         "private helper": mock.patch("torch._higher_order_ops.utils.unique_graph_id", mine),

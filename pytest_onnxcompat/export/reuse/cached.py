@@ -55,7 +55,6 @@ class Translated(NamedTuple):
     limits: Limits = Limits()
     is_reused: bool = False
     why_not_reusable: str | None = None
-    key: str | None = None  # in the cache
 
 
 _Translate = Callable[[ExportedProgram, tuple[Any, ...], Path], Translated]
@@ -88,7 +87,7 @@ def export_with_cache(
             key = engine_key(program_digest(program, plain, axes), _FACTS, path.name, toolchain())
     except NotReusable as reason:
         return translate(program, (), path)._replace(why_not_reusable=str(reason))
-    return _reuse_or_translate(cache, key, program, path, translate)._replace(key=key)
+    return _reuse_or_translate(cache, key, program, path, translate)
 
 
 @contextlib.contextmanager

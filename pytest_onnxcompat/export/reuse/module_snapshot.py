@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import operator
 import os
 import sysconfig
 from collections import OrderedDict, defaultdict
@@ -25,6 +26,7 @@ _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype})
 _STANDARD = sysconfig.get_path("stdlib")
 _RULE_STATE = ("_matcher", "_target_pattern")
 _REMADE = "_pt_onnx_signature"  # every export rewrites this, and it is slow to compare
+_BODY = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")  # each can be assigned
 _DEEPEST = 6  # enough to get from a registry to the function that it holds
 
 
@@ -35,15 +37,18 @@ class ModuleSnapshot:
         self._module, self._with_data = module, with_data
         self._containers: list[Any] = []
         self._copies: list[Any] = []
+        self._functions: list[FunctionType] = []
         #: Whether it holds code from outside the libraries, which no digest describes.
         self.is_foreign = False
         described = self._namespace(vars(module), _DEEPEST)
+        self._bodies = list(map(_BODY, self._functions))
         self.digest = hashlib.sha256(ascii(described).encode()).hexdigest()
 
     def is_current(self, module: ModuleType) -> bool:
         """Whether nothing has changed. This is fast, since `==` skips identical objects."""
         try:
-            return module is self._module and self._containers == self._copies
+            is_alike = module is self._module and self._containers == self._copies
+            return is_alike and list(map(_BODY, self._functions)) == self._bodies
         except Exception:  # something was replaced by a thing that cannot be compared
             return False
 
@@ -74,7 +79,10 @@ class ModuleSnapshot:
         if kind is FunctionType:
             self.is_foreign |= not _is_library(value.__code__.co_filename)
             inner = value.__dict__.get("__wrapped__")
-            return value.__code__.co_qualname, inner and self._value(inner, depth)
+            self._functions.append(value)
+            named = self._watched(value.__kwdefaults__).values() if value.__kwdefaults__ else ()
+            defaults = [x for x in (*(value.__defaults__ or ()), *named) if type(x) in _PLAIN]
+            return value.__code__.co_qualname, defaults, inner and self._value(inner, depth)
         if kind is BuiltinFunctionType:
             return value.__name__
         if issubclass(kind, ModuleType):
