@@ -1,4 +1,4 @@
-"""The backends that a run knows: the built-in ones, and what `pytest_onnx_backends` offers."""
+"""The backends that a run knows: the built-in ones, which `pytest_onnx_backends` may replace."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .pool import builtin_backends
 class Registry:
     def __init__(self) -> None:
         self.backends = builtin_backends()
-        self._providers = dict.fromkeys(self.backends, "pytest-onnxcompat")
+        self._providers = dict[str, str]()
 
     def add(self, offered: object, provider: str) -> None:
         """Raises TypeError or ValueError, with words for whoever wrote the provider."""
@@ -22,7 +22,7 @@ class Registry:
         for name, backend in offered.items():
             if not is_plain_name(name) or name == "all":
                 raise ValueError(f"{name!r} cannot name a backend: use letters, digits, - _ and .")
-            if name in self.backends:
+            if name in self._providers:
                 raise ValueError(
                     f"the backend '{name}' is already registered by {self._providers[name]}"
                 )

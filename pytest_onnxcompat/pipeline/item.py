@@ -110,7 +110,7 @@ class Item:
         self.cells.names.add(row.name)
         fixed = [key for key in ("exporter", "opset", "transform") if arguments[key] is not None]
         fixed += ["exporter", "opset"] if arguments["onnx_model"] is not None else []
-        if (arguments["exporter"] or row.exporter) not in (None, *EXPORTERS):
+        if not self._resources.is_torchs(arguments["exporter"] or row.exporter or EXPORTERS[0]):
             fixed.append("opset")  # the user's own exporter chooses it
         return replace(row, **dict.fromkeys(fixed))  # type: ignore[arg-type]
 
@@ -174,10 +174,11 @@ class Item:
                 )
             return Request(source=onnx_model, **arguments)
         chosen = self.plan.variant.exporter or EXPORTERS[0] if exporter is None else exporter
-        if chosen not in EXPORTERS:
+        if not self._resources.is_torchs(chosen):
             own = self._own_exporter(chosen)
             # Where only the run lists this exporter, these are for the test's other rows.
-            if exporter is not None and (opset or export_options):
+            is_listed = exporter is None and self.plan.variant.exporter
+            if not is_listed and (opset or export_options):
                 raise mistake(
                     f"opset= and export_options= are for torch's exporters, not for '{own.name}'"
                 )

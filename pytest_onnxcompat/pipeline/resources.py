@@ -8,6 +8,7 @@ from ..backends.base import Backend
 from ..backends.pool import WorkerPool
 from ..cache.disk import EngineCache
 from ..cache.shared import ExportStore
+from ..core.result import EXPORTERS
 from ..core.settings import Settings
 from ..verdict.baseline import Baseline
 from ..verdict.expectations import Expectations
@@ -32,6 +33,10 @@ class Resources:
         self.exports = ExportStore()
         self.expectations = Expectations(baseline or Baseline(), settings.updates_baseline)
         self.report = report  # shows the progress of something slow
+
+    def is_torchs(self, exporter: object) -> bool:
+        """Whether it names one of torch's exporters, which a project may have replaced."""
+        return exporter in EXPORTERS and exporter not in self.exporters
 
     def close(self) -> None:
         self.pool.close()

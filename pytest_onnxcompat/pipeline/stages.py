@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..core.progress import Progress
-from ..core.result import EXPORTERS, Cause, Cell, Stage, Status, Symptom
+from ..core.result import Cause, Cell, Stage, Status, Symptom
 from ..execute.backend import Executed, Prepared, execute
 from ..verdict.judge import Judge
 from .resources import Resources
@@ -44,7 +44,7 @@ def diagnosed(
     fault = cell.faults[0]
     if (fault.stage, fault.cause, fault.probe) == (Stage.COMPARE, Cause.ERROR, None):
         return cell  # it is about what was not compared, so there is nothing to locate
-    is_users_graph = fault.stage is Stage.VALIDATE and cell.exporter not in EXPORTERS
+    is_users_graph = fault.stage is Stage.VALIDATE and not resources.is_torchs(cell.exporter)
     if is_users_graph and fault.symptom is Symptom.UNMATCHED:
         return cell  # the user's graph may well be sound, and the message says what differs
     keep(_unfinished(cell))

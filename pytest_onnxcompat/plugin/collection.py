@@ -19,9 +19,6 @@ from ..verdict.markers import narrowed
 from . import markers
 from .keys import SETTINGS, VARIANT
 
-# ir9 is left out: projects had transforms of that name before we did, and theirs still count.
-_RESERVED = {NO_TRANSFORM, *TRANSFORMS, *EXPORTERS} - {"ir9"}
-
 
 class Collection:
     def __init__(self, config: pytest.Config) -> None:
@@ -47,7 +44,7 @@ class Collection:
                 self._problems.append(f"--onnx-backends or --onnx-require: {problem}")
         plans = {item: plan for item in items if (plan := self._plan(item))}
         transforms = self._transforms(plans.values())
-        exporters = self._exporters(plans.values(), transforms)
+        exporters = self._exporters(plans.values(), [*TRANSFORMS, *transforms])
         pluginmanager = self._config.pluginmanager
         if self._problems:
             error = pytest.UsageError("\n".join(dict.fromkeys(self._problems)))
@@ -120,7 +117,7 @@ class Collection:
 
     def _transforms(self, plans: Iterable[Plan]) -> dict[str, Callable[..., None]]:
         """The transforms that plugins offer. Checks the names in the options and markers too."""
-        found = self._offered("transform", "source, target, feeds", taken=())
+        found = self._offered("transform", "source, target, feeds", taken=EXPORTERS)
         known = [NO_TRANSFORM, *TRANSFORMS, *found]
         unknown = [("--onnx-transforms", n) for n in self._settings.transforms if n not in known]
         # A marker may name a function that is passed to `check`, which we cannot know yet. So
@@ -146,7 +143,10 @@ class Collection:
         return found
 
     def _offered(self, kind: str, parameters: str, taken: Iterable[str]) -> dict[str, Any]:
-        """The functions by name that plugins return from `pytest_onnx_<kind>s`."""
+        """The functions by name that plugins return from `pytest_onnx_<kind>s`.
+
+        `taken` are the names of the other kind, since a row's key does not say which kind it has.
+        """
         hook, found = f"pytest_onnx_{kind}s", dict[str, Any]()
         for offered in getattr(self._config.hook, hook)(config=self._config):
             wrong = list(_mistakes(offered, kind, parameters, [*taken, *found]))
@@ -163,7 +163,7 @@ def _mistakes(offered: Any, kind: str, parameters: str, taken: Iterable[str]) ->
         if not is_plain_name(name):
             article = "an" if kind == "exporter" else "a"
             yield f"{name!r} cannot name {article} {kind}: use letters, digits, - _ and ."
-        elif name in (*_RESERVED, *taken):
+        elif name in (NO_TRANSFORM, *taken):
             yield f"the name '{name}' is taken"
         elif not callable(function):
             yield f"'{name}' must be a function of ({parameters}), not {function!r}"

@@ -33,7 +33,6 @@ def test_class_in_a_nested_conftest(project, mode):
 @pytest.mark.parametrize(
     ("backends", "message"),
     [
-        ({"ort": "Fake()"}, "'ort' is already registered by pytest-onnxcompat"),
         ({"x": "Fake"}, "must be an instance of Backend"),
         ({"x y": "Fake()"}, "cannot name a backend"),
         ({"x": "Fake(lambda: 1)"}, "cannot be sent to its worker process"),
@@ -46,6 +45,34 @@ def test_bad_registration(project, backends, message):
     result = project.run()
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     assert message in result.text
+
+
+def test_registered_names_replace_the_built_in_ones(project):
+    project.pytester.makeconftest("""
+        import torch
+        from tests.fakes import Fake
+
+        def export(model, args, kwargs, target):
+            torch.onnx.export(torch.nn.Tanh(), args, target, dynamo=False)
+
+        def pytest_onnx_backends(): return {"ort": Fake()}
+        def pytest_onnx_exporters(): return {"dynamo": export}
+        def pytest_onnx_transforms(): return {"fp16": lambda source, target, feeds: 1 / 0}
+    """)
+    project.tests("""
+        def test_same(onnx_compat): onnx_compat.check(nn.Tanh(), (X,))
+        def test_other(onnx_compat): onnx_compat.check(nn.ReLU(), (X,), exporter="dynamo")
+        def test_opset(onnx_compat): onnx_compat.check(nn.Tanh(), (X,), opset=18)
+        def test_half(onnx_compat): quick(onnx_compat, transform="fp16")
+    """)
+    result = project.run()
+    assert {cell["runtime"] for cell in result.cells.values()} == {"fake-runtime"}
+    assert {test: status for (test, _), status in result.statuses.items()} == {
+        "test_same": "pass",
+        "test_other": "fail compare",
+        "test_opset": "fail reference",
+        "test_half": "fail transform",
+    }
 
 
 def test_two_plugins_with_one_name(project):

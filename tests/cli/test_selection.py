@@ -84,7 +84,11 @@ def test_requirement_that_is_met(cli):
         ("def (", "--backends-from=b.py", "b.py cannot be imported: SyntaxError"),
         ("raise SystemExit(0)", "--backends-from=b.py", "b.py cannot be imported: SystemExit"),
         ("def pytest_onnx_backends(): 1 / 0", "--backends-from=b.py", "b.py: ZeroDivisionError"),
-        ("def pytest_onnx_backends(): return {'ort': 1}", "--backends-from=b.py", "already"),
+        (
+            "def pytest_onnx_backends(): return {'ort': 1}",
+            "--backends-from=b.py",
+            "instance of Backend",
+        ),
         ("", "--require=tr", "did you mean 'trt'?"),
         ("", "--require=", "unknown backend ''"),
     ],

@@ -90,15 +90,3 @@ def test_advice_for_a_later_opset_works(check):
 def test_a_run_applies_it_to_reduced_precision_too(project):
     project.tests("def test_half(onnx_compat): quick(onnx_compat, args=X.half())")
     assert list(project.run("--onnx-transforms=ir9").statuses.values()) == ["pass"]
-
-
-def test_users_own_transform_of_that_name_still_counts(project):
-    project.pytester.makeconftest("""
-        def own(source, target, feeds):
-            raise ValueError("the project's own")
-
-        def pytest_onnx_transforms():
-            return {"ir9": own}
-    """)
-    project.tests("def test_a(onnx_compat): quick(onnx_compat)")
-    assert "the project's own" in project.run("--onnx-transforms=ir9").text

@@ -64,8 +64,8 @@ def test_unknown_names_are_usage_errors(project):
     project.tests("def test_a(onnx_compat): quick(onnx_compat)")
     result = project.run("--onnx-transforms=fp61")
     assert (result.ret, "did you mean 'fp16'" in result.text) == (4, True)
-    project.pytester.makeconftest("def pytest_onnx_transforms(): return {'int8': print}")
-    assert "the name 'int8' is taken" in project.run().text
+    project.pytester.makeconftest("def pytest_onnx_transforms(): return {'dynamo': print}")
+    assert "the name 'dynamo' is taken" in project.run().text
 
 
 def test_quantised_graph_fails_with_a_marker_that_mends_it(project):
