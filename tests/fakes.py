@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from pytest_onnxcompat import Backend, BackendUnavailable, OrtBackend, Runtime, TrtBackend
+from pytest_onnxcompat.backends.evaluator import EvaluatorBackend
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,15 @@ class Tiring(Fake):
             self._enter("again")
         engine.has_run = True
         return super().run(engine, feed)
+
+
+class CosineEvaluator(EvaluatorBackend):
+    """Gives the cosine of its input, whatever the graph is."""
+
+    def run(self, engine, feed):
+        import numpy as np
+
+        return [np.cos(x) for x in feed.values()]
 
 
 class DeviceEcho(Fake):

@@ -75,7 +75,7 @@ class WorkerPool:
             backend = backend_named(name, backends)
             if isinstance(backend, BuiltinBackend) and backend.version:
                 backend = replace(backend, _environments=settings.environments)
-            self.workers[name] = Worker(backend, timeout, cache, name)
+            self.workers[name] = Worker(backend, timeout, cache, name, settings.dashes)
         self.witnesses = {name: Worker(b, timeout, name=name) for name, b in _WITNESSES.items()}
         # Only its own release can tell whether a pinned onnxruntime's optimiser is at fault.
         self._unoptimised = {

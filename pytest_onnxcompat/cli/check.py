@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -111,7 +112,8 @@ def _cell(
 ) -> tuple[Cell, bool]:
     """The cell, and whether the runtimes disagree so that there is no verdict."""
     worker = resources.pool.workers[backend]
-    judge = Judge(row, backend, resources.settings.seed, is_strict=resources.settings.is_strict)
+    settings = resources.settings
+    judge = Judge(row, backend, settings.seed, is_strict=settings.is_strict, dashes=settings.dashes)
     if not worker.backend.is_installed():
         reason = f"{backend} is not installed; {worker.backend.install_hint}"
         return judge.cell(Outcome(skipped=reason)), False
@@ -130,5 +132,7 @@ def _tolerances(options: Namespace) -> list[Tolerance]:
     given |= {"metric": load_metric(options.metric)} if options.metric else {}
     try:
         return [Tolerance(**given)] if given else []
-    except ValueError as error:
-        raise BadInput(str(error)) from None
+    except ValueError as error:  # which names the keywords of the marker
+        keyword = rf"\b({'|'.join(keys)}|metric)\b"
+        message = re.sub(keyword, lambda found: f"--{found[0].replace('_', '-')}", str(error))
+        raise BadInput(message) from None

@@ -131,10 +131,10 @@ def _add_versions(finding: _Finding, worker: Worker, exported: _Versions | None)
         finding.facts.append(f"takes {taken}{written}")
     too_old = "it is too old for the exporter: upgrade it"
     if exported and opset < exported.opset:
-        finding.problems.append(f"{too_old}, or use --onnx-opsets={opset}")
+        finding.problems.append(f"{too_old}, or run pytest with --onnx-opsets={opset}")
     if exported and ir < exported.ir:
-        way = "use --onnx-transforms=ir9" if ir == 9 else "try --onnx-exporters=torchscript"
-        finding.problems.append(f"{too_old}, or {way}")
+        way = "--onnx-transforms=ir9" if ir == 9 else "--onnx-exporters=torchscript"
+        finding.problems.append(f"{too_old}, or try pytest with {way}")
 
 
 def _newest(worker: Worker, version: str, newest_known: int) -> int:

@@ -34,6 +34,7 @@ def read_settings(options: Namespace, selection: Selection) -> Settings:
         artifacts=options.artifacts or Settings().artifacts,
         wants_artifacts=options.artifacts is not None,
         environments=options.environments,
+        dashes="--",
     )
 
 

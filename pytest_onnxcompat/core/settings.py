@@ -27,6 +27,8 @@ class Settings(NamedTuple):
     measures_latency: bool = False
     record: Path | None = None
     effort: float = 1  # multiplies the work that the search for probes may spend
+    # How advice begins the name of an option. The function `check` has none of its own.
+    dashes: str = "pytest's --onnx-"
 
 
 def diagnose_seconds(flag: str, text: str) -> float | None:

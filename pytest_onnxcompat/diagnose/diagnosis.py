@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,8 @@ def diagnose(
     if not budget and not settings.wants_artifacts:
         return cell
 
+    flag = f"{settings.dashes}diagnose"
+
     def report(doing: str) -> None:
         show(f"diagnosing {Row.of(cell).label} on {cell.backend}: {doing}")
 
@@ -64,19 +67,19 @@ def diagnose(
     ):
         runner = Runner(Path(scratch), budget * _SHARE_FOR_LOCATING, report)
         investigation = Investigation(failed.at_fault(), runner)
+        guarded = partial(_guarded, investigation, flag)
         if budget:
-            _guarded(investigation, "the diagnosis", investigation.run)
+            guarded("the diagnosis", investigation.run)
         else:
-            investigation.update(evidence="--onnx-diagnose is off")
+            investigation.update(evidence=f"{flag} is off")
         runner.extend(budget * (1 - _SHARE_FOR_LOCATING))
         trials = Trials(failed, runner, settings.is_strict)
         search = Search(trials, Screen(trials, investigation))
         if budget:
             keep(replace(cell, diagnosis=investigation.diagnosis))
-            _guarded(investigation, "trying remedies", lambda: _remedy(investigation, search))
+            guarded("trying remedies", lambda: _remedy(investigation, search, flag))
         cell = replace(cell, remedies=tuple(search.remedies))
-        _guarded(
-            investigation,
+        guarded(
             "writing artifacts",
             lambda: _leave(investigation, runner, settings.artifacts, cell, search.best),
         )
@@ -84,7 +87,7 @@ def diagnose(
     return replace(cell, diagnosis=investigation.diagnosis, seconds=seconds)
 
 
-def _remedy(investigation: Investigation, search: Search) -> None:
+def _remedy(investigation: Investigation, search: Search, flag: str) -> None:
     """Look for remedies, and add what they show to the diagnosis."""
     search.run(investigation.diagnosis, investigation.suspects())
     for note in search.notes:
@@ -93,7 +96,7 @@ def _remedy(investigation: Investigation, search: Search) -> None:
         untried = ", or to ".join(dict.fromkeys(change.what for change in search.untried))
         each, in_all = search.seconds_needed()
         budget = round(in_all / (1 - _SHARE_FOR_LOCATING))
-        enough = f"--onnx-diagnose={budget} is enough, if no change takes over {each} s to try"
+        enough = f"{flag}={budget} is enough, if no change takes over {each} s to try"
         investigation.note(f"there was no time to {untried}: {enough}")
     if search.best and (change := search.best.change).keep:
         investigation.name_kept(change.keep)
@@ -103,11 +106,11 @@ def _remedy(investigation: Investigation, search: Search) -> None:
         investigation.update(blame="exporter", evidence=evidence)
 
 
-def _guarded(investigation: Investigation, what: str, work: Callable[[], None]) -> None:
+def _guarded(investigation: Investigation, flag: str, what: str, work: Callable[[], None]) -> None:
     try:
         work()
     except OutOfTime:
-        investigation.note("the diagnosis ran out of time: --onnx-diagnose=SECONDS gives it more")
+        investigation.note(f"the diagnosis ran out of time: {flag}=SECONDS gives it more")
     except (Exception, WatcherError) as error:
         investigation.note(f"{what} broke off: {describe_error(error, lines=2)}")
 

@@ -61,6 +61,7 @@ class Cells:
             self._resources.expectations,
             self._resources.settings.is_strict,
             self._recorded.packages if self._recorded else {},
+            self._resources.settings.dashes,
         )
 
     def add(self, cell: Cell) -> Cell:

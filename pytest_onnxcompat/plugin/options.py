@@ -100,6 +100,7 @@ def _settings(config: pytest.Config) -> Settings:
         measures_latency=bool(_value(config, "benchmark")),
         record=_optional_path(config, "record"),
         effort=_positive(config, "effort", _DEFAULTS.effort),
+        dashes=_flag(""),
     )
 
 

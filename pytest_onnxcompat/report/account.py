@@ -75,14 +75,17 @@ def _advice(cell: Cell) -> Iterator[tuple[str, str]]:
     for note in cell.notes:
         yield "note", note
     yield from _remedies(cell)
-    # Advice on exporters and markers is of no use for a bare file.
-    if not cell.faults[0].is_excusable or not Row.of(cell).has_model:
+    # Advice on exporters and markers is of no use for a bare file. That on options is.
+    is_about_option = cell.cause is Cause.TIMEOUT or cell.faults[0].about == UNCHECKED
+    if not cell.faults[0].is_excusable or not (Row.of(cell).has_model or is_about_option):
         return
     # Where any change is tried, ir9 is the first, unless the test cannot take a transform.
     is_hint_tried = cell.remedies and (cell.faults[0].hint or "").startswith('transform="ir9"')
     if not is_hint_tried and not any(remedy.works for remedy in cell.remedies):
         for hint in dict.fromkeys(filter(None, (fault.hint for fault in cell.faults))):
-            yield "note" if cell.faults[0].about == UNCHECKED else "guess", hint
+            needs_test = "@pytest.mark" in hint and not Row.of(cell).is_from_test
+            label = "note" if cell.faults[0].about == UNCHECKED else "guess"
+            yield label, f"{hint}, in a pytest test" if needs_test else hint
     rule_out = next((fault.rule_out for fault in cell.faults if fault.rule_out), None)
     if rule_out and not any(r.works and "dynamic_shapes=" in r.change for r in cell.remedies):
         yield "rule out", rule_out

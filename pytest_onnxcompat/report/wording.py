@@ -32,13 +32,19 @@ def remedy_lines(remedy: Remedy, cell: Cell, folder: str | None) -> Iterator[str
         yield f"price: {remedy.price}"
     for line in remedy.change.splitlines():
         if re.match(r"\w+Backend\(", line):
-            yield f"{line}   # under a new name in pytest_onnx_backends"
+            yield f"{line}   # under a new name in pytest_onnx_backends{_where_hooks_are(cell)}"
         elif not re.match(r"\w+=", line):
             yield line
         elif not Row.of(cell).has_model:  # a bare file has no keywords
             yield f"use {folder}/mended.onnx" if folder else line
         else:
             yield f"{line}   # from {folder}/remedy.py" if folder and remedy.has_code else line
+
+
+def _where_hooks_are(cell: Cell) -> str:
+    if (row := Row.of(cell)).is_from_test:
+        return ""
+    return ", which needs pytest" if row.has_model else ", in a file for --backends-from"
 
 
 def remedy_in_short(remedy: Remedy) -> str:

@@ -13,7 +13,7 @@ from .baseline import Failure, Key
 from .expectations import REASON, Expectations
 from .gaps import Gap
 
-_STRICT = "without --onnx-strict this is a pass*. Nothing that was compared is wrong"
+_STRICT = "without {}strict this is a pass*. Nothing that was compared is wrong"
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Judge:
     expectations: Expectations = field(default_factory=Expectations)
     is_strict: bool = False
     recorded_packages: Mapping[str, str] = field(default_factory=dict)  # in a replay
+    dashes: str = "--onnx-"  # as in `Settings`
 
     def expects(self, fault: Fault, outcome: Outcome) -> bool:
         gaps = self._holding(outcome)
@@ -39,7 +40,7 @@ class Judge:
         cell = self._facts(outcome)
         is_compared = bool(outcome.outputs) and not outcome.skipped
         if self.is_strict and is_compared and not outcome.faults:
-            outcome = replace(outcome, faults=tuple(_strict_faults(outcome)))
+            outcome = replace(outcome, faults=tuple(self._strict_faults(outcome)))
         faults, unexpected, reasons = self._sorted_faults(outcome)
         idle = self._idle_gaps(outcome)
         mended = [gap for gap in idle if gap.strict and _is_disproved(gap, outcome)]
@@ -78,7 +79,7 @@ class Judge:
         cannot_run = outcome.runtime and outcome.runtime.cannot_run
         is_only_built = bool(cannot_run) and outcome.reached is Stage.COMPILE
         if gone := self.expectations.gone(self._key(outcome), is_only_built, bool(outcome.stars)):
-            remedy = "record that with --onnx-baseline-update"
+            remedy = f"record that with {self.dashes}baseline-update"
             return Status.FIXED, f"the baseline's {gone} is gone: {remedy}"
         return (Status.BUILT, f"built, not run: {cannot_run}") if is_only_built else (success, "")
 
@@ -103,7 +104,7 @@ class Judge:
         """Those that did not occur, though the check got to their stage."""
         unused = [gap for gap in self._holding(outcome) if not any(map(gap.covers, outcome.faults))]
         # A marker for what only a strict run fails must not turn the other runs red.
-        stars = _strict_faults(outcome)
+        stars = self._strict_faults(outcome)
         unused = [gap for gap in unused if not (gap.match and any(map(gap.covers, stars)))]
         reached = outcome.reached
         if outcome.faults:
@@ -113,6 +114,13 @@ class Judge:
         # A test with its own assertions has no compare stage but those assertions.
         through = reached.order + (reached is Stage.RUN) - bool(outcome.skipped)
         return [gap for gap in unused if (gap.stage or Stage.COMPARE).order <= through]
+
+    def _strict_faults(self, outcome: Outcome) -> list[Fault]:
+        hint = _STRICT.format(self.dashes)
+        return [
+            Fault(Stage.COMPARE, Cause.ERROR, f"unchecked: {sentence}", about=UNCHECKED, hint=hint)
+            for sentence in outcome.stars
+        ]
 
     def _key(self, outcome: Outcome) -> Key:
         return self.row.key, self.backend, outcome.runtime.distribution if outcome.runtime else ""
@@ -189,13 +197,6 @@ def _is_disproved(gap: Gap, outcome: Outcome) -> bool:
         or (fault.stage is stage and stage.order >= Stage.RUN.order and not fault.cause.is_fatal)
         for fault in outcome.faults
     )
-
-
-def _strict_faults(outcome: Outcome) -> list[Fault]:
-    return [
-        Fault(Stage.COMPARE, Cause.ERROR, f"unchecked: {sentence}", about=UNCHECKED, hint=_STRICT)
-        for sentence in outcome.stars
-    ]
 
 
 def _label(gap: Gap) -> str:

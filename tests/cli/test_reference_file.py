@@ -52,7 +52,7 @@ def test_own_metric(cli):
     ("options", "words"),
     [
         ("--reference=gone.onnx", "there is no gone.onnx"),
-        ("--axis=-1", "goes with min_cosine"),
+        ("--axis=-1", "goes with --min-cosine"),
         ("--metric=nowhere:f --at-least=1", "nowhere"),
     ],
 )

@@ -83,6 +83,13 @@ def test_unoptimised_onnxruntime_needs_no_second_witness(verdicts):
     assert verdicts(2, other=Fake(offsets=(1,)))[:2] == (1, ["fail"])
 
 
+def test_what_rounding_explains_is_no_failure(verdicts):
+    text = "g (float[99] x) => (float[99] y) <float k = {1e6}> {z = Mul(x, k) y = Sin(z)}"
+    onnx.save(graph(text), "m.onnx")
+    assert verdicts(2, other=Fake(offsets=(0.05,)))[:2] == (2, ["skip"])
+    assert verdicts(2, other=Fake(offsets=(100,)))[:2] == (1, ["fail"])
+
+
 def test_declared_shape_needs_no_witness(verdicts):
     assert verdicts(1, ort=WrongShape())[:2] == (1, ["fail"])
 

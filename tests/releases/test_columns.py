@@ -19,7 +19,7 @@ from pytest_onnxcompat.backends.isolation.worker import Worker
 from pytest_onnxcompat.backends.pool import WorkerPool
 from pytest_onnxcompat.cli import main
 from pytest_onnxcompat.report.json_report import read_report
-from tests.fakes import Fake
+from tests.fakes import CosineEvaluator, Fake
 from tests.harness import open_resources
 from tests.helpers import TS, graph, verdict
 
@@ -129,6 +129,20 @@ def test_installed_release_as_the_reference_of_a_bare_file(project, environments
         main(["check", *options, "--backends=ort==1.20.*,ort==1.21.0,ort", "--report=r.json"]) == 1
     )
     assert [cell.status for cell in read_report(Path("r.json"))] == ["skip", "fail", "pass"]
+
+
+def test_old_release_that_shares_a_bug_with_the_onnx_reference(project, environments, monkeypatch):
+    class Pool(WorkerPool):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.witnesses["the ONNX reference"].backend = CosineEvaluator()
+
+    monkeypatch.setattr("pytest_onnxcompat.pipeline.resources.WorkerPool", Pool)
+    onnx.save(graph("g (float[2] x) => (float[2] y) {y = Sin(x)}"), "m.onnx")
+    options = ["--backends=ort==1.20.*,ort", f"--environments={environments}", "--report=r.json"]
+    assert main(["check", "m.onnx", *options]) == 2
+    mended, old = read_report(Path("r.json"))
+    assert (mended.status, old.is_starred) == ("skip", True)
 
 
 def test_release_outweighs_a_witness_that_shares_the_bug(check, environments):

@@ -42,12 +42,18 @@ _PYTHON_STACK = re.compile(r"^(Fatal Python error|Stack \(most recent).*", re.DO
 
 class Worker:
     def __init__(
-        self, backend: Backend, timeout: float, cache: EngineCache | None = None, name: str = ""
+        self,
+        backend: Backend,
+        timeout: float,
+        cache: EngineCache | None = None,
+        name: str = "",
+        dashes: str = "--onnx-",
     ) -> None:
         self.name = name
         self.cache = cache
         self.backend = backend
         self.timeout = timeout
+        self._dashes = dashes  # as in `Settings`
         self.log = ""  # what the runtime printed during the last request
         self.warnings: list[str] = []  # that nobody has been shown yet
         self._environment = worker_environment()  # as it is now, before any test changes it
@@ -139,7 +145,7 @@ class Worker:
             finally:
                 self.log = self._process.log_since(log_offset)
         except TimeoutError:
-            hint = "if it is merely slow, raise --onnx-timeout"
+            hint = f"if it is merely slow, raise {self._dashes}timeout"
             message = f"the runtime gave no answer within {timeout:g} s, and was stopped"
             raise self._lost(stage, Cause.TIMEOUT, message, hint) from None
         except ProcessDied as death:
