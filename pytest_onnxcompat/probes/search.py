@@ -140,7 +140,7 @@ class Search:
         if the model decides as in `until`, and the observation then goes only that far.
         """
         is_once = key is not None and not (until and key not in self._asked)
-        ask = partial(self._observed, tensors, None if is_once else until)
+        ask = partial(self._observed, tensors, until=None if is_once else until)
         seen = self.once(key, ask) if is_once else ask()
         self._asked.add(key)
         if isinstance(seen, Refusal):
