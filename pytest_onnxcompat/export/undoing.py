@@ -141,7 +141,7 @@ def _is_code(change: _Rebinding) -> bool:
         old = next((base[change.name] for base in bases if change.name in base), None)
     if not callable(old) and not isinstance(old, property | classmethod):
         return False
-    new = change.new.fget if type(change.new) is property else change.new
+    new: Any = change.new.fget if type(change.new) is property else change.new
     layers = [new.func if type(new) is functools.partial else new]
     while hasattr(layers[-1], "__code__") and hasattr(layers[-1], "__wrapped__"):
         layers.append(layers[-1].__wrapped__)
