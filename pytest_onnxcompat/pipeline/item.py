@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -23,6 +24,7 @@ from ..model.weights import redrawn_weights
 from ..report.account import account
 from ..transforms.builtin import BUILT_IN
 from ..transforms.chain import chain_name, read_chain
+from ..verdict.stars import with_code
 from . import stages
 from .cells import Cells
 from .early_warning import type_warning
@@ -32,7 +34,7 @@ from .plan import Plan
 from .prepare import Context, prepare
 from .recorder import Recorder
 from .resources import Resources
-from .retry import with_retry
+from .retry import Prepare, with_retry
 
 
 class Item:
@@ -149,7 +151,8 @@ class Item:
         )
         if warning := type_warning(request, resources.pool.workers[self.plan.variant.backend]):
             resources.report(f"{row.label}: {warning}")
-        prepared = with_retry(prepare_generation if is_generation else prepare, request, context)
+        stage = partial(_quoting_code, prepare_generation if is_generation else prepare)
+        prepared = with_retry(stage, request, context)
         return replace(prepared, outcome=reading.outcome + prepared.outcome)
 
     def _request(
@@ -201,6 +204,17 @@ class Item:
             problem = unknown_name("exporter", chosen, [*EXPORTERS, *known])
             raise mistake(f"{problem}, or give a function")
         return OwnExporter(chosen, known[chosen], timeout)
+
+
+def _quoting_code(stage: Prepare, request: Request, context: Context) -> Prepared:
+    """The stars get the code of the lines that they name here, since a replay has no source."""
+    __tracebackhide__ = True
+    prepared = stage(request, context)
+    if not (comparer := prepared.comparer):
+        return prepared
+    goals = (replace(g, reason=g.reason and with_code(g.reason)) for g in comparer.recording.goals)
+    recording = replace(comparer.recording, goals=tuple(goals))
+    return replace(prepared, comparer=replace(comparer, recording=recording))
 
 
 def _asked(request: Request) -> Outcome:

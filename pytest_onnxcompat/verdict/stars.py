@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import re
 
 _ANY = "…"  # stands for a number that may change
@@ -13,7 +14,22 @@ _PIECES = re.compile(
     r"|(?P<measured>(?<![\w.])-?\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]?\d+"
     r"|(?= (?:steps?|calls?)\b| of \d+ differ)|(?= differ)))"
 )
+_PLACE = re.compile(r"(?<= at )(\S+\.py):(\d+)\b(?! \(`)")
 _SPECIAL = re.compile(r"[\\.^$*+?{}\[\]|()]")  # re.escape would also put \ before each space
+
+
+def with_code(star: str) -> str:
+    """Adds its code to each "file:line", by which the star is known once that line has moved."""
+
+    def quoted(place: re.Match[str]) -> str:
+        linecache.checkcache(place[1])
+        lines = [line.strip() for line in linecache.getlines(place[1])[: int(place[2])]]
+        if len(lines) != int(place[2]):
+            return place[0]
+        twin = f", occurrence {count}" if (count := lines.count(lines[-1])) > 1 else ""
+        return f"{place[0]} (`{lines[-1].replace('`', '')}`{twin})"
+
+    return _PLACE.sub(quoted, star)
 
 
 def gist(star: str) -> str:
