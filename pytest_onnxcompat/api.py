@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import os
 import shutil
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,15 +19,12 @@ from .core.row import Row
 from .core.settings import Settings
 from .core.text import function_name
 from .model.eager.randomness import seeded
-from .pipeline.compat import Compat
+from .pipeline.compat import TURN, Compat
 from .pipeline.item import Item
 from .pipeline.plan import Plan, Variant
 from .pipeline.resources import Resources
 from .report.formats import check_report_path, write_report
 from .report.notebook import to_html_fragment, to_text
-
-# torch exports one model at a time, and a check borrows the process's streams and generators.
-_TURN = threading.RLock()
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,7 +82,7 @@ def check(
         for key, value in keywords.items()
         if isinstance(value, Iterator)
     }
-    with _TURN, contextlib.closing(Resources(settings, known, show_progress)) as resources:
+    with TURN, contextlib.closing(Resources(settings, known, show_progress)) as resources:
         resources.pool.install(show_progress)
         for worker in resources.pool.selected.values():
             worker.launch()

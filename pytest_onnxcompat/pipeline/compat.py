@@ -6,6 +6,7 @@ Every pytest run loads this module, so it imports nothing of the pipeline itself
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
     from .item import Item
 
     OwnGraph = str | os.PathLike[str] | ModelProto | onnx_ir.Model | Any  # or an ONNXProgram
+
+# torch exports one model at a time, and a check borrows the process's streams and generators.
+TURN = threading.RLock()
 
 
 class Compat:
@@ -55,7 +59,8 @@ class Compat:
         """
         __tracebackhide__ = True
         auto_probes = bool(auto_probes)  # None would stand for a test with its own assertions
-        return self._item.check(**arguments_in(locals()))
+        with TURN:
+            return self._item.check(**arguments_in(locals()))
 
     def check_generation(
         self,
@@ -78,7 +83,8 @@ class Compat:
         __tracebackhide__ = True
         arguments = arguments_in(locals())
         arguments["kwargs"] = arguments.pop("inputs")
-        return self._item.check(args=(), dynamic_shapes=None, **arguments)
+        with TURN:
+            return self._item.check(args=(), dynamic_shapes=None, **arguments)
 
 
 def arguments_in(variables: Mapping[str, Any]) -> dict[str, Any]:

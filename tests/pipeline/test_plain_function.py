@@ -130,3 +130,14 @@ def test_threads_take_turns():
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(checked, (1, 2, 3))) == [True] * 3
     assert (sys.stdout, sys.stderr) == streams
+
+
+def test_threads_of_one_test_take_turns(project):
+    project.tests("""
+        from concurrent.futures import ThreadPoolExecutor
+
+        def test_a(onnx_compat):
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(lambda name: quick(onnx_compat, nn.Tanh(), name=name), "abcd"))
+    """)
+    assert list(project.run().statuses.values()) == ["pass"] * 4
