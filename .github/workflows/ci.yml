@@ -47,3 +47,4 @@ jobs:
           path: |
             build/*.json
             onnx-artifacts/*/remedy.py
+            onnx-artifacts/*/redrawn/

@@ -275,6 +275,7 @@ class Diagnosis:
     notes: tuple[str, ...] = ()
     layers: tuple[LayerError, ...] = ()  # in the graph's order
     keep: tuple[str, ...] = ()  # nodes that mend the cell if they stay in float32
+    is_redrawn: bool = False  # whether the reproducer has random weights and inputs, or real ones
 
 
 @dataclass(frozen=True)

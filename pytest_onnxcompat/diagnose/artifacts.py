@@ -33,17 +33,23 @@ class Folder:
         backend = "-".join(re.findall(r"[\w-]+(?:\.[\w-]+)*", cell.backend))  # no `==` or `*`
         name = f"{'-'.join(words)[:60] or 'model'}-{backend[:30]}-{digest}"
         candidates = (root / (f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
-        taken = {graph.resolve().parent for graph in in_use}
+        taken = {folder for graph in in_use for folder in graph.resolve().parents}
         free = (p for p in candidates if p.resolve() not in taken)
         self.path = next(p for p in free if not p.exists() or (p / _MANIFEST).is_file())
         self.path.mkdir(exist_ok=True)
         self._manifest = self.path / _MANIFEST
-        if self._manifest.exists():
-            for listed in self._manifest.read_text("utf-8").splitlines():
-                file = self.path / listed
-                if file.resolve().is_relative_to(self.path.resolve()) and file.is_file():
-                    file.unlink()
-        self._manifest.write_text("")
+        self.remove()
+
+    def remove(self, within: str = "") -> None:
+        """Delete our files whose names start so, and any folder of ours that this leaves empty."""
+        listed = self._manifest.read_text("utf-8").splitlines() if self._manifest.exists() else []
+        for file in (self.path / name for name in listed if name.startswith(within)):
+            if file.resolve().is_relative_to(self.path.resolve()) and file.is_file():
+                file.unlink()
+                if not any(file.parent.iterdir()):
+                    file.parent.rmdir()
+        rest = (f"{name}\n" for name in listed if not name.startswith(within))
+        self._manifest.write_text("".join(rest), "utf-8")
 
     def claim(self, name: str) -> Path:
         """The path for a new file, which is listed as ours."""
@@ -68,13 +74,13 @@ class Folder:
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
                     np.save(file, plain, allow_pickle=False)
 
-    def copy_graph(self, path: Path) -> None:
+    def copy_graph(self, path: Path, within: str = "") -> None:
         """The weights' files are renamed, since theirs may be names that this folder needs."""
         model, names = read_model(path), dict[str, str]()
         for number, location in enumerate(external_files(model)):
             names[location] = f"model.onnx.data{number or ''}"
-            shutil.copyfile(path.parent / location, self.claim(names[location]))
+            shutil.copyfile(path.parent / location, self.claim(within + names[location]))
         for entry in (entry for tensor in all_tensors(model) for entry in tensor.external_data):
             if entry.key == "location":
                 entry.value = names.get(entry.value, entry.value)
-        self.claim("model.onnx").write_bytes(model.SerializeToString())
+        self.claim(f"{within}model.onnx").write_bytes(model.SerializeToString())

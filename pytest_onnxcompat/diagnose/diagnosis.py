@@ -27,6 +27,7 @@ from .artifacts import Folder
 from .blame import patience_for
 from .failed_check import FailedCheck
 from .investigate import Investigation
+from .redrawn import Specimen, redrawn
 from .remedies.change import Kind
 from .remedies.screen import Screen
 from .remedies.search import Search
@@ -34,6 +35,7 @@ from .remedies.trials import Trial, Trials
 from .runner import OutOfTime, Runner
 
 _REPRODUCER_SECONDS = 20  # granted even where the search used up the budget
+_REDRAWN = "redrawn/"
 _AUTO_SECONDS, _AUTO_EXPORTS = 60, 12  # the automatic budget is the longer of these
 _SHARE_FOR_LOCATING = 2 / 3  # at most; the rest is for remedies
 
@@ -165,33 +167,54 @@ def _leave(
 def _leave_reproducer(
     investigation: Investigation, runner: Runner, folder: Folder, stem: str, expected: Arrays
 ) -> None:
-    failed, found = investigation.failed, investigation.diagnosis
-    cell = failed.cell
-    share, reducer = investigation.threshold, investigation.reducer
-    limits = {
-        name: (share * default_factor(value), share * least_atol(value))
-        if is_float(value)
-        else (0.0, 0.0)
-        for name, value in expected.items()
-        if cell.cause is Cause.MISMATCH
-    }
+    """With redrawn weights and inputs in a folder of its own, or else beside the real ones."""
+    failed, found, reducer = investigation.failed, investigation.diagnosis, investigation.reducer
+    cell, share, piece = failed.cell, investigation.threshold, reducer and reducer.piece
     timeout = patience_for(failed, runner) if cell.cause is Cause.TIMEOUT else failed.worker.timeout
-    text = reproducer.script(
-        cell,
-        failed.worker.backend,
-        stem=stem,
-        operator=f"{found.op_type} '{found.node}'" if found.node else cell.operator or "the graph",
-        limits=limits,
-        feeds=reducer.feeds(reducer.piece) if reducer and reducer.piece else failed.feeds,
-        timeout=timeout,
-    )
-    script = folder.write_text("reproduce.py", text)
-    if reproducer.reproduces(
-        script.absolute(), cell, max(runner.seconds_left, _REPRODUCER_SECONDS)
-    ):
-        investigation.update(reproducer=_shown(script))
-    else:
-        script.unlink()
+
+    def is_left(within: str, stem: str, expected: Arrays) -> bool:
+        limits = {
+            name: (share * default_factor(value), share * least_atol(value))
+            if is_float(value)
+            else (0.0, 0.0)
+            for name, value in expected.items()
+            if cell.cause is Cause.MISMATCH
+        }
+        node = f"{found.op_type} '{found.node}'"
+        text = reproducer.script(
+            cell,
+            failed.worker.backend,
+            stem=stem,
+            operator=node if found.node else cell.operator or "the graph",
+            limits=limits,
+            feeds=reducer.feeds(piece) if reducer and piece else failed.feeds,
+            timeout=timeout,
+        )
+        script = folder.write_text(f"{within}reproduce.py", text)
+        seconds = max(runner.seconds_left, _REPRODUCER_SECONDS)
+        if shows := reproducer.reproduces(script.absolute(), cell, seconds):
+            investigation.update(reproducer=_shown(script), is_redrawn=bool(within))
+        else:
+            folder.remove(within or script.name)
+        return shows
+
+    def leave_redrawn() -> None:
+        feed = piece.feed if piece else failed.feed if failed.comparer else {}
+        real = Specimen(
+            folder.path.absolute() / ("reduced.onnx" if stem else "model.onnx"), feed, expected
+        )
+        runner.extend(max(0, _REPRODUCER_SECONDS - runner.seconds_left))
+        if twin := redrawn(real, failed, runner, share, timeout):
+            folder.copy_graph(twin.path, _REDRAWN)
+            folder.write_arrays(f"{_REDRAWN}inputs.npz", twin.feed)
+            folder.write_arrays(f"{_REDRAWN}expected.npz", twin.expected)
+            is_left(_REDRAWN, "", twin.expected)
+
+    try:
+        leave_redrawn()
+    except Exception as error:  # as for a graph whose weights do not load. The real one may do
+        investigation.note(f"the weights could not be redrawn: {describe_error(error, lines=1)}")
+    if not (investigation.diagnosis.reproducer or is_left("", stem, expected)):
         investigation.note(
             "there is no reproducer: the script did not show the same fault in the time that it had"
         )

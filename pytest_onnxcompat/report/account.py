@@ -109,15 +109,14 @@ def _findings(found: Diagnosis) -> Iterator[tuple[str, str]]:
         yield "note", f"all the operators that do not load: {', '.join(found.unsupported)}"
     for note in found.notes:
         yield "note", note
-    size = (
-        f"   ({plural(found.reduced_nodes, 'node')} of {found.total_nodes})"
-        if found.reduced_nodes
-        else ""
-    )
+    nodes = found.reduced_nodes
+    size = f"{plural(nodes, 'node')} of {found.total_nodes}, " if nodes else ""
+    kind = "random" if found.is_redrawn else "your real"
+    contents = f"   ({size}with {kind} weights and inputs)"
     if found.reproducer:
-        yield "reproduce", f"python {shlex.quote(found.reproducer)}{size}"
+        yield "reproduce", f"python {shlex.quote(found.reproducer)}{contents}"
     elif found.artifacts:
-        yield "files", f"{found.artifacts}{size}"
+        yield "files", f"{found.artifacts}{contents if nodes else ''}"
 
 
 def _remedies(cell: Cell) -> Iterator[tuple[str, str]]:

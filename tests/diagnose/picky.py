@@ -106,6 +106,7 @@ WAYS = ("works", "fails otherwise", "cannot be tried", "is wrong")
 PICKY = {
     **{way: RefusesSymbolicTanh(way) for way in WAYS},
     "picky": Refuses("Celu DynamicQuantizeLinear Gelu GRU Mish Range Sin Softplus"),
+    "no-gemm": Refuses("Gemm"),
     "ir9": Refuses(ir_version=10),
     "pair": NeedsItsNeighbours(),
     "stale": GoesStale(),

@@ -1,12 +1,15 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
 import torch
+from torch import nn
 
 from pytest_onnxcompat.diagnose.artifacts import Folder
-from tests.helpers import graph, make_cell
+from pytest_onnxcompat.report.account import account
+from tests.helpers import TS, graph, make_cell, module
 
 
 def test_failed_cell_leaves_a_reproducer_that_stands_alone(project, tmp_path, no_remedies):
@@ -27,13 +30,13 @@ def test_failed_cell_leaves_a_reproducer_that_stands_alone(project, tmp_path, no
         "test_tail"
     ]
     script = project.path / cells["test_tail", "ort"]["diagnosis"]["reproducer"]
-    folder = script.parent.rename(tmp_path / "moved")
-    assert [file.name for file in sorted(folder.glob("[a-z]*"))] == [
-        *("actual.npz", "expected.npz", "failure.txt", "inputs.npz", "model.onnx", "reduced.onnx"),
-        *("reduced_expected.npz", "reduced_inputs.npz", "reproduce.py", "runtime.log"),
+    assert [file.name for file in sorted(script.parents[1].glob("[a-z]*"))] == [
+        *("actual.npz", "expected.npz", "failure.txt", "inputs.npz", "model.onnx", "redrawn"),
+        *("reduced.onnx", "reduced_expected.npz", "reduced_inputs.npz", "runtime.log"),
     ]
-    with np.load(folder / "inputs.npz") as inputs:
+    with np.load(script.parents[1] / "inputs.npz") as inputs:
         assert inputs["file"].tolist() == [0, -8, -12]
+    folder = script.parent.rename(tmp_path / "moved")
     text = (folder / "reproduce.py").read_text()
     assert "torch" not in text
     assert "pytest_onnxcompat" not in text
@@ -45,13 +48,30 @@ def test_failed_cell_leaves_a_reproducer_that_stands_alone(project, tmp_path, no
         return done.returncode, done.stdout.decode().splitlines()[0]
 
     assert reproduce() == (1, "mismatch at stage compare: Sigmoid '/Sigmoid'")
-    mended = onnx.load(folder / "reduced.onnx")
+    mended = onnx.load(folder / "model.onnx")
     x, y = mended.graph.input[0].name, mended.graph.output[0].name
     steps = [("Neg", x, "a"), ("Softplus", "a", "b"), ("Neg", "b", y)]
     del mended.graph.node[:]
     mended.graph.node.extend(onnx.helper.make_node(op, [a], [b]) for op, a, b in steps)
-    onnx.save(mended, folder / "reduced.onnx")
+    onnx.save(mended, folder / "model.onnx")
     assert reproduce() == (0, "the fault is gone: Sigmoid '/Sigmoid'")
+
+
+def test_reproducer_has_none_of_the_real_numbers_or_code(check, no_remedies):
+    model = module(lambda self, x: self.linear(x).sin(), linear=nn.Linear(4, 32))
+    x = torch.randn(2, 4)
+    cell = check(model, x, backend="no-gemm", auto_probes=False)
+    files = b"".join(file.read_bytes() for file in Path(cell.diagnosis.reproducer).parent.iterdir())
+    assert (cell.diagnosis.is_redrawn, b"linear.weight" in files) == (True, True)
+    numbers = torch.cat([t.detach().flatten() for t in (x, *model.parameters())]).numpy()
+    assert not any(number.tobytes() in files for number in numbers)
+    assert b"test_artifacts.py" not in files
+
+
+def test_reproducer_that_needs_the_real_values_says_so(check, no_remedies):
+    cell = check(lambda a, b: a // b, (torch.tensor([-7]), torch.tensor([2])), exporter=TS)
+    assert "with your real weights and inputs" in account(cell)
+    assert not Path(cell.diagnosis.artifacts, "redrawn").exists()
 
 
 def test_reproducer_prints_no_name_or_log_raw(check, no_remedies):
