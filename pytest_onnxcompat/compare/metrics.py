@@ -114,7 +114,7 @@ class Tally:
     def _agreement(self, limit: float) -> tuple[Metric, Fault | None]:
         if (value := self.agreement) is None:
             raise mistake(
-                f"onnx_tolerance: min_agreement needs integers, or scores of two or more classes "
+                f"tolerance: min_agreement needs integers, or scores of two or more classes "
                 f"along the last axis, and '{self.output}' has neither. Narrow it with output="
             )
         problem = (
@@ -130,11 +130,11 @@ class Tally:
             value = call_users(tolerance.metric, *map(list, zip(*self.pairs, strict=True)))
         except Exception as error:
             problem = f"raises on '{self.output}': {describe_error(error)}"
-            raise mistake(f"onnx_tolerance: metric={name} {problem}") from None
+            raise mistake(f"tolerance: metric={name} {problem}") from None
         value = value.item() if getattr(value, "shape", None) == () else value
         if not isinstance(value, numbers.Real) or not math.isfinite(value):
             problem = f"must return a finite number, and gives {value!r} for '{self.output}'"
-            raise mistake(f"onnx_tolerance: metric={name} {problem}")
+            raise mistake(f"tolerance: metric={name} {problem}")
         problem = f"{name} is {float(value):.6g} (limit {limit:g})"
         return self._judged(name, float(value), limit, problem if value < limit else None)
 
@@ -143,7 +143,7 @@ class Tally:
         axis = -1 if named_axis is None else named_axis
         if not -expected.ndim <= axis < expected.ndim:
             problem = f"axis={axis}, but '{self.output}' has the shape {list(expected.shape)}"
-            raise mistake(f"onnx_tolerance: {problem}")
+            raise mistake(f"tolerance: {problem}")
         sums = _products(np.moveaxis(actual, axis, -1), np.moveaxis(expected, axis, -1))
         whole = _cosines_and_gains(sums.sum(1, keepdims=True))
         self.least_whole = min(self.least_whole, float(whole[0][0]))

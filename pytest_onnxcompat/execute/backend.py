@@ -53,10 +53,12 @@ def execute(
     *,
     is_timed: bool = False,
     timeout: Callable[[], float] | None = None,
+    tracker: Tracker | None = None,
 ) -> Executed:
     """The judge tells which crashes are known gaps, after which the other cases still run.
 
     `timeout` is for a trial with a budget of its own, whose engines are not worth caching.
+    In a `tracker` of its own, the caller has what was found even after an interruption.
     """
     __tracebackhide__ = True
     if prepared.comparer and (sampling := prepared.comparer.recording.sampling):
@@ -72,7 +74,8 @@ def execute(
     comparer, session, carried = prepared.comparer, None, Carried()
     wrong_outputs: dict[str | None, Sequence[Array]] = {}
     is_undecided = False
-    with Tracker(prepared.outcome + recorded_facts(comparer)) as tracker:
+    with tracker or Tracker() as tracker:
+        tracker.outcome = prepared.outcome + recorded_facts(comparer)
         tracker.add(runtime=(runtime := worker.runtime()))  # it has been starting meanwhile
         if comparer is None or tracker.outcome.faults:
             return Executed(tracker.outcome)

@@ -102,7 +102,7 @@ def overdue_fault(interruption: BaseException, seconds: float) -> Fault:
     frames = traceback.extract_tb(interruption.__traceback__)
     source = users_line([(frame.filename, frame.lineno or 0) for frame in frames])
     message = f"the export did not end within {seconds:g} s, and was stopped"
-    hint = "if it is merely slow, raise --onnx-export-timeout"
+    hint = "if it is merely slow, raise pytest's --onnx-export-timeout"
     return Fault(Stage.EXPORT, Cause.TIMEOUT, message, hint=hint, source=source)
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..core.outcome import Outcome
+from ..core.result import EXPORTERS
 from ..core.text import describe_error
 from ..execute.backend import Prepared
 from ..model.eager.runs import cloned, tolerating_failure
@@ -42,6 +43,7 @@ class TorchRetry:
         self._exported = source.graph if source else first.graph
         self.has_own_assertions = request.auto_probes is None and not request.max_new_tokens
         self.transforms = context.resources.transforms
+        self.replaced = {*self.transforms, *context.resources.exporters} & {*BUILT_IN, *EXPORTERS}
         # The later backends of a test take no time over the export, since they share it.
         spent = sum(first.outcome.seconds.values())
         self.seconds = first.shared.remember("seconds", lambda: spent) if first.shared else spent

@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from ..core.outcome import Tracker
 from ..core.progress import Progress
 from ..core.result import Cause, Cell, Stage, Status, Symptom
 from ..execute.backend import Executed, Prepared, execute
@@ -31,7 +32,14 @@ def check(
     __tracebackhide__ = True
     worker, is_timed = resources.pool.workers[judge.backend], resources.settings.measures_latency
     progress = Progress(resources.report, f"{judge.row.label} on {judge.backend}")
-    executed = execute(prepared, worker, judge, progress, is_timed=is_timed)
+    tracker = Tracker()
+    try:
+        executed = execute(prepared, worker, judge, progress, is_timed=is_timed, tracker=tracker)
+    except BaseException:  # an interruption, perhaps in a slow probe after the example has failed
+        so_far = tracker.outcome
+        if so_far.runtime and so_far.faults and (cell := judge.cell(so_far)).status is Status.FAIL:
+            keep(_unfinished(cell))
+        raise
     cell = judge.cell(executed.outcome)
     return diagnosed(cell, prepared, executed, resources, keep), executed
 

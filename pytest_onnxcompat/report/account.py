@@ -90,7 +90,7 @@ def _advice(cell: Cell) -> Iterator[tuple[str, str]]:
     if rule_out and not any(r.works and "dynamic_shapes=" in r.change for r in cell.remedies):
         yield "rule out", rule_out
     if Row.of(cell).is_from_test and any(f.probe not in (None, EXAMPLE) for f in cell.faults):
-        yield "seed", f"the probes are the same on every run with --onnx-seed={cell.seed}"
+        yield "seed", f"the probes are the same on every pytest run with --onnx-seed={cell.seed}"
 
 
 def _findings(found: Diagnosis) -> Iterator[tuple[str, str]]:

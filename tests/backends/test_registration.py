@@ -75,6 +75,14 @@ def test_registered_names_replace_the_built_in_ones(project):
     }
 
 
+def test_no_remedy_names_a_built_in_that_was_replaced(project):
+    project.pytester.makeconftest("def pytest_onnx_exporters(): return {'dynamo': print}")
+    project.tests("def test_a(onnx_compat): quick(onnx_compat, torch.special.bessel_j0)")
+    [cell] = project.run("--onnx-diagnose=auto").cells.values()
+    assert cell["stage"] == "export"
+    assert not [remedy for remedy in cell["remedies"] if '"dynamo"' in remedy["change"]]
+
+
 def test_two_plugins_with_one_name(project):
     project.backends(fake="Fake()")
     (project.path / "other_plugin.py").write_text((project.path / "conftest.py").read_text())

@@ -103,6 +103,25 @@ def test_pytest_timeout_during_a_diagnosis(project):
     assert "partial" not in result.report
 
 
+def test_pytest_timeout_in_a_probe_after_the_example_has_failed(project):
+    project.tests("""
+        import signal
+
+        def slow_on_the_probe(outputs, inputs):
+            if inputs[0].min() < 0 and outputs.min() == -4:
+                signal.raise_signal(signal.SIGALRM)
+            return outputs
+
+        @pytest.mark.timeout(300)
+        def test_a(onnx_compat):
+            model = lambda x: x + int(torch.jit.is_tracing())
+            quick(onnx_compat, model, probes=[(-X,)], auto_probes=False,
+                  postprocess=slow_on_the_probe)
+    """)
+    result = project.run()
+    assert (statuses(result.report), "Timeout" in result.text) == ({"test_a": "fail compare"}, True)
+
+
 def test_pytest_timeout_in_a_test_with_its_own_assertions(project):
     project.backends(refuses="Fake('load')")
     with (project.path / "conftest.py").open("a") as file:

@@ -45,6 +45,8 @@ def likely_changes(
         return []
     offered = [*_of_graph(trials, trial, found), *_of_backend(trials, trial)]
     offered += trials.retry.changes(trial, suspects) if trials.retry else ()
+    if trials.retry:  # pasted, a name that the project has replaced would mean something else
+        offered = [c for c in offered if not _names(c, trials) & trials.retry.replaced]
     order = _order(trial.cell.faults[0], found.blame).split()
     if trial.cell.exporter == "torchscript" and "EXPORTER" in order and "DECOMPOSITION" in order:
         # A decomposition is exported by dynamo, and must not get the credit for that.
@@ -52,6 +54,13 @@ def likely_changes(
     if found.op_type in _SUMS and trial.cell.cause is Cause.MISMATCH and not trials.chain:
         order += ["FLOAT64"] if found.blame == "backend" else []
     return [change for name in order for change in offered if change.kinds[0].name == name]
+
+
+def _names(change: Change, trials: Trials) -> set[str]:
+    """The exporters and transforms that it asks for by name."""
+    given = (change.keywords.get(key, "").strip('"') for key in ("exporter", "transform"))
+    kept = (transform.name for transform in trials.chain if Kind.KEEP in change.kinds)
+    return {*given, *change.transforms, *kept}
 
 
 def _order(fault: Fault, blame: str) -> str:

@@ -64,6 +64,7 @@ class Retry(Protocol):
     seconds: float  # that it took to prepare the check
     has_own_assertions: bool
     transforms: Mapping[str, Function]  # the user's own that have a name
+    replaced: set[str]  # the built-in exporters and transforms that the project has replaced
 
     def changes(self, trial: Trial, suspects: Sequence[str]) -> Iterable[Change]: ...
 
