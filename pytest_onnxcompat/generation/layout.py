@@ -11,6 +11,8 @@ from ..core.result import TensorInfo
 from ..graph.binding import BRANCH, CONTROLS, POSITIONS, cache_slot
 from .decoder import ECHOED_STATES
 
+_FOR_PADDING = {"mask": "attention_mask", "pos": "position_ids"}  # by a word in a graph's name
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -47,12 +49,10 @@ def layout_of(graph: Graph) -> Layout:
     integers = [info for info in graph.inputs if len(info.shape or ()) == 2]
     ids = next((info for info in integers if "input_ids" in info.name), None)
     ids = ids or next(iter(integers), None)
-    # Inputs with unknown names count by position: the ids, then the mask, then the positions.
-    lacks = [
-        name
-        for place, (word, name) in enumerate([("mask", "attention_mask"), ("pos", "position_ids")])
-        if not any(word in info.name for info in integers) and len(integers) <= place + 1
-    ]
+    # Inputs with unknown names stand for those that no name says: the mask, then the positions.
+    others = [info.name for info in integers if info is not ids]
+    unknown = [name for name in others if not any(word in name for word in _FOR_PADDING)]
+    unnamed = [ours for word, ours in _FOR_PADDING.items() if not any(word in n for n in others)]
     echoed = {ECHOED_STATES} & {info.name for info in graph.outputs}
     logits = next((info for info in graph.outputs if info.name == "logits"), None)
     return Layout(
@@ -61,7 +61,7 @@ def layout_of(graph: Graph) -> Layout:
         rows=_fixed(ids, 0),
         tokens=_fixed(ids, 1),
         past=_fixed(own, 2),
-        lacks=tuple(lacks),
+        lacks=tuple(unnamed[len(unknown) :]),
         controls=tuple(info for info in graph.inputs if info.name in CONTROLS),
         kept_logits=int(_fixed(logits, 1) == 1),
     )

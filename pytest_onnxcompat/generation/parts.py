@@ -59,12 +59,14 @@ class Generation:
         if layout.is_merged and self._has_encoder:  # only its prefill returns the encoder's cache
             self.graphs = {"prefill": graphs["decode"], **graphs}
             self._layout = replace(layout, gives=layout.gives - {"encoder"})
+        prompt = self._trace.encoder_inputs or {"attention_mask": None, **self._trace.calls[0]}
+        self._is_padded = not inputs.get("attention_mask", torch.ones(1)).all()
+        # The inputs that a padded batch needs, and that one of the user's graphs does not have.
+        lacks = {name for graph in graphs.values() for name in layout_of(graph).lacks}
+        self._unpaddable = sorted(lacks & prompt.keys()) if "input_ids" in prompt else []
         self._calls = self._decoder_calls(self._trace)
         self._first_calls = with_eager_caches(self._eager, self._calls[:2], layout.is_merged)
         self._window = None if self._has_encoder else _unreached_window(self._model, self._calls)
-        lacks = () if self._has_encoder else self._layout.lacks
-        # The inputs that a padded batch needs, and that the user's graph does not have.
-        self._unpaddable = [name for name in lacks if name in self._calls[0]]
         # For the names of the probes.
         self._batch = "another batch" if self._has_encoder or self._unpaddable else "a padded batch"
         self._continued = f"{self._batch}, continued"
@@ -188,8 +190,7 @@ class Generation:
                 "the prefill was not checked, since this decoder cannot do it: it starts from "
                 "eager torch's cache. Give onnx_model={'prefill': ..., 'decode': ...}"
             )
-        is_padded = not self._calls[0].get("attention_mask", torch.ones(1)).all()
-        if self._unpaddable and not is_padded:
+        if self._unpaddable and not self._is_padded:
             yield (
                 f"no batch with padding was checked, since the graph takes no "
                 f"{some_of(self._unpaddable)}. If it will get one, give padded inputs"
@@ -229,7 +230,10 @@ class Generation:
         if self._has_encoder:
             with running(self._eager) as model:
                 [states] = call_users(encoder_of(model), **trace.encoder_inputs).values()
-            return [{**call, STATES: states} for call in trace.calls]
+            # A mask of ones says nothing, so a graph may do without it.
+            is_idle = "attention_mask" in self._layout.lacks and not self._is_padded
+            idle = {"encoder_attention_mask"} if is_idle else set()
+            return [{n: c[n] for n in c if n not in idle} | {STATES: states} for c in trace.calls]
         calls, length = list[Tensors](), 0
         for call in trace.calls:
             ids = call["input_ids"]

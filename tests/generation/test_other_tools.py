@@ -7,7 +7,15 @@ import pytest
 import torch
 from onnx import compose, helper
 
-from tests.generation.test_generation import IDS, PLAIN, TOKENS, generate, gpt2, t5  # noqa: F401
+from tests.generation.test_generation import (
+    IDS,
+    PADDED,
+    PLAIN,
+    TOKENS,
+    generate,  # noqa: F401
+    gpt2,
+    t5,
+)
 from tests.helpers import TS, graph, module, verdict
 
 transformers = pytest.importorskip("transformers")
@@ -163,3 +171,45 @@ def test_old_transformers_is_named(check, monkeypatch):
     monkeypatch.setattr("transformers.__version__", "4.53.3")
     cell = check(model, PLAIN, exporter=TS)
     assert (cell.faults[0].party, "transformers 4.56 or later" in cell.message) == ("test", True)
+
+
+def without_mask(self, ids, positions, keys, values):
+    cache = transformers.DynamicCache([(keys, values)])
+    mask = torch.ones_like(torch.cat([keys[:, 0, :, 0], ids], 1))
+    inputs = {"attention_mask": mask, "position_ids": positions, "past_key_values": cache}
+    return self.model(ids, **inputs).logits, cache.layers[0].keys, cache.layers[0].values
+
+
+def test_positions_are_not_taken_for_a_mask(generate, tmp_path):  # noqa: F811
+    """transformers' exporter leaves the mask out if the prompt has no padding."""
+    model = gpt2()
+    model.set_attn_implementation("eager")
+    inputs = {"input_ids": IDS.clone(), "position_ids": IDS * 0 + 3}
+    inputs |= {f"past_key_values.0.{name}": torch.randn(2, 2, 3, 4) for name in ("key", "value")}
+    outputs = ["logits", "present.0.key", "present.0.value"]
+    decoder = traced(tmp_path / "m", without_mask, model, inputs, outputs)
+    cell = generate(model, PLAIN, 3, onnx_model=decoder)
+    assert verdict(cell) == "pass", cell.message
+    [star] = cell.unchecked
+    assert "takes no 'attention_mask'" in star
+    assert verdict(generate(model, PADDED, 3, onnx_model=decoder)) == "fail compare mismatch"
+
+
+def test_encoder_without_a_mask_gets_no_padding(generate, tmp_path):  # noqa: F811
+    model = t5(attn_implementation="eager").eval()
+
+    def encode(self, ids):
+        return self.model.encoder(ids)[0]
+
+    def decode(self, ids, states):
+        given = {"decoder_input_ids": ids, "encoder_outputs": (states,), "use_cache": False}
+        return self.model(**given).logits
+
+    inputs = {"input_ids": IDS.clone(), "encoder_hidden_states": torch.randn(2, 4, 8)}
+    graphs = {
+        "encoder": traced(tmp_path / "m", encode, model, {"input_ids": IDS}, ["last_hidden_state"]),
+        "decode": traced(tmp_path / "m", decode, model, inputs, ["logits"]),
+    }
+    cell = generate(model, PLAIN, 3, onnx_model=graphs)
+    assert verdict(cell) == "pass", cell.message
+    assert "takes no 'attention_mask'" in cell.unchecked[0]
