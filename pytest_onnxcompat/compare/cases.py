@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 
 from ..core.exhaustion import machine_fault
 from ..core.outcome import Outcome
 from ..core.recording import Array, Arrays, Case, LiveModel, Precision, Recording, type_of
-from ..core.result import Cause, Fault, Stage, TensorInfo
+from ..core.result import Cause, Fault, Stage, Symptom, TensorInfo
 from ..core.text import describe_error
-from ..core.tolerance import Tolerance
-from .outputs import Comparison, compare_outputs
+from ..core.tolerance import Tolerance, tolerance_for
+from .chance import without_chance_errors
+from .outputs import Comparison, compare_outputs, factor_for, is_float
+from .pair import Pair
 from .probes import (
     is_within_leeway,
     scaled_up,
@@ -22,6 +26,7 @@ from .probes import (
 from .scorecard import Scorecard
 
 _NOTHING_TO_COMPARE = "it ran, but there is nothing to compare with. Give --inputs and --outputs"
+_OTHER_CASES = 8  # that are asked whether a small value is always small
 
 
 @dataclass(frozen=True)
@@ -70,21 +75,47 @@ class Comparer:
         if scorecard:
             scorecard.add(case, actual)
         precisions = {name: self.recording.precision_of(name) for name in case.compared}
-        found = compare_outputs(
-            actual,
-            case.compared,
+        types = {n: str(p) for n, p in precisions.items() if p and p is not Precision.QUANTISED}
+        compare = partial(
+            compare_outputs,
+            expected=case.compared,
             probe=case.name,
             tolerances=tolerances,
             in_float64=lambda: live.in_float64(case) if live else {},
-            types={n: str(p) for n, p in precisions.items() if p and p is not Precision.QUANTISED},
+            types=types,
         )
+        found = compare(actual)
+        if cleared := dict(self._without_chance(found.faults, case, actual, types)):
+            found = compare({**actual, **cleared})
         sizes: dict[str | None, float | None] = {r.name: r.max_scaled_error for r in found.results}
         faults = [replace(fault, size=sizes.get(fault.output)) for fault in found.faults]
         faults = [fault for fault in faults if not is_within_leeway(fault, case, found.results)]
-        faults = [live.explained(fault, case, actual) if live else fault for fault in faults]
-        results = (replace(result, is_wide=is_wide) for result in found.results)
         found = replace(found, is_undecided=bool(found.faults and not faults))
-        return replace(found, results=tuple(results), faults=tuple(faults))
+        faults = [live.explained(fault, case, actual) if live else fault for fault in faults]
+        # A wide probe was admitted as free of ties that may go either way.
+        tied = [fault for fault in faults if fault.symptom is Symptom.TIES and not is_wide]
+        doubts = {**found.doubts, **{fault.output or "": _tie_star(fault) for fault in tied}}
+        if scorecard:
+            scorecard.add_doubts(doubts)
+        results = (replace(result, is_wide=is_wide) for result in found.results)
+        faults = [fault for fault in faults if fault not in tied]
+        return replace(found, results=tuple(results), faults=tuple(faults), doubts=doubts)
+
+    def _without_chance(
+        self, faults: Sequence[Fault], case: Case, actual: Arrays, types: Mapping[str, str]
+    ) -> Iterator[tuple[str, Array]]:
+        """Failing outputs over again, where other cases show that their values are not small."""
+        near = (c for c in self.recording.cases if not (c.origin and c.origin.is_wide))
+        others = [other.compared for other in islice(near, _OTHER_CASES)] if faults else []
+        for name in (f.output for f in faults if f.output and not (f.about or f.symptom)):
+            expected = case.compared[name]
+            if is_float(expected) and tolerance_for(name, self.tolerances) is None:
+                pair, factor = Pair(actual[name], expected), factor_for(expected, types.get(name))
+                cleared = without_chance_errors(
+                    pair, factor, (o[name] for o in others if name in o)
+                )
+                if cleared is not None:
+                    yield name, cleared.reshape(expected.shape)
 
     def compare_types(self, parsed: Sequence[TensorInfo]) -> list[Fault]:
         """As much of the comparison as can be done without running."""
@@ -107,6 +138,13 @@ def blamed_on_randomness(fault: Fault) -> Fault:
     return fault.with_line(
         "the model is random: it draws numbers even in eval mode",
         hint="pass the noise in as an input, or look for F.dropout without training=",
+    )
+
+
+def _tie_star(fault: Fault) -> str:
+    why = fault.message.splitlines()[-1]
+    return (
+        f"ties keep '{fault.output}' from being checked on {fault.probe}: {why}, and {fault.hint}"
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from ..core.result import EXAMPLE, Cause, Fault, OnlyRounding, OutputResult, Sta
 from ..core.text import quoted
 from ..core.tolerance import Tolerance, tolerance_for
 from .blocks import Floats, Mask, blocks
+from .chance import without_usual_errors
 from .pair import Chunk, Errors, Index, Pair, ratio, unequal
-from .rounding import second_opinion
+from .rounding import Exact, is_within_scatter, second_opinion
 from .scale import rms
 
 # The factor of the default tolerance, and the type's smallest step. docs/tolerances.md has the
@@ -27,6 +28,7 @@ _FLOAT_TYPES = {
     "float16": (1e-2, 2.0**-24),
     "bfloat16": (8e-2, 2.0**-133),
 }
+_MOST_ROUNDING = 10  # times the tolerance. To excuse more than that leaves an output unchecked
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Comparison:
     # False where the expected outputs are in doubt, so that the faults count against no backend.
     is_binding: bool = True
     notes: tuple[str, ...] = ()
+    # By output, the star for a difference that cannot be told from a fault.
+    doubts: Mapping[str, str] = field(default_factory=dict)
 
 
 def is_float(array: Array) -> bool:
@@ -50,6 +54,10 @@ def is_text(array: Array) -> bool:
 
 def default_factor(array: Array) -> float:
     return _FLOAT_TYPES[array.dtype.name][0]
+
+
+def factor_for(array: Array, computed_in: str | None) -> float:
+    return max(default_factor(array), _FLOAT_TYPES[computed_in][0] if computed_in else 0)
 
 
 def least_atol(expected: Array) -> float:
@@ -73,6 +81,7 @@ def compare_outputs(
     `types` has the float type that an output was computed in, where that is not its own.
     """
     results, faults, only_rounding = list[OutputResult](), list[Fault](), list[OnlyRounding]()
+    doubts: dict[str, str] = {}
     if extra := [name for name in actual if name not in expected]:
         problem = f"unexpected outputs {quoted(extra)}, beside {quoted(expected)}"
         faults.append(Fault(Stage.COMPARE, Cause.MISMATCH, problem, probe))
@@ -88,7 +97,8 @@ def compare_outputs(
         results += found.results
         faults += found.faults
         only_rounding += found.only_rounding
-    return Comparison(tuple(results), tuple(faults), tuple(only_rounding))
+        doubts |= found.doubts
+    return Comparison(tuple(results), tuple(faults), tuple(only_rounding), doubts=doubts)
 
 
 def are_identical(actual: Arrays, expected: Arrays) -> bool:
@@ -221,28 +231,51 @@ def _compare_by_default(
 ) -> Comparison:
     # The step is that of the output's own type: an underflow in a coarser one is no rounding.
     own_factor, step = _FLOAT_TYPES[pair.expected.dtype.name]
-    factor = max(own_factor, _FLOAT_TYPES[coarse][0]) if coarse else own_factor
+    factor = factor_for(pair.expected, coarse)
 
     def limit_of(chunk: Chunk) -> Floats:
         return factor * chunk.size + step
 
     found = _against_limit(blank, pair, limit_of)
-    if not found.faults or found.faults[0].symptom is Symptom.NON_FINITE or factor > own_factor:
+    if not found.faults or found.faults[0].symptom is Symptom.NON_FINITE:
         return found
-    exact = in_float64().get(blank.name)
+    if (cleared := without_usual_errors(pair, factor)) is not None:
+        pair = Pair(cleared, pair.expected)
+        found = _against_limit(blank, pair, limit_of)
+    if not found.faults or factor > own_factor:
+        return found
+    return _with_second_opinion(found, pair, in_float64(), limit_of)
+
+
+def _with_second_opinion(
+    found: Comparison, pair: Pair, results: Arrays, limit_of: Callable[[Chunk], Floats]
+) -> Comparison:
+    [result], [fault] = found.results, found.faults
+    exact = results.get(result.name)
     if exact is None or np.atleast_1d(exact).shape != pair.expected.shape:
         return found
     opinion = second_opinion(pair, np.atleast_1d(exact), limit_of)
-    if not opinion.is_trusted:
+    is_rounding = is_shown = opinion.is_trusted and opinion.is_rounding
+    if isinstance(results, Exact):
+        is_shown = is_within_scatter(pair, results.scatters(result.name), limit_of)
+    if not (is_rounding or is_shown):
         doubt = (
             f"eager torch is itself {opinion.eager_error:.1g} (scaled) from its float64 result: "
             "the model is random, depends on its dtype or is ill-conditioned"
         )
-        return _mismatch(found.results[0], f"{found.faults[0].message}\n{doubt}")
-    if opinion.is_rounding:
-        excuse = OnlyRounding(blank.name, blank.probe, opinion.backend_error, opinion.eager_error)
-        return Comparison((replace(found.results[0], error_map=()),), only_rounding=(excuse,))
-    return found
+        return found if opinion.is_trusted else _mismatch(result, f"{fault.message}\n{doubt}")
+    found = Comparison((replace(result, error_map=()),))
+    if opinion.is_trusted:
+        errors = opinion.backend_error, opinion.eager_error
+        found = replace(found, only_rounding=(OnlyRounding(result.name, result.probe, *errors),))
+    if is_shown and (result.share_of_limit or math.inf) <= _MOST_ROUNDING:
+        return found
+    doubt = (
+        f"rounding may hide a fault in '{result.name}': on {result.probe} it is up to "
+        f"{result.max_abs_error or 0:.1g} off, which is over the tolerance, but the output is "
+        "ill-conditioned there or is only rounding noise. Say what is good enough with an atol"
+    )
+    return replace(found, doubts={result.name: doubt})
 
 
 def _compare_cosine(blank: OutputResult, pair: Pair, min_cosine: float) -> Comparison:

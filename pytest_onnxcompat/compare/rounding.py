@@ -1,16 +1,17 @@
 """The float64 second opinion: whether rounding explains each element that is over the limit.
 
 It does where eager torch, in that place, is about as far from its float64 result as the backend.
+In one run it may be nearly exact by luck, so a live model is also run with other roundings.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.recording import Array
+from ..core.recording import Array, Arrays
 from .blocks import Floats, blocks
 from .pair import Chunk, Pair, ratio
 
@@ -19,6 +20,28 @@ _TRUSTED_EAGER_ERROR = 1e-2  # beyond this, eager and float64 are not the same f
 # in the same place. The latter is higher, since in any one place eager torch may just be lucky.
 _OVERALL_RATIO, _LOCAL_RATIO = 10, 100
 _QUANTILE = 0.25  # a row or column has the noise that three in four of its elements reach
+# How many times its own scatter an element may be off. At the second, no further run will help.
+_SCATTER_RATIO, _HOPELESS_RATIO = 10, 1000
+
+
+class Exact(dict[str, Array]):
+    """A live model's results in float64, with the means to see how far float32 scatters.
+
+    Each of the `changes` says how eager torch's error moved in one more run with other roundings.
+    """
+
+    def __init__(self, results: Arrays, changes: Iterator[Arrays]) -> None:
+        super().__init__(results)
+        self._changes, self._largest = changes, dict[str, Array]()
+
+    def scatters(self, name: str) -> Iterator[Array]:
+        """By element, the largest change so far. Asking for the next one costs two runs."""
+        if name in self._largest:
+            yield self._largest[name]
+        for changes in self._changes:
+            self._largest |= {n: np.fmax(x, self._largest.get(n, 0)) for n, x in changes.items()}
+            if name in changes:
+                yield self._largest[name]
 
 
 @dataclass(frozen=True)
@@ -56,6 +79,23 @@ def second_opinion(pair: Pair, exact: Array, limit_of: Callable[[Chunk], Floats]
         return bool(((chunk.error <= limit_of(chunk)) | (backend <= _LOCAL_RATIO * nearby)).all())
 
     return Opinion(eager_error, backend_error, all(map(is_explained, pair.chunks())))
+
+
+def is_within_scatter(
+    pair: Pair, scatters: Iterator[Array], limit_of: Callable[[Chunk], Floats]
+) -> bool:
+    """Whether other roundings move eager torch about as far, in each element over the limit."""
+    for scatter in scatters:
+        # An error of a few steps of the type is often exactly the same, so the usual one counts.
+        usual, worst = np.median(scatter), 0.0
+        for chunk in pair.chunks():
+            ratios = ratio(chunk.error, np.fmax(scatter[chunk.block], usual))
+            worst = max(worst, ratios[chunk.error > limit_of(chunk)].max(initial=0))
+        if worst <= _SCATTER_RATIO:
+            return True
+        if 0 < _HOPELESS_RATIO * scatter.max() < max(c.error.max() for c in pair.chunks()):
+            break
+    return False
 
 
 def _errors(pair: Pair, chunk: Chunk, exact: Array) -> tuple[Floats, Floats]:

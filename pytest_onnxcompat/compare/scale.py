@@ -15,7 +15,7 @@ from .fills import FEW_VALUES, Fills
 Scale = Callable[[Block], Floats]  # gives the scales of a block's elements, or one for them all
 
 # Slices along an axis form a group of their own where the next larger slice is this much larger.
-_GROUP_GAP = 8
+GROUP_GAP = 8
 # A group may be mere cancellation noise, so its scale is at least this share of the overall one.
 _GROUP_FLOOR = 1e-2
 _FLOOR_FOR_FEW = 1e-1  # the same, for a group with so few values that they may be small by chance
@@ -65,7 +65,7 @@ def _groups_along(axis: int, sizes: Array, counted: Mask, overall: float) -> Sca
     """Group the slices along an axis by their peaks. The group of the largest gets infinity."""
     across = tuple(other for other, n in enumerate(sizes.shape) if other != axis and n > 1)
     peaks = sizes.max(axis=across, keepdims=True) if across else sizes  # saves a copy
-    tops = _before_gaps(peaks)
+    tops = before_gaps(peaks)
     if not tops:
         return None
     peaks, scales, bottom = np.broadcast_to(peaks, sizes.shape), [math.inf], 0.0
@@ -87,10 +87,10 @@ def _groups_along(axis: int, sizes: Array, counted: Mask, overall: float) -> Sca
     return lambda block: by_group[np.searchsorted(bounds, peaks[block].astype(np.float64))]
 
 
-def _before_gaps(peaks: Array) -> list[float]:
+def before_gaps(peaks: Array) -> list[float]:
     """The largest peak of each group but the last: [2, 30] for the peaks 1, 2, 30 and 900."""
     rising, tops = np.sort(peaks, axis=None), []
     for block in blocks(rising[1:]):
         lower, upper = rising[:-1][block].astype(np.float64), rising[1:][block].astype(np.float64)
-        tops += lower[(lower > 0) & (upper / _GROUP_GAP >= lower)].tolist()
+        tops += lower[(lower > 0) & (upper / GROUP_GAP >= lower)].tolist()
     return tops

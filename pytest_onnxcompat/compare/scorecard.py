@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..core.recording import Arrays, Case, Precision, Recording
@@ -51,6 +51,10 @@ class Scorecard:
                     f"on the probe {case.name}, '{name}' is far from eager torch's (cosine "
                     f"{found:.2f}). {which} do not count towards a metric, so it did not fail",
                 )
+
+    def add_doubts(self, doubts: Mapping[str, str]) -> None:
+        """Each output keeps its first."""
+        self._doubts = {**doubts, **self._doubts}
 
     def verdict(self) -> tuple[list[Metric], list[Fault], list[str]]:
         """The metrics, the faults of those that miss their limit, and what is left unchecked."""

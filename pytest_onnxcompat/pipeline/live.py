@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import warnings
 from dataclasses import dataclass, field
-from functools import partial
 
 from ..compare.cases import blamed_on_randomness
 from ..core.attribution import WatcherError
@@ -15,6 +14,7 @@ from ..core.stopwatch import latency_of
 from ..model.arguments.arrays import restructure
 from ..model.eager.trace import record_trace
 from ..model.reference import Reference
+from ..model.rounding import exact_results
 from ..probes.steadiness.ties import Ties
 
 
@@ -42,9 +42,7 @@ class TorchModel:
             self._in_float64.clear()  # only the case at hand is asked about again
             tensors, self._in_float64[case.name] = self.reference.tensors(case), {}
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                eager = self.reference.eager
-                outputs = eager.near(tensors, partial(eager.run_in_float64, tensors))
-                self._in_float64[case.name] = self.reference.compared(outputs, tensors)
+                self._in_float64[case.name] = exact_results(self.reference, case, tensors)
         return self._in_float64.get(case.name, {})
 
     def explained(self, fault: Fault, case: Case, actual: Arrays) -> Fault:

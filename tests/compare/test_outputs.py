@@ -123,6 +123,32 @@ def test_values_that_are_small_by_chance_or_cancellation_raise_no_alarm():
     assert not problem(spectrum * np.float32([[1], [-3]]), spectrum)
 
 
+def in_float16(actual, expected):
+    return compare_outputs({"y": actual}, {"y": expected}, types={"y": "float16"}).faults
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3])
+@pytest.mark.parametrize("dead", [0, 3])
+def test_feature_of_an_embedding_may_be_small_by_chance(rows, dead):
+    expected = normal(rows, 384)
+    expected[:, 7], expected[:, 9 : 9 + dead] = 1e-5, 1e-30
+    actual = expected + normal(rows, 384, seed=1) * 1e-3 * (expected > 1e-30)
+    actual[0, 7] = 3e-3
+    assert not in_float16(actual, expected)
+    actual[0, 7] = 2e-2
+    assert in_float16(actual, expected)
+
+
+@pytest.mark.parametrize(("pixels", "scores"), [(4, 1), (4, 80), (136, 1)])
+def test_one_row_of_pixels_hides_no_wrong_score(pixels, scores):
+    is_score = np.arange(pixels + scores)[None] >= pixels
+    expected = np.float32((2 + np.tanh(normal(*is_score.shape))) * np.where(is_score, 0.3, 100))
+    rounded = expected * np.float32(1 + 1e-6)
+    assert not problem(rounded, expected)
+    assert problem(rounded + is_score * np.float32(5e-3), expected)
+    assert in_float16(expected.astype(np.float16) + is_score * np.float32(0.5), expected)
+
+
 def test_second_opinion():
     exact = normal(100).astype(np.float64)
 

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from pytest_onnxcompat.model.eager.runs import without_tf32
-from tests.harness import open_resources
 from tests.helpers import TS, module, needs_tvm, verdict
 
 
@@ -15,6 +14,63 @@ def test_noisy_eager_is_no_false_alarm(check):
     assert verdict(cell) == "pass"
     assert "by rounding alone" in cell.notes[0]
     assert (model.weight.dtype, torch.get_default_dtype()) == (torch.float32, torch.float32)
+
+
+def planted(model, error):
+    """The graph's result is off by this error."""
+
+    def forward(self, x):
+        return self.model(x) + (error if torch.onnx.is_in_onnx_export() else 0)
+
+    return module(forward, model=model)
+
+
+def off_by(check, model, x, error, **options):
+    return check(planted(model, error), x, exporter=TS, **{"auto_probes": False, **options})
+
+
+def cancelling(x):
+    return (x + 3000) - 3000
+
+
+def test_eager_torch_that_is_exact_by_luck_is_no_false_alarm(check):
+    x = torch.tensor([0.5, -0.25, 1.5, 0.75])  # which are not rounded beside 3000, as others are
+    cell = off_by(check, cancelling, x, 2.5e-4)
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
+    assert verdict(off_by(check, cancelling, x, 5e-3)) == "fail compare mismatch"
+    assert verdict(off_by(check, torch.tanh, x, 2.5e-4)) == "fail compare mismatch"
+
+
+def test_fault_that_a_noisy_row_may_hide_gives_a_star(check):
+    def forward(x):
+        return (x + offsets) - offsets
+
+    x, offsets = torch.randn(1, 64), torch.tensor([[3000.0] + [100.0] * 63])
+    cell = off_by(check, forward, x, (torch.arange(64) == 5) * 1e-4 * (1.2 + x.abs()))
+    assert (verdict(cell), "rounding may hide a fault" in cell.unchecked[0]) == ("pass", True)
+
+
+def test_output_that_is_only_noise_gives_a_star(check):
+    def forward(x):
+        return x.sum(-1) - x.flip(-1).cumsum(-1)[:, -1], x.tanh()
+
+    x = torch.randn(6, 100)
+    cell = check(forward, x, exporter=TS)
+    assert verdict(cell) == "pass"
+    assert "rounding may hide a fault in 'output_0'" in cell.unchecked[0]
+    assert not any("output_1" in star for star in cell.unchecked)
+    assert verdict(off_by(check, lambda x: forward(x)[0], x, 1e-3)) == "fail compare mismatch"
+
+
+def test_dependence_on_the_dtype_is_no_noise(check):
+    cell = off_by(check, lambda x: x + 1e6 * torch.finfo(x.dtype).eps, torch.randn(8), 0.01)
+    assert verdict(cell) == "fail compare mismatch"
+
+
+def test_one_of_a_few_logits_may_be_small_by_chance_but_a_score_is_not(check):
+    x, error = torch.tensor([[2.0, -3, 1e-3, 1, 4]]), torch.tensor([0, 0, 1e-4, 0, 0])
+    assert verdict(off_by(check, lambda x: x * 1, x, error, probes=[x.roll(1)])) == "pass"
+    assert verdict(off_by(check, lambda x: x * 1, x, error, probes=[-x])) == "fail compare mismatch"
 
 
 def test_noisy_backend_is_not_forgiven(check):
@@ -31,15 +87,16 @@ def test_tie_is_recognised_and_postprocess_resolves_it(check):
     model = module(lambda self, scores: scores.topk(3))
     scores = torch.tensor([[1.0, 0, 1, 1, 0, 1, 1, 1, 1, 0, 1, 1]])
     cell = check(model, scores, exporter=TS)
-    assert {fault.output for fault in cell.faults} == {"indices"}
-    assert "only because their scores tie" in cell.message
-    assert "postprocess=" in cell.faults[0].hint
+    star = cell.unchecked[0]
+    assert verdict(cell) == "pass"
+    assert all(words in star for words in ("'indices'", "their scores tie", "postprocess="))
 
     def picked(outputs, inputs):
         assert inputs[0] is inputs["scores"] is inputs.args[0]
         return inputs["scores"].gather(1, outputs.indices)
 
-    assert verdict(check(model, scores, exporter=TS, postprocess=picked)) == "pass"
+    cell = check(model, scores, exporter=TS, postprocess=picked)
+    assert (verdict(cell), [star for star in cell.unchecked if "tie" in star]) == ("pass", [])
 
 
 def detector(gain, fault=0.0):
@@ -53,14 +110,11 @@ def detector(gain, fault=0.0):
     return module(forward, head=nn.Linear(4, 1), gain=nn.Parameter(torch.full((1,), gain)))
 
 
-def test_ties_in_an_untrained_detector_are_not_blamed_on_the_exporter(check):
+def test_ties_in_an_untrained_detector_give_a_star(check):
     boxes = torch.randn(300, 4)
-    with open_resources() as resources:
-        cell = check(detector(1e-12), boxes, exporter=TS, resources=resources, auto_probes=False)
-    assert "scores tie in topk at " in cell.message
-    assert "redraw_weights=True" in cell.faults[0].hint
-    assert cell.diagnosis.blame == "unknown"
-    assert "the scores tie" in cell.diagnosis.evidence
+    cell = check(detector(1e-12), boxes, exporter=TS, auto_probes=False)
+    assert verdict(cell) == "pass"
+    assert any("scores tie in topk at " in s and "redraw_weights=True" in s for s in cell.unchecked)
     assert verdict(check(detector(1e-12), boxes, exporter=TS, redraw_weights=True)) == "pass"
 
 
