@@ -24,6 +24,16 @@ class Box:
         vars(self).update(attributes)
 
 
+class Slotted:
+    __slots__ = ("__dict__", "later", "n")
+
+    def __init__(self):
+        self.n = self.other = 0
+
+    def total(self):
+        return self.n + self.other + getattr(self, "later", 0)
+
+
 def nested(leaf):
     return {"a": [Box(b=(types.SimpleNamespace(c={"d": [leaf]}),))]}
 
@@ -43,6 +53,23 @@ KINDS = {
     "deque": (collections.deque([0], 3), lambda v: v.append(v[-1] + 1), sum),
     "tensor": (torch.zeros(2), lambda v: v.add_(1), lambda v: v.sum()),
     "array": (np.zeros(2), lambda v: v.__iadd__(1), lambda v: float(v.sum())),
+    "slots": (Slotted(), lambda v: setattr(v, "n", v.n + 1), Slotted.total),
+    "slot that is not set": (
+        Slotted(),
+        lambda v: setattr(v, "later", 1 + v.total()),
+        Slotted.total,
+    ),
+    "attribute beside slots": (
+        Slotted(),
+        lambda v: setattr(v, "other", v.other + 1),
+        Slotted.total,
+    ),
+    "in a long list": ([[] for _ in range(300)], lambda v: v[7].append(1), lambda v: len(v[7])),
+    "in a long dict": (
+        {key: torch.zeros(()) for key in range(300)},
+        lambda v: v[7].add_(1),
+        lambda v: v[7] + 0,
+    ),
     "object": (Box(n=0), lambda v: setattr(v, "n", v.n + 1), lambda v: v.n),
 }
 
