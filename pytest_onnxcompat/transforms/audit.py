@@ -23,6 +23,7 @@ from ..core.text import plural
 from ..graph.model import node_inputs, read_model, subgraphs
 from ..graph.nodes import Node, node_table, value_types
 from .in_float32 import OVERFLOW, Float32Runner, constants_of, float32_runner, to_float32
+from .inner_values import add_inner_values
 
 _LARGEST = 65504.0
 _SMALLEST = 2.0**-24
@@ -79,14 +80,16 @@ class _Auditor:
                 if name in self._halves and not _is_mask(values):
                     self._largest_weight = max(self._largest_weight, size)
         to_float32(self._graph)
+        self._inner = add_inner_values(self._graph, self._halves)
         self._runner = partial(float32_runner, self._model, folder)
 
     def run(self) -> Audit:
         made = [n for node in self._graph.node for n in node.output if n in self._halves]
         constants = {name for name, _ in constants_of(self._graph)}
         watched = [name for name in made if name not in constants]
-        self._exact = self._runner(watched)
+        self._exact = self._runner([*watched, *self._inner])
         found, largest = self._watch()
+        inner = [self._inner_star(found.pop(name)) for name in self._inner if name in found]
         overflows = list(self._cut_constants())
         if not found.keys() <= self._masked or any(map(self._recording.graph.input, found)):
             overflows += found.values()
@@ -101,10 +104,11 @@ class _Auditor:
         ]
         if not overflows:
             largest = max(largest, self._largest_weight)
-            return Audit(None, _LARGEST / largest if largest else None, (), tuple(unchecked[:1]))
+            headroom = _LARGEST / largest if largest else None
+            return Audit(None, headroom, (), (*unchecked[:1], *inner[:1]))
         values = {overflow.value for overflow in overflows}
         around = (node for node in self._graph.node if values & {*node.input, *node.output})
-        keep = tuple(node.name for node in around if node.op_type != "Constant")
+        keep = tuple(node.name for node in around if node.op_type != "Constant" and node.name)
         return Audit(self._fault(overflows), keep=keep)
 
     def _watch(self) -> tuple[dict[str, _Overflow], float]:
@@ -122,8 +126,17 @@ class _Auditor:
                     problem = f"{verb} {value:.6g}, beyond its 65504 (the largest float16)"
                     found[name] = _Overflow(name, problem, case)
                 least_fill = FILL_BY_SIZE if name in self._masked else np.inf
-                largest = max([largest, *(size for size in sizes if size < least_fill)])
+                if name not in self._inner:
+                    largest = max([largest, *(size for size in sizes if size < least_fill)])
         return found, largest
+
+    def _inner_star(self, overflow: _Overflow) -> str:
+        node = self._inner[overflow.value]
+        return (
+            f"a sum or a square inside {node.op_type} '{node.name}' {overflow.problem}, so it "
+            "overflows unless the runtime's kernel works in float32. To be safe, keep that node "
+            "in float32"
+        )
 
     @cached_property
     def _masked(self) -> set[str]:

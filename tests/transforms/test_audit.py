@@ -140,3 +140,21 @@ def test_programs_and_models_of_onnx_ir(check):
     program = torch.onnx.export(model, args, verbose=False)
     for source in (program, program.model):
         assert verdict(check(model, args, onnx_model=source, transform="fp16")) == "pass"
+
+
+@pytest.mark.parametrize(
+    ("model", "operator"),
+    [
+        (lambda x: x.mean((1, 2)), "ReduceMean"),
+        (lambda x: torch.linalg.vector_norm(x, dim=-1), "ReduceL2"),
+        (nn.InstanceNorm1d(4), "InstanceNormalization"),
+        (nn.LayerNorm(64), None),  # ONNX has it work in float32
+    ],
+)
+def test_overflow_inside_a_node_gives_a_star(check, model, operator):
+    x, options = torch.rand(2, 4, 64), {"transform": "fp16", "exporter": TS, "auto_probes": False}
+    assert check(model, x, **options).unchecked == ()
+    cell = check(model, x * 1000, **options)
+    assert verdict(cell) == "pass", cell.message
+    assert [f"inside {operator} " in star for star in cell.unchecked] == [True] * bool(operator)
+    assert cell.metrics[0].value > 1  # the headroom is that of the values between the nodes
