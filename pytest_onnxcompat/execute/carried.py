@@ -13,12 +13,15 @@ from ..core.result import Metric
 from ..core.text import plural
 
 _LONG_RUN = 16  # steps in a row, over which drift has had its chance
+# Rounding that merely adds up takes hundreds of steps to show in float32. Sooner, it was magnified.
+_SOON = 64
 
 
 @dataclass
 class Carried:
     is_spoilt: bool = False  # by a step that was wrong by itself
     may_be_rounding: bool = False  # whether eager torch has strayed since the last restart
+    _is_coarse_and_chaotic: bool = False  # then the graph strays earlier than eager torch did
     _runs: list[int] = field(default_factory=lambda: [1])  # the steps from restart to restart
     _outputs: dict[str, Array] = field(default_factory=dict)  # the latest of each name
     _handed: dict[str, Array] = field(default_factory=dict)
@@ -27,11 +30,17 @@ class Carried:
     def own_case(self, recording: Recording, case: Case) -> Case | None:
         """With the backend's state in place of eager's. None where it has none that would do."""
         if case is recording.cases[0]:
+            is_chaotic = any(step.is_sensitive for step in recording.cases[:_SOON])
+            is_lowered = any(
+                recording.precision_of(name) and case.outputs[name].itemsize > 2
+                for name in recording.carry.values()
+            )
+            self._is_coarse_and_chaotic = is_chaotic and is_lowered
             state = self._latest(recording.handed)
             self._handed = {name: state[name] for name in state.keys() - recording.carry.keys()}
         elif case.role is Role.STEP:
             self._runs[-1] += 1
-            self.may_be_rounding |= case.is_sensitive
+            self.may_be_rounding |= case.is_sensitive or self._is_coarse_and_chaotic
             state = {**self._handed, **self._latest(recording.carry)}
         else:
             return None
@@ -78,7 +87,7 @@ class Carried:
             "the model magnifies rounding errors that fast even in eager torch, so the backend's "
             "state was then reset to eager torch's. A slower drift would not show"
         )
-        is_long = max(self._runs) >= _LONG_RUN
+        is_long = max(self._runs) >= _LONG_RUN and not self._is_coarse_and_chaotic
         return replace(found, notes=(note,)) if is_long else replace(found, unchecked=(note,))
 
     def _latest(self, sources: Mapping[str, str]) -> dict[str, Array]:

@@ -52,6 +52,17 @@ def test_model_that_magnifies_rounding_is_starred_and_not_failed(check):
     assert "drift was followed for at most" in " ".join(cell.unchecked + cell.notes)
 
 
+def test_float16_drift_is_starred_only_where_the_model_magnifies_rounding(check):
+    weight = torch.randn(64, 64) * 0.6
+    options = {"transform": "fp16", "auto_probes": False, **H}
+    chaotic = check(
+        lambda x, h: (x * 2, torch.tanh(h @ weight)), (X, torch.randn(2, 64)), steps=40, **options
+    )
+    assert verdict(chaotic) == "pass", chaotic.message
+    assert "drift was followed for at most" in chaotic.unchecked[0]
+    assert check(leaking(1e-3), (X, ONES), steps=400, **options).faults[0].is_drift
+
+
 def test_leak_is_a_drift_at_the_step_where_it_passes_the_limit(check):
     with open_resources() as resources:
         cell = check(leaking(3e-5), (X, ONES), auto_probes=False, resources=resources, **H)
