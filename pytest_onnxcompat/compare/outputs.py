@@ -268,7 +268,8 @@ def _with_second_opinion(
     if opinion.is_trusted:
         errors = opinion.backend_error, opinion.eager_error
         found = replace(found, only_rounding=(OnlyRounding(result.name, result.probe, *errors),))
-    if is_shown and (result.share_of_limit or math.inf) <= _MOST_ROUNDING:
+    is_slight = is_shown and (result.share_of_limit or math.inf) <= _MOST_ROUNDING
+    if is_slight or (is_rounding and opinion.backend_error <= default_factor(pair.expected)):
         return found
     doubt = (
         f"rounding may hide a fault in '{result.name}': on {result.probe} it is up to "

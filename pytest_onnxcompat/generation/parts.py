@@ -59,11 +59,11 @@ class Generation:
         if layout.is_merged and self._has_encoder:  # only its prefill returns the encoder's cache
             self.graphs = {"prefill": graphs["decode"], **graphs}
             self._layout = replace(layout, gives=layout.gives - {"encoder"})
-        prompt = self._trace.encoder_inputs or {"attention_mask": None, **self._trace.calls[0]}
+        prompt = {*self._trace.encoder_inputs} or {"attention_mask", *self._trace.calls[0]}
         self._is_padded = not inputs.get("attention_mask", torch.ones(1)).all()
         # The inputs that a padded batch needs, and that one of the user's graphs does not have.
         lacks = {name for graph in graphs.values() for name in layout_of(graph).lacks}
-        self._unpaddable = sorted(lacks & prompt.keys()) if "input_ids" in prompt else []
+        self._unpaddable = sorted(lacks & prompt) if "input_ids" in prompt else []
         self._calls = self._decoder_calls(self._trace)
         self._first_calls = with_eager_caches(self._eager, self._calls[:2], layout.is_merged)
         self._window = None if self._has_encoder else _unreached_window(self._model, self._calls)

@@ -63,7 +63,9 @@ def _grown_run(
 
 
 def _grown(tensor: torch.Tensor, times: int) -> torch.Tensor:
-    """Whole numbers stay, since they may be a mask or a count."""
-    if not times or not tensor.is_floating_point() or torch.equal(tensor, tensor.round()):
+    """A mask or a flag stays, since a model may multiply its distance from 1 by a billion."""
+    if not (times and tensor.is_floating_point() and tensor.numel()):
+        return tensor
+    if torch.equal(tensor, tensor.round()) and len(tensor.unique()) <= 2:
         return tensor
     return tensor * (1 + times * max(_GROWTH, torch.finfo(tensor.dtype).eps))
