@@ -14,8 +14,9 @@ import numpy as np
 from ..core.recording import Array, Arrays
 
 FEWEST_PAIRS = 24  # of draws. With fewer, no difference reaches the threshold
-_CHANCE = 1e-9  # of a false alarm, in each of the two tests of an output
+_CHANCE = 1e-9  # of a false alarm, in each of the tests of an output
 _ELEMENTS = 64  # of each output, whose own distributions are compared
+_JOINED = 8  # outputs, among whose elements a wrong dependence is looked for
 _SPREAD, _SIZE, _FIRST_ELEMENT = 0, 1, 2  # the columns of a summary
 
 
@@ -41,8 +42,7 @@ def is_constant(summary: Array) -> bool:
 
 def difference(name: str, actual: Array, expected: Array, is_rough: bool) -> str | None:
     """How two summaries differ, if they do. `is_rough` is for a graph with a wide tolerance."""
-    elements = np.abs(expected[:, _FIRST_ELEMENT:])
-    rounding = (2e-2 if is_rough else 1e-3) * (elements.mean(0) + np.median(elements))
+    rounding = (20 if is_rough else 1) * _rounding(expected)
     got, wanted = actual[:, _SPREAD], expected[:, _SPREAD]
     slack = (0.3 if is_rough else 0.02) * wanted.mean() + rounding.mean() / 10
     if _are_apart(got, wanted, slack, _CHANCE):
@@ -64,6 +64,51 @@ def difference(name: str, actual: Array, expected: Array, is_rough: bool) -> str
     return None
 
 
+def dependence(actual: Arrays, expected: Arrays) -> tuple[str, str] | None:
+    """An output, and how one of its elements goes with another otherwise than in eager torch."""
+    if not (names := list(expected)[:_JOINED]):
+        return None
+    count = min(len(side[name]) for side in (actual, expected) for name in names)
+    sides = np.stack(
+        [
+            np.hstack([side[n][:count, _FIRST_ELEMENT:] for n in names])
+            for side in (actual, expected)
+        ]
+    )
+    # Scaled alike on both sides, so that equal distributions stay equal.
+    sides -= sides.mean((0, 1))
+    spread, rounding = sides.std((0, 1)), np.hstack([_rounding(expected[n]) for n in names])
+    sides /= np.where(spread > 50 * rounding, spread, np.inf)
+    products = sides.transpose(0, 2, 1) @ sides / count
+    change = np.triu(np.abs(products[0] - products[1]), 1)
+    one, other = map(int, np.unravel_index(change.argmax(), change.shape))
+    sign = np.sign(max(products[:, one, other], key=abs))
+    got, wanted = np.abs(sides[..., one] - sign * sides[..., other])
+    # The pair was picked from all, each with two signs, and the threshold allows for that.
+    if not _are_apart(got, wanted, 0.05, _CHANCE / change.size):
+        return None
+    first, second = names[one // _ELEMENTS], names[other // _ELEMENTS]
+    whose = f"'{first}'" if first == second else f"'{first}' and '{second}'"
+    return second, (
+        f"wrong dependence between two elements of {whose}: their correlation is "
+        f"{products[0, one, other]:.1f}, and {products[1, one, other]:.1f} in eager torch, so the "
+        "graph shares its draws otherwise than the model does"
+    )
+
+
+def wrong_generator(actual: Array, expected: Array) -> str | None:
+    """How an operator's draws are off. Each row has those for one value of its input."""
+    # In two halves, since drawing with 1 - p in place of p may leave the whole unchanged.
+    for rows in np.array_split(np.argsort(expected.mean(1)), 2):
+        got, wanted = _numbers(actual[rows]), _numbers(expected[rows])
+        if _are_apart(got, wanted, 1e-2 * np.abs(wanted).mean(), _CHANCE):
+            return (
+                f"its draws are {got.mean():.3g} +- {got.std():.2g}, where they should be "
+                f"{wanted.mean():.3g} +- {wanted.std():.2g}"
+            )
+    return None
+
+
 def misuse(actual: Array, expected: Array, quiet: Array) -> str:
     """For results that differ with the same noise, and are both `quiet` without any."""
     if actual.shape == expected.shape == quiet.shape:
@@ -81,6 +126,13 @@ def frozen(name: str) -> str:
         f"the noise in '{name}' is frozen: the model is random, but the graph gives the same "
         "result on every call"
     )
+
+
+def _rounding(summary: Array) -> Array:
+    """How far rounding may move each of its elements."""
+    elements = np.abs(summary[:, _FIRST_ELEMENT:])
+    moved: Array = 1e-3 * (elements.mean(0) + np.median(elements))
+    return moved
 
 
 def _are_apart(one: Array, other: Array, slack: float, chance: float) -> bool:

@@ -3,13 +3,14 @@
 1. The graph runs as it is, and its other outputs are compared.
 2. Where its noise can be pinned, a copy with eager torch's numbers is compared in full.
 3. The graph runs many times on the example, to compare the distribution of its own draws.
+4. Each of its random operators draws very many numbers at once, to test the runtime's generator.
 """
 
 from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from ..core.recording import Array, Arrays, Graph, Recording, Sampling
 from ..core.result import Cause, Fault, Stage, StageError
 from ..core.text import some_of
 from ..core.tolerance import tolerance_for
-from ..graph.noise import has_dropout, pinned, seeded
+from ..graph.noise import Noise, noises_behind, operators_behind, pinned, seeded, with_many_draws
 from .backend import Executed, Prepared, build
 from .calls import run
 
@@ -31,9 +32,11 @@ HOW_TO_CHECK_ALL = "To check all of it, pass the noise in as an input"  # how it
 _UNFREEZE = "draw the noise with torch inside forward(), or pass it in as an input"
 
 
-def pinned_recording(recording: Recording, folder: Path, *, is_quiet: bool = False) -> Recording:
+def pinned_recording(
+    recording: Recording, folder: Path, *, is_quiet: bool = False, mirrored: Collection[Noise] = ()
+) -> Recording:
     """A recording like that of any model that does not sample."""
-    graph = pinned(recording.graph, folder, is_quiet=is_quiet)
+    graph = pinned(recording.graph, folder, is_quiet=is_quiet, mirrored=mirrored)
     return replace(recording, graph=graph, sampling=None, left_out=())
 
 
@@ -74,6 +77,8 @@ class SamplingCheck:
         executed = self._execute(pinned_recording(recording, folder))
         if not _was_compared(executed):
             return None
+        if any(fault.output in self.sampling.draws for fault in executed.outcome.faults):
+            executed = self._mirrored(folder) or executed
         spent = {s: t for s, t in first.seconds.items() if Stage(s).order >= Stage.LOAD.order}
         outcome = executed.outcome + Outcome(seconds=spent, latency=first.latency)
         for name in self.sampling.draws:
@@ -83,6 +88,18 @@ class SamplingCheck:
                 for name, line in self._without_noise(self._compared(wrong), folder):
                     outcome = _with_line(outcome, name, line, example.name)
         return replace(executed, outcome=outcome)
+
+    def _mirrored(self, folder: Path) -> Executed | None:
+        """A run in which the random outputs are right, as `mean - noise` is for `mean + noise`."""
+        recording = self.comparer.recording
+        kinds = set[Noise]().union(*noises_behind(recording.graph).values())
+        for mirrored in ({Noise.NORMAL}, {Noise.UNIFORM}, {Noise.NORMAL, Noise.UNIFORM}):
+            if mirrored <= kinds:
+                executed = self._execute(pinned_recording(recording, folder, mirrored=mirrored))
+                wrong = {fault.output for fault in executed.outcome.faults}
+                if _was_compared(executed) and wrong.isdisjoint({None, *self.sampling.draws}):
+                    return executed
+        return None
 
     def _without_noise(self, wrong: Arrays, folder: Path) -> Iterator[tuple[str, str]]:
         """For each random output, what shows once the normal noise is zero on both sides."""
@@ -107,20 +124,60 @@ class SamplingCheck:
             if any(draws.is_constant(actual[name]) for name in actual.keys() & sampling.draws):
                 actual = draws.summarised(self._calls(recording.graph, 2 * pairs))
         # onnxruntime's Dropout reseeds on each call, so badly that its first element never changes.
-        must_only_vary = has_dropout(recording.graph)
-        for name in filter(actual.__contains__, sampling.draws):
-            is_constant = draws.is_constant(actual[name])
-            is_rough = recording.precision_of(name) or tolerance_for(name, self.comparer.tolerances)
-            found = draws.difference(name, actual[name], sampling.draws[name], bool(is_rough))
-            if is_constant and name in sampling.frozen:
-                found = draws.frozen(name)
-            if not found or (must_only_vary and not is_constant):
-                continue
+        must_only_vary = self._outputs_behind("Dropout")
+        for name, found in (
+            *self._differences(actual, must_only_vary),
+            *dict(self._wrong_generators(folder)).items(),
+        ):
             if any(fault.output == name for fault in tracker.outcome.faults):
                 tracker.outcome = _with_line(tracker.outcome, name, found, recording.cases[0].name)
             else:
                 tracker.add(faults=(self._fault(name, found),))
-        tracker.add(unchecked=(_star(sampling, is_pinned, pairs, must_only_vary),))
+        tracker.add(unchecked=(_star(sampling, is_pinned, pairs, bool(must_only_vary)),))
+
+    def _differences(
+        self, actual: Arrays, must_only_vary: Collection[str]
+    ) -> Iterator[tuple[str, str]]:
+        """By output, how the summary of the backend's draws differs from eager torch's."""
+        recording, alike = self.comparer.recording, {}
+        for name, expected in self.sampling.draws.items():
+            if name not in actual:
+                continue
+            is_constant = draws.is_constant(actual[name])
+            is_rough = recording.precision_of(name) or tolerance_for(name, self.comparer.tolerances)
+            if is_constant and name in self.sampling.frozen:
+                yield name, draws.frozen(name)
+            elif name in must_only_vary and not is_constant:
+                continue
+            elif found := draws.difference(name, actual[name], expected, bool(is_rough)):
+                yield name, found
+            elif not is_rough:
+                alike[name] = expected
+        if dependence := draws.dependence(actual, alike):
+            yield dependence
+
+    def _wrong_generators(self, folder: Path) -> Iterator[tuple[str, str]]:
+        recording, results = self.comparer.recording, []
+        graph, nodes = with_many_draws(recording.graph, folder)
+        # A backend that cannot build our copy has still been through the other steps.
+        with contextlib.suppress(StageError), self.open_session(graph) as session:
+            build(session, replace(recording, graph=graph), Tracker())
+            results = run(session, graph, recording.feed(recording.cases[0]))
+        added = iter(results[len(recording.graph.outputs) :])
+        for node, own, right in zip(nodes, added, added, strict=False):
+            if how := draws.wrong_generator(own, right):
+                for name in self._outputs_behind(node.op_type):
+                    cause = f"the runtime's {node.op_type} is wrong: {how}"
+                    yield name, f"wrong distribution of '{name}', since {cause}"
+
+    def _outputs_behind(self, operator: str) -> list[str]:
+        """The random outputs that it leads to. `postprocess` or a state may mix them all."""
+        recording = self.comparer.recording
+        theirs = {
+            name for name, ops in operators_behind(recording.graph).items() if operator in ops
+        }
+        is_mixed = theirs and (recording.cases[0].postprocessed is not None or recording.carry)
+        return [n for n in self.sampling.draws if is_mixed or recording.outputs.get(n) in theirs]
 
     def _calls(self, graph: Graph, count: int) -> Iterator[Arrays]:
         """What is compared of this graph's outputs, for each of many calls on the example."""
@@ -155,7 +212,7 @@ def _with_line(outcome: Outcome, output: str, line: str, probe: str | None = Non
 
     def is_meant(fault: Fault) -> bool:
         is_there = fault.output == output and probe in (None, fault.probe)
-        return is_there and fault.about in (None, "shape")
+        return is_there and fault.about in (None, "shape", NOISE)
 
     faults = (fault.with_line(line) if is_meant(fault) else fault for fault in outcome.faults)
     return replace(outcome, faults=tuple(faults))

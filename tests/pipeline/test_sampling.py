@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -109,6 +110,60 @@ def test_wrong_noise_is_named(check, model, named):
     assert named in cell.message
 
 
+@pytest.mark.parametrize("gain", [1, 1.01])
+def test_mirrored_noise_is_as_good_as_the_models_own(check, gain):
+    def model(x):
+        normal, uniform = torch.randn_like(x), torch.rand_like(x)
+        if exporting():
+            return x - gain * normal, x * (uniform > 0.7)
+        return x + normal, x * (uniform < 0.3)
+
+    cell = check(model, X, exporter=TS, auto_probes=False)
+    assert verdict(cell) == ("pass" if gain == 1 else "fail compare mismatch")
+
+
+@pytest.mark.parametrize("shares", [(True, True), (True, False), (False, True), (False, False)])
+def test_outputs_must_share_their_draws_as_the_models_do(check, monkeypatch, shares):
+    monkeypatch.setattr("pytest_onnxcompat.model.sampling._MOST_PAIRS", 128)
+
+    def model(x):
+        noise = torch.randn_like(x)
+        return x + noise, x - (noise if shares[exporting()] else torch.randn_like(x))
+
+    cell = check(model, X, exporter=TS, auto_probes=False)
+    assert ("wrong dependence" in cell.message) == (shares[0] != shares[1])
+    assert (verdict(cell) == "pass") == (shares[0] == shares[1])
+
+
+@pytest.mark.parametrize("p", [0.5, 0.45])
+def test_a_wrong_generator_fails_where_it_matters(check, p):
+    """onnxruntime's Bernoulli gives 1 with a probability of 1 - p."""
+    own = graph("g (float[2] p) => (float[2] y) { y = Bernoulli(p) }")
+    cell = check(torch.bernoulli, torch.tensor([p, 1 - p]), onnx_model=own, auto_probes=False)
+    session = onnxruntime.InferenceSession(own.SerializeToString())
+    is_inverted = not session.run(None, {"p": np.ones(2, np.float32)})[0].any()
+    assert ("the runtime's Bernoulli is wrong" in cell.message) == (is_inverted and p != 0.5)
+    assert (verdict(cell) == "pass") == (not is_inverted or p == 0.5)
+
+
+@pytest.mark.parametrize("before", [lambda x: x, torch.tanh])
+def test_dropout_that_the_runtime_removes_is_found_behind_other_noise(check, before):
+    def dropped(x):
+        return F.dropout(before(x), 0.3) * 2
+
+    is_removed = "is frozen" in check(dropped, X, exporter=TS, auto_probes=False).message
+    cell = check(lambda x: dropped(x) + torch.randn_like(x), X, exporter=TS, auto_probes=False)
+    assert ("the runtime's Dropout is wrong" in cell.message) == is_removed
+
+
+def test_dropout_spares_no_other_output(check):
+    def model(x):
+        return F.dropout(x, 0.3), x + torch.randint(0, 7, x.shape) + 9 * exporting()
+
+    cell = check(model, X, exporter=TS, auto_probes=False)
+    assert [fault.output for fault in cell.faults] == ["output_1"]
+
+
 @pytest.mark.parametrize("gain", [2, 2.01])
 def test_other_outputs_are_compared_beside_noise_that_cannot_be_pinned(check, gain):
     def model(x):
@@ -211,3 +266,4 @@ def test_draws_from_one_distribution_are_never_told_apart(kind):
     for _ in range(100):
         one, other = np.split(rng.permutation(summary)[: 2 * draws.FEWEST_PAIRS + 40], 2)
         assert draws.difference("y", one, other, is_rough=False) is None
+        assert draws.dependence({"y": one}, {"y": other}) is None

@@ -60,7 +60,7 @@ def test_float16_drift_is_starred_only_where_the_model_magnifies_rounding(check)
     )
     assert verdict(chaotic) == "pass", chaotic.message
     assert "drift was followed for at most" in chaotic.unchecked[0]
-    assert check(leaking(1e-3), (X, ONES), steps=400, **options).faults[0].is_drift
+    assert check(leaking(1e-3), (X, ONES), steps=80, **options).faults[0].is_drift
 
 
 def test_leak_is_a_drift_at_the_step_where_it_passes_the_limit(check):
