@@ -10,7 +10,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from types import CodeType, MemberDescriptorType
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -79,7 +79,8 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
 
 
 def _table_of(value: Any) -> dict[str, Any]:
-    return _WithSlots(value) if _slots_of(type(value)) else getattr(value, "__dict__", {})
+    table = _WithSlots(value) if _slots_of(type(value)) else getattr(value, "__dict__", {})
+    return cast(dict[str, Any], table)
 
 
 def _slots_of(kind: type) -> dict[str, MemberDescriptorType]:
@@ -87,8 +88,11 @@ def _slots_of(kind: type) -> dict[str, MemberDescriptorType]:
     return {n: x for base in bases for n, x in base.items() if isinstance(x, MemberDescriptorType)}
 
 
-class _WithSlots(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[misc]
-    """Reads and writes the attributes of an object with `__slots__`, as `vars` does for others."""
+class _WithSlots(MutableMapping[str, Any], dict[str, Any]):  # type: ignore[metaclass, misc]
+    """Reads and writes the attributes of an object with `__slots__`, as `vars` does for others.
+
+    It is a dict only so that it is treated as one. All its methods are the mapping's.
+    """
 
     def __init__(self, owner: Any) -> None:
         self._owner, self._slots = owner, _slots_of(type(owner))
