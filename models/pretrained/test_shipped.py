@@ -37,6 +37,13 @@ class Embedder(nn.Module):
         return nn.functional.normalize((states * attention_mask[..., None]).sum(1))
 
 
+@too_slow
+def test_embedding_of_one_sentence(onnx_compat):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    data = [{n: x[row, None] for n, x in b.items()} for b in batches(name) for row in range(15)]
+    onnx_compat.check(Embedder(name), kwargs=data[0], data=data, transform="fp16")
+
+
 @precisions
 @too_slow
 @pytest.mark.onnx_tolerance(transform="int8", min_agreement=0.9)

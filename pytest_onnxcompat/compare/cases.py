@@ -17,6 +17,7 @@ from .chance import without_chance_errors
 from .outputs import Comparison, compare_outputs, factor_for, is_float
 from .pair import Pair
 from .probes import (
+    is_coarse_rounding,
     is_within_leeway,
     scaled_up,
     with_room,
@@ -92,14 +93,40 @@ class Comparer:
         faults = [fault for fault in faults if not is_within_leeway(fault, case, found.results)]
         found = replace(found, is_undecided=bool(found.faults and not faults))
         faults = [live.explained(fault, case, actual) if live else fault for fault in faults]
-        # A wide probe was admitted as free of ties that may go either way.
-        tied = [fault for fault in faults if fault.symptom is Symptom.TIES and not is_wide]
-        doubts = {**found.doubts, **{fault.output or "": _tie_star(fault) for fault in tied}}
+        stars = {fault: self._star_for(fault, case, actual, types) for fault in faults}
+        doubts = {**found.doubts, **{f.output or "": star for f, star in stars.items() if star}}
         if scorecard:
             scorecard.add_doubts(doubts)
         results = (replace(result, is_wide=is_wide) for result in found.results)
-        faults = [fault for fault in faults if fault not in tied]
+        faults = [fault for fault in faults if not stars[fault]]
         return replace(found, results=tuple(results), faults=tuple(faults), doubts=doubts)
+
+    def _star_for(
+        self, fault: Fault, case: Case, actual: Arrays, types: Mapping[str, str]
+    ) -> str | None:
+        """What the cell says in place of this fault, if a right graph may have it too."""
+        name, origin = fault.output or "", case.origin
+        # A wide probe was admitted as free of ties that may go either way.
+        if fault.symptom is Symptom.TIES and not (origin and origin.is_wide):
+            why = fault.message.splitlines()[-1]
+            return f"ties keep '{name}' from being checked on {case.name}: {why}, and {fault.hint}"
+        if not (origin and self.live and name in types and self._is_by_default(fault, case)):
+            return None
+        pair = Pair(actual[name], case.compared[name])
+        if not is_coarse_rounding(fault, pair, types[name], partial(self.live.in_float64, case)):
+            return None
+        return (
+            f"{types[name]} puts '{name}' beyond the tolerance on the probe '{case.name}' "
+            f"({fault.size:.0e}), where the model magnifies rounding that much. If such inputs "
+            "occur, give one in probes="
+        )
+
+    def _is_by_default(self, fault: Fault, case: Case) -> bool:
+        """Whether it is about floats that are beyond the default tolerance."""
+        if fault.output is None or fault.about or fault.symptom:
+            return False
+        expected = case.compared[fault.output]
+        return is_float(expected) and tolerance_for(fault.output, self.tolerances) is None
 
     def _without_chance(
         self, faults: Sequence[Fault], case: Case, actual: Arrays, types: Mapping[str, str]
@@ -107,15 +134,11 @@ class Comparer:
         """Failing outputs over again, where other cases show that their values are not small."""
         near = (c for c in self.recording.cases if not (c.origin and c.origin.is_wide))
         others = [other.compared for other in islice(near, _OTHER_CASES)] if faults else []
-        for name in (f.output for f in faults if f.output and not (f.about or f.symptom)):
-            expected = case.compared[name]
-            if is_float(expected) and tolerance_for(name, self.tolerances) is None:
-                pair, factor = Pair(actual[name], expected), factor_for(expected, types.get(name))
-                cleared = without_chance_errors(
-                    pair, factor, (o[name] for o in others if name in o)
-                )
-                if cleared is not None:
-                    yield name, cleared.reshape(expected.shape)
+        for name in (fault.output or "" for fault in faults if self._is_by_default(fault, case)):
+            expected, usual = case.compared[name], (o[name] for o in others if name in o)
+            pair, factor = Pair(actual[name], expected), factor_for(expected, types.get(name))
+            if (cleared := without_chance_errors(pair, factor, usual)) is not None:
+                yield name, cleared.reshape(expected.shape)
 
     def compare_types(self, parsed: Sequence[TensorInfo]) -> list[Fault]:
         """As much of the comparison as can be done without running."""
@@ -138,13 +161,6 @@ def blamed_on_randomness(fault: Fault) -> Fault:
     return fault.with_line(
         "the model is random: it draws numbers even in eval mode",
         hint="pass the noise in as an input, or look for F.dropout without training=",
-    )
-
-
-def _tie_star(fault: Fault) -> str:
-    why = fault.message.splitlines()[-1]
-    return (
-        f"ties keep '{fault.output}' from being checked on {fault.probe}: {why}, and {fault.hint}"
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,10 +12,14 @@ from ..core.recording import Array, Arrays, Case
 from ..core.result import Fault, OutputResult
 from ..core.tolerance import Tolerance
 from .fills import without_distant_fills
-from .outputs import compare_outputs, default_factor, is_float
+from .outputs import compare_outputs, default_factor, factor_for, is_float
+from .pair import Pair
+from .rounding import Exact, is_within_scatter
 
 _ROOM = 10  # how many times as far from 1 as `min_cosine` a probe of the second round may be
 _FLIPPED = 0.05  # the share of an output's integers that unsteady floats may have changed
+_COARSER = {"float16": 2**13, "bfloat16": 2**16}  # how many times float32's step theirs is
+_MOST_COARSE = 5  # times the tolerance, beyond which no rounding is an excuse
 
 
 def without_undecided(actual: Arrays, case: Case) -> dict[str, Array]:
@@ -79,6 +83,20 @@ def is_within_leeway(fault: Fault, case: Case, results: Sequence[OutputResult]) 
         return fault.size is not None and fault.size <= leeway
     differing = sum(result.differing for result in results if result.name == fault.output)
     return differing <= math.ceil(_FLIPPED * expected.size)
+
+
+def is_coarse_rounding(fault: Fault, pair: Pair, coarse: str, exact: Callable[[], Arrays]) -> bool:
+    """Whether eager torch would scatter as far, if it rounded as the graph's type does.
+
+    That is a failure on the user's own input. On one that we made up, it says little.
+    """
+    factor = factor_for(pair.expected, coarse)
+    if pair.expected.dtype != np.float32 or (fault.size or math.inf) > _MOST_COARSE * factor:
+        return False
+    results = exact()
+    scatters = results.scatters(fault.output or "") if isinstance(results, Exact) else iter(())
+    with np.errstate(all="ignore"):
+        return is_within_scatter(pair, scatters, lambda c: factor * c.size, _COARSER[coarse])
 
 
 def largest_difference(actual: Array | None, expected: Array) -> float:

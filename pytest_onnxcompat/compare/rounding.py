@@ -20,8 +20,8 @@ _TRUSTED_EAGER_ERROR = 1e-2  # beyond this, eager and float64 are not the same f
 # in the same place. The latter is higher, since in any one place eager torch may just be lucky.
 _OVERALL_RATIO, _LOCAL_RATIO = 10, 100
 _QUANTILE = 0.25  # a row or column has the noise that three in four of its elements reach
-# How many times its own scatter an element may be off. At the second, no further run will help.
-_SCATTER_RATIO, _HOPELESS_RATIO = 10, 1000
+_SCATTER_RATIO = 10  # how many times its own scatter an element may be off
+_HOPELESS = 100  # times that, at which no further run will help
 
 
 class Exact(dict[str, Array]):
@@ -82,18 +82,22 @@ def second_opinion(pair: Pair, exact: Array, limit_of: Callable[[Chunk], Floats]
 
 
 def is_within_scatter(
-    pair: Pair, scatters: Iterator[Array], limit_of: Callable[[Chunk], Floats]
+    pair: Pair,
+    scatters: Iterator[Array],
+    limit_of: Callable[[Chunk], Floats],
+    times: float = _SCATTER_RATIO,
 ) -> bool:
     """Whether other roundings move eager torch about as far, in each element over the limit."""
+    largest = max(chunk.error.max() for chunk in pair.chunks())
     for scatter in scatters:
         # An error of a few steps of the type is often exactly the same, so the usual one counts.
         usual, worst = np.median(scatter), 0.0
         for chunk in pair.chunks():
             ratios = ratio(chunk.error, np.fmax(scatter[chunk.block], usual))
             worst = max(worst, ratios[chunk.error > limit_of(chunk)].max(initial=0))
-        if worst <= _SCATTER_RATIO:
+        if worst <= times:
             return True
-        if 0 < _HOPELESS_RATIO * scatter.max() < max(c.error.max() for c in pair.chunks()):
+        if 0 < _HOPELESS * times * scatter.max() < largest:
             break
     return False
 
