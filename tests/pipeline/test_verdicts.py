@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from pytest_onnxcompat.model.eager.runs import without_tf32
-from tests.helpers import TS, module, needs_tvm, verdict
+from tests.helpers import TS, graph, module, needs_tvm, verdict
 
 
 def test_noisy_eager_is_no_false_alarm(check):
@@ -126,6 +126,13 @@ def test_one_tie_does_not_excuse_a_wrong_detector(check):
     cell = check(model, boxes, exporter=TS, auto_probes=False)
     assert verdict(cell) == "fail compare mismatch"
     assert "tie" not in cell.message
+
+
+def test_argmax_must_take_the_first_of_equal_inputs(check):
+    own = graph("g (float[4] x) => (int64 y) { y = ArgMax<keepdims=0, select_last_index=1>(x) }")
+    x = torch.tensor([1.0, 2, 2, 0])
+    cell = check(lambda x: x.argmax(), x, onnx_model=own, auto_probes=False)
+    assert verdict(cell) == "fail compare mismatch"
 
 
 def test_wrong_index_is_no_tie(check):

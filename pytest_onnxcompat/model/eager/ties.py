@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...compare.outputs import compare_outputs
 from ...core.recording import Array
@@ -29,7 +30,7 @@ def differ_by_ties(eager: Eager, tensors: Tensors, actual: Array, expected: Arra
     """Whether `actual` picks scores that are as good. None unless `expected` is from a ranking."""
     if expected.dtype.kind != "i" or actual.shape != expected.shape:
         return None
-    rankings: list[tuple[Array, int | None]] = []  # the scores, and the axis
+    rankings: list[tuple[Array, int | None, Array]] = []  # the scores, axis and `_takes_first`
 
     def record(name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
         result = func(*args, **kwargs)
@@ -38,17 +39,27 @@ def differ_by_ties(eager: Eager, tensors: Tensors, actual: Array, expected: Arra
             axis = args[position] if len(args) > position else kwargs.get("dim", default)
             indices = result[1] if isinstance(result, tuple) else result
             if np.array_equal(to_array(indices).ravel(), expected.ravel()):
-                rankings.append((to_array(args[0]), axis))
+                first = _takes_first(name, args[0], kwargs, tensors)
+                rankings.append((to_array(args[0]), axis, first))
         return result
 
     with tolerating_failure(), FunctionHook(record):
         eager.run(tensors)
     if not rankings:
         return None
-    return any(_picks_equal_scores(scores, axis, actual, expected) for scores, axis in rankings)
+    return any(_picks_equal_scores(*ranking, actual, expected) for ranking in rankings)
 
 
-def _picks_equal_scores(scores: Array, axis: int | None, actual: Array, expected: Array) -> bool:
+def _takes_first(name: str, scores: torch.Tensor, kwargs: Kwargs, inputs: Tensors) -> Array:
+    """Where the first of equal scores is promised, and no runtime can have rounded them apart."""
+    is_given = any(torch.equal(scores, x) for x in inputs.values() if x.device == scores.device)
+    is_exact = to_array(scores == 0) | is_given | (not scores.is_floating_point())
+    return np.logical_and(is_exact, name.endswith(("max", "min")) or bool(kwargs.get("stable")))
+
+
+def _picks_equal_scores(
+    scores: Array, axis: int | None, takes_first: Array, actual: Array, expected: Array
+) -> bool:
     if axis is None or not scores.ndim:
         scores, axis = scores.ravel(), 0
     shape = list(scores.shape)
@@ -58,4 +69,7 @@ def _picks_equal_scores(scores: Array, axis: int | None, actual: Array, expected
     if not in_range or not np.diff(np.sort(actual, axis), axis=axis).all():
         return False
     picked, wanted = (np.take_along_axis(scores, side, axis) for side in (actual, expected))
+    is_promised = np.take_along_axis(takes_first.reshape(scores.shape), expected, axis)
+    if (is_promised & (picked == wanted) & (actual != expected)).any():
+        return False
     return not compare_outputs({"scores": picked}, {"scores": wanted}).faults
