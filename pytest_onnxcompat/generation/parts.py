@@ -18,6 +18,7 @@ from ..core.text import plural, some_of
 from ..graph.binding import KEPT_LOGITS
 from ..model.arguments.caches import cache_tensors, is_by_token, without_encoder_side
 from ..model.arguments.call import Call, Tensors
+from ..model.eager.noise import PinnedNoise
 from ..model.eager.runs import Eager
 from ..model.request import GenerationPart, Request
 from . import prompts
@@ -49,6 +50,9 @@ class Generation:
         # It has no example, since the model is called in many ways.
         self._eager = Eager(self._model, Call(lambda: None, (), {}), seed)
         self._trace = trace_generate(self._eager, inputs, tokens)
+        if self._eager.has_drawn:  # each graph will be compared with pinned noise
+            self._eager.noise = PinnedNoise()
+            self._trace = trace_generate(self._eager, inputs, tokens)
         is_recurrent = not all(map(is_by_token, self._trace.cache_shapes))
         # Recurrent layers treat one token otherwise than several, so they need two graphs. They
         # go through a prompt in a Python loop or in chunks, whose number an export would bake in.

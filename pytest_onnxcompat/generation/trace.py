@@ -19,6 +19,7 @@ from ..core.text import describe_error, some_of
 from ..model.arguments.arrays import to_array
 from ..model.arguments.caches import cache_tensors, check_transformers, is_cache, is_unshaped
 from ..model.arguments.call import Tensors
+from ..model.eager.randomness import generator_states
 from ..model.eager.runs import Eager
 from ..model.request import Request
 from .decoder import running
@@ -99,10 +100,12 @@ def trace_generate(eager: Eager, inputs: Mapping[str, Any], tokens: int) -> Gene
         if model.config.is_encoder_decoder:
             encoder = model.get_encoder()
             hooks.enter_context(encoder.register_forward_pre_hook(on_encoding, with_kwargs=True))
+        generators = generator_states()
         try:
             model.generate(**options, cache_implementation=None)
         except Exception as error:
             raise mistake(f"generate() fails in eager torch: {describe_error(error)}") from error
+        eager.has_drawn |= generators != generator_states()
     if len(calls) < tokens:
         raise mistake(
             f"{type(model).__name__} does not generate by calling forward() with a cache, "

@@ -55,7 +55,7 @@ class Reference:
         call.outputs = read_outputs(request.outputs, results)
         #: The example's outputs as the model returns them.
         self.structure = picked(call.outputs, results)
-        if request.auto_probes is not None and not request.part and eager.pin_noise():
+        if request.auto_probes is not None and eager.pin_noise():
             self.structure = eager.run(call.tensors)
         case = partial(self.case, copy=not borrows)
         self.example = case(part.example if part else EXAMPLE, call.tensors, self.structure)

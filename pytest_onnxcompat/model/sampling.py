@@ -9,10 +9,11 @@ from dataclasses import replace
 
 from ..compare.draws import FEWEST_PAIRS, summarised
 from ..compare.outputs import compare_outputs
-from ..core.recording import Arrays, Recording, Sampling
+from ..core.recording import Arrays, Graph, Recording, Sampling
 from ..graph.noise import Noise, noises_behind
 from .eager.noise import PinnedNoise
 from .eager.randomness import derive_seed, seeded
+from .eager.runs import Eager
 from .reference import Reference
 
 _MOST_PAIRS = 128
@@ -29,9 +30,7 @@ def sampling_of(reference: Reference, recording: Recording) -> Sampling | None:
     if not (behind or eager.noise or eager.is_random):
         return None
     kinds = set[Noise]().union(*behind.values())
-    # Low precision moves the thresholds that uniform noise is held against, so others cross them.
-    is_exact = not recording.graph.precision or kinds == {Noise.NORMAL}
-    can_pin = bool(eager.noise and kinds and kinds <= eager.noise.drawn and is_exact)
+    can_pin = can_be_pinned(eager, recording.graph, kinds)
     drawing = {ours for ours, theirs in recording.outputs.items() if theirs in behind}
     # A random number in the state reaches every later output, and postprocess may mix them all.
     if drawing and (example.postprocessed is not None or drawing & {*recording.carry.values()}):
@@ -54,6 +53,13 @@ def sampling_of(reference: Reference, recording: Recording) -> Sampling | None:
             quiet = {name: results[name] for name in outputs}
     frozen = tuple(name for name in outputs if name not in drawing)
     return Sampling({name: draws[name] for name in outputs}, frozen, can_pin, quiet)
+
+
+def can_be_pinned(eager: Eager, graph: Graph, kinds: set[Noise]) -> bool:
+    """`kinds` are those that the graph draws."""
+    # Low precision moves the thresholds that uniform noise is held against, so others cross them.
+    is_exact = not graph.precision or kinds == {Noise.NORMAL}
+    return bool(eager.noise and kinds and kinds <= eager.noise.drawn and is_exact)
 
 
 def with_sampling(recording: Recording, sampling: Sampling) -> Recording:

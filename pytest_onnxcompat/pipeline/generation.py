@@ -5,10 +5,12 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..cache.shared import Shared
+from ..compare.cases import Comparer
 from ..core.outcome import Tracker
 from ..core.recording import Graph
 from ..core.result import Stage, mistake
@@ -18,14 +20,21 @@ from ..export.own import call_exporter, kept, write_own_graph
 from ..generation.parts import PARTS, Generation
 from ..generation.trace import one_call
 from ..graph.model import read_graph
+from ..graph.noise import Noise, noises_behind, pinned
 from ..model.arguments.call import Inputs
 from ..model.eager.runs import cloned
 from ..model.reference import Reference
 from ..model.request import OwnExporter, Request
+from ..model.sampling import can_be_pinned
 from ..transforms.builtin import BUILT_IN, MayMiss
 from ..transforms.chain import Transform
 from .live import TorchModel
 from .prepare import Context, prepare
+
+_PINNED = (
+    "the model is random, so the backend ran a copy of the graph with the same fixed noise as "
+    "eager torch. Its own random operators were not loaded or compared"
+)
 
 
 def prepare_generation(request: Request, context: Context) -> Prepared:
@@ -49,6 +58,7 @@ def prepare_generation(request: Request, context: Context) -> Prepared:
         outcome = whole.outcome + replace(part.outcome, faults=faults)
         if (comparer := part.comparer) is None:
             return replace(part, outcome=outcome)
+        comparer = _with_pinned_noise(comparer, part.shared)
         if before := whole.comparer:
             assert isinstance(comparer.live, TorchModel)
             recording = replace(comparer.recording, before=before.recording)
@@ -57,6 +67,20 @@ def prepare_generation(request: Request, context: Context) -> Prepared:
         names = (*whole.output_names, *part.output_names)
         whole = Prepared(outcome, comparer, part.graph, names, context.chain)
     return whole
+
+
+def _with_pinned_noise(comparer: Comparer, shared: Shared | None) -> Comparer:
+    """A graph that draws random numbers is checked as a copy that draws eager torch's."""
+    recording, live = comparer.recording, comparer.live
+    assert isinstance(live, TorchModel)
+    if not (shared and (eager := live.reference.eager).noise):
+        return comparer
+    kinds = set[Noise]().union(*noises_behind(recording.graph).values())
+    if not can_be_pinned(eager, recording.graph, kinds):
+        return comparer
+    graph = shared.obtain(f"pinned {recording.transform}", partial(pinned, recording.graph))
+    recording = replace(recording, graph=graph, unchecked=(*recording.unchecked, _PINNED))
+    return replace(comparer, recording=recording, live=replace(live, is_pinned=True))
 
 
 def _for_several_graphs(transform: Transform) -> Transform:

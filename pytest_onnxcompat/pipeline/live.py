@@ -22,13 +22,15 @@ from ..probes.steadiness.ties import Ties
 class TorchModel:
     reference: Reference
     before: LiveModel | None = None
+    is_pinned: bool = False  # whether the graph of a generation has been given eager's noise
     _in_float64: dict[str, Arrays] = field(default_factory=dict)
     _ties: dict[tuple[str, ...], Ties] = field(default_factory=dict)
 
     @property
     def is_random(self) -> bool:
         """In a way that nothing has allowed for, which is only so in a generation."""
-        return bool(self.reference.request.part) and self.reference.eager.is_random
+        is_part = bool(self.reference.request.part)
+        return is_part and not self.is_pinned and self.reference.eager.is_random
 
     def postprocessed(self, case: Case, outputs: Arrays) -> Arrays:
         reference, tensors = self.reference, self.reference.tensors(case)

@@ -82,6 +82,18 @@ def test_mask_fill_that_float16_cuts_touches_only_the_padding(generate):
     assert verdict(cell) == "pass", cell.message
 
 
+@pytest.mark.parametrize("gain", [1, 1.05])
+def test_decoder_that_draws_random_numbers(generate, gain):
+    def noisy(module, args, result):
+        return result + torch.randn_like(result) * (gain if torch.onnx.is_in_onnx_export() else 1)
+
+    model = gpt2()
+    model.transformer.wte.register_forward_hook(noisy)
+    cell = generate(model, PLAIN, 3, exporter="torchscript")
+    assert verdict(cell) == ("pass" if gain == 1 else "fail compare mismatch"), cell.message
+    assert ["same fixed noise" in star for star in cell.unchecked] == [True]
+
+
 def test_export_that_fails_names_its_graph(generate):
     cell = generate(t5(), PLAIN, 2)
     assert (verdict(cell), "in the encoder graph" in cell.message) == ("fail export error", True)
