@@ -16,7 +16,9 @@ from pytest_onnxcompat.pipeline.resources import Resources
 @contextlib.contextmanager
 def open_resources(backends=None, selected=("ort",), cache=None, **settings):
     with tempfile.TemporaryDirectory() as artifacts:
-        settings = Settings(backends=selected, artifacts=Path(artifacts), **settings)
+        settings = Settings(
+            backends=selected, artifacts=Path(artifacts), dashes="--onnx-", **settings
+        )
         resources = Resources(settings, backends or builtin_backends(), cache=cache)
         with contextlib.closing(resources):
             yield resources

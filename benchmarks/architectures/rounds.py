@@ -1,6 +1,8 @@
 """The rounds of the benchmark. Each writes one JSON file for each architecture."""
 
+import contextlib
 import json
+import re
 import time
 import warnings
 from unittest import mock
@@ -13,6 +15,8 @@ from benchmarks.architectures.sample import COUNTS, LeftOut, build, candidates
 from benchmarks.remedies import TimedSearch
 from pytest_onnxcompat.cache.disk import EngineCache
 from pytest_onnxcompat.diagnose import diagnosis
+from pytest_onnxcompat.execute import backend
+from pytest_onnxcompat.probes.piecewise import Piecewise
 from pytest_onnxcompat.report.account import account
 from tests.diagnose.pasting import paste
 from tests.harness import open_resources, run_check
@@ -53,10 +57,40 @@ def _built(names):
 
 
 def _timed(resources, name, arguments):
-    started = time.perf_counter()
-    cell = run_check(resources, f"::{name}", "ort", **arguments)
-    resources.exports.release(cell.model)
-    return _row(cell) | {"total": time.perf_counter() - started}
+    with _time_of_pieces() as spent:
+        started = time.perf_counter()
+        cell = run_check(resources, f"::{name}", "ort", **arguments)
+        resources.exports.release(cell.model)
+    pieces = [goal.goal for goal in cell.goals if goal.goal.startswith("pieces that cover")]
+    covered, nodes = map(int, re.findall(r"\d+", pieces[0])) if pieces else (0, 0)
+    total = time.perf_counter() - started
+    return _row(cell) | {"total": total, "pieces": sum(spent), "covered": covered, "nodes": nodes}
+
+
+@contextlib.contextmanager
+def _time_of_pieces():
+    """Cutting, comparing and reaching, in the search and on the backend."""
+    spent, running = [], []
+
+    def timed(function):
+        def wrapper(*arguments):
+            running.append(time.perf_counter())
+            try:
+                return function(*arguments)
+            finally:
+                seconds = time.perf_counter() - running.pop()
+                spent.append(0 if running else seconds)
+
+        return wrapper
+
+    methods = ("compare", "piece_across", "thresholds", "why_uncrossed")
+    with (
+        mock.patch.multiple(
+            Piecewise, **{name: timed(getattr(Piecewise, name)) for name in methods}
+        ),
+        mock.patch.object(backend, "check_pieces", timed(backend.check_pieces)),
+    ):
+        yield spent
 
 
 def _examined(resources, name, arguments):

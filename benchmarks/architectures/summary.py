@@ -45,6 +45,12 @@ def _show_times(rows):
     passed = {name: row for name, row in rows.items() if row["result"] != "fail"}
     for title, some in [("all", rows), ("those that pass", passed)]:
         print(f"all that is not exporting, over exporting, for {title}: {_overhead(some):.2f}")
+    pieces, covered, nodes = (
+        sum(r[k] for r in passed.values()) for k in ("pieces", "covered", "nodes")
+    )
+    exporting = sum(row["seconds"]["export"] for row in passed.values())
+    print(f"pieces over exporting, for those that pass: {pieces / (exporting or 1):.2f}")
+    print(f"pieces cover {covered} of their {nodes} computing nodes")
     ratios = Counter({name: _overhead({name: row}) for name, row in rows.items()})
     print("the worst rows:", ", ".join(f"{name} {x:.1f}" for name, x in ratios.most_common(5)))
 

@@ -77,6 +77,7 @@ class WorkerPool:
                 backend = replace(backend, _environments=settings.environments)
             self.workers[name] = Worker(backend, timeout, cache, name, settings.dashes)
         self.witnesses = {name: Worker(b, timeout, name=name) for name, b in _WITNESSES.items()}
+        self.literal = self.witnesses["unoptimised onnxruntime"]  # computes each node as it stands
         # Only its own release can tell whether a pinned onnxruntime's optimiser is at fault.
         self._unoptimised = {
             worker: Worker(replace(own, optimization="none"), timeout, name=f"unoptimised {name}")

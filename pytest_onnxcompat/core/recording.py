@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .result import Fault, Goal, Metric, TensorInfo
+from .trace import Trace
 
 Array = NDArray[Any]
 Arrays = Mapping[str, Array]
@@ -80,6 +81,8 @@ class Origin:
     other_goals: tuple[str, ...] = ()  # that are met only if a backend gets this probe
     is_routine: bool = False  # one size of many, with nothing special about it
     doubt: str | None = None  # where the input may be illegal, how the user can say whether it is
+    needs_only_numbers: bool = False  # any finite result is right for it
+    reaches_piece: bool = False  # one that differs, and that no earlier probe gets to
 
     def may_repeat(self, known: Origin | None) -> bool:
         """Whether a fault on another case, if it shows here alike, is taken to be the same one."""
@@ -134,6 +137,32 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class PieceGoal:
+    """One kind of piece, such as all the GELUs of a model."""
+
+    output: str  # in the graph of the pieces
+    goal: str
+    nodes: int  # of the whole graph, that it stands for
+    limits: tuple[str, ...] = ()  # the goals that no probe has met, and this piece does
+    # The draws on which it differs on onnxruntime, and what the search has made of that.
+    known_draws: tuple[int, ...] = ()
+    outcome: Goal | None = None
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """The distinct pieces of a graph, side by side. Each array has the draws as its first axis."""
+
+    graph: Graph
+    inputs: Arrays
+    expected: Arrays
+    allowed: Arrays  # each element's error. Infinite for those that are not compared
+    goals: tuple[PieceGoal, ...] = ()
+    nodes: int = 0  # of the whole graph, without those that compute constants or sizes
+    linear: int = 0  # those of them whose faults any input shows
+
+
+@dataclass(frozen=True)
 class Recording:
     graph: Graph
     # The graph's name for each of the model's inputs and outputs that it has.
@@ -163,6 +192,7 @@ class Recording:
     # Probes that a backend gets only if it passes the cases, so that a known fault does not show
     # again under dozens of names. They calibrate no transform and count towards no metric.
     second_round: tuple[Case, ...] = ()
+    pieces: Pieces | None = None
 
     @property
     def parts(self) -> tuple[Recording, ...]:
@@ -262,25 +292,6 @@ def is_cast(one: str | None, other: str | None) -> bool:
 
 def type_of(name: str, array: Array) -> TensorInfo:
     return TensorInfo(name, array.dtype.name, array.shape)
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """One value that eager torch computed on the way."""
-
-    function: str
-    value: Array
-    parents: tuple[int, ...]  # the earlier steps that it was computed from
-    module: str
-    module_class: str | None
-    source: str | None
-    callers: frozenset[str | None]  # every line that was being run, `source` among them
-
-
-@dataclass(frozen=True)
-class Trace:
-    steps: Sequence[Step]
-    outputs: Mapping[str, int]  # the step behind each of the model's outputs
 
 
 class LiveModel(Protocol):

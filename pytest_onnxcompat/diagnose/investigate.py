@@ -5,27 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import onnx
 
 from ..backends.isolation.worker import Worker
 from ..compare.cases import Comparer
-from ..compare.outputs import default_factor, least_atol
+from ..compare.outputs import default_factor, is_text, least_atol
 from ..core.outcome import Outcome
-from ..core.recording import Arrays, Step
+from ..core.recording import Arrays
 from ..core.result import Cause, Diagnosis, Fault, Stage, Symptom
 from ..core.tolerance import Tolerance
+from ..core.trace import Sample, Step
 from ..execute.backend import Executed, Prepared
 from ..execute.witnesses import Attempt
 from ..graph.cutting import Cutter
 from ..graph.nodes import Node, find_node, unwrapped
 from ..graph.validate import misfit
-from .align import Alignment, first_non_finite
+from ..pieces.cutting import Sides
 from .blame import Blame, Vote, assign_blame, blame_as_a_whole, patience_for
 from .failed_check import FailedCheck, torch_operators_behind
 from .layers import layer_errors
+from .locate import Locator, first_non_finite, step_behind
 from .reduce import Reducer
 from .runner import Runner, largest_deviation
 from .sampling import PINNED, blame_for_draws, with_noise_pinned
@@ -58,6 +60,9 @@ class Investigation:
             return
         if fault.symptom is Symptom.TIES:
             self.update(evidence="the scores tie, so the mismatch says nothing of the conversion")
+            return
+        if fault.about == "missing":  # no value is wrong, so there is nothing to locate
+            self.update(blame="exporter", evidence="the graph has no such output")
             return
         if found_in_draws := blame_for_draws(failed):
             self.update(blame=found_in_draws[0], evidence=found_in_draws[1])
@@ -267,14 +272,16 @@ class Investigation:
             self.note(f"this is the first node that computes in {dtype}")
 
     def _values(self, blame: Blame, nodes: Sequence[int], feed: Arrays | None = None) -> Arrays:
-        """From a runtime that is right if there is one, else from any that ran."""
+        workers, patience = self._workers(blame, nodes), patience_for(self.failed, self._runner)
+        return self._runner.values(workers, self.cutter, nodes, feed or self.failed.feed, patience)
+
+    def _workers(self, blame: Blame, nodes: Sequence[int]) -> list[Worker]:
+        """The runtimes that are right if there are any, else those that ran."""
         votes = [vote for vote in blame.votes if vote.is_right]
         votes = votes or [vote for vote in blame.votes if vote.attempt.outputs]
         if len(nodes) < len(self.cutter.table):
             votes = votes or list(blame.votes)  # part of the graph may run where the whole does not
-        workers = [vote.voter for vote in votes]
-        patience = patience_for(self.failed, self._runner)
-        return self._runner.values(workers, self.cutter, nodes, feed or self.failed.feed, patience)
+        return [vote.voter for vote in votes]
 
     def _reducer(self, blame: Blame, worker: Worker, fault: Fault) -> Reducer:
         everything = range(len(self.cutter.table))
@@ -313,8 +320,7 @@ class Investigation:
             self._name(node, values=reducer.truth)
             self.note(remark)
             # Eager torch knows the innermost line; a node at best that of a `forward`.
-            alignment = self._align(reducer.truth, 1)
-            if alignment and (step := alignment.step_behind(index)):
+            if (sides := self._sides(reducer.truth)) and (step := step_behind(sides, index)):
                 self._place(step)
         if reducer.needs_symbolic_sizes():
             self._is_about_sizes = True
@@ -324,21 +330,19 @@ class Investigation:
 
     def _find_parting(self, blame: Blame) -> tuple[Diagnosis, str | None]:
         failed, cutter = self.failed, self.cutter
-        values = self._values(blame, range(len(cutter.table)))
-        # Stricter than for a verdict, so as to see an error before later nodes magnify it.
-        alignment = self._align(values, min(1, max(self.threshold / 5, min(0.1, self.threshold))))
-        if alignment:
-            names = failed.recording.outputs
-            wrong = [
-                s for n, s in alignment.outputs.items() if names.get(n) in failed.wrong_outputs
-            ]
-            if found := alignment.first_divergence(wrong):
-                step, node = found
-                if node:
-                    self._name(node, values=values)
+        values = self._values(blame, everything := range(len(cutter.table)))
+        if sides := self._sides(values):
+            # Stricter than for a verdict, so as to see an error before later nodes magnify it.
+            threshold = min(1, max(self.threshold / 5, min(0.1, self.threshold)))
+            run = partial(self._runner.side_by_side, self._workers(blame, everything))
+            locator = Locator(sides, values, run, threshold)
+            step, index = locator.first_difference(failed.wrong_outputs) or (None, None)
+            if index is not None:
+                self._name(cutter.table[index], values=values)
+            if step:
                 self._place(step)
                 self.note(
-                    f"the graph first differs from eager torch at its call of {step.function}"
+                    f"the graph first differs from eager torch at its call of {step.place.function}"
                 )
         origin = first_non_finite(cutter, cutter.ancestors(failed.wrong_outputs), values)
         if origin is not None and failed.fault.symptom is Symptom.NON_FINITE:
@@ -348,16 +352,13 @@ class Investigation:
                 self._name(node, values=values)
         return self.diagnosis, self._function
 
-    def _align(self, values: Arrays, threshold: float) -> Alignment | None:
-        if self.failed.live is None:
+    def _sides(self, values: Arrays) -> Sides | None:
+        failed = self.failed
+        self._runner.step("comparing with eager torch's intermediate values")
+        if not (trace := failed.live and failed.live.trace(failed.case)):
             return None
-
-        def check_clock() -> None:
-            self._runner.step("comparing with eager torch's intermediate values")
-
-        check_clock()
-        trace = self.failed.live.trace(self.failed.case)
-        return Alignment(trace, self.cutter, values, threshold, check_clock) if trace else None
+        samples = {name: Sample.of(x) for name, x in values.items() if not is_text(x)}
+        return Sides.of(failed.recording, trace, self.cutter, samples)
 
     def _name(self, node: Node, values: Arrays | None = None) -> None:
         node = node.with_shapes_from(values or {})
@@ -372,8 +373,8 @@ class Investigation:
         self.update(source=node.source or self.diagnosis.source)
 
     def _place(self, step: Step) -> None:
-        self._function = step.function
-        self.update(module=step.module, module_class=step.module_class, source=step.source)
+        module, module_class, source, self._function = step.place
+        self.update(module=module, module_class=module_class, source=source)
 
     def note(self, note: str | None) -> None:
         if note:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import onnx
 
 from ..backends.isolation.worker import Worker
 from ..compare.fills import FILL_BY_SIZE
 from ..compare.outputs import is_float
 from ..core.recording import Array, Case, Recording
 from ..core.result import LayerError
-from ..graph.cutting import Cutter, value_info
+from ..graph.cutting import Cutter
 from ..graph.nodes import Node
 from ..graph.writing import save_model
 from .runner import Runner
@@ -34,15 +35,24 @@ def layer_errors(
     for node in exact.table:
         if node.outputs and (converted := by_name.get(node.name)) and converted.outputs:
             name, info = node.outputs[0].name, converted.outputs[0]
+            # A table may be quantised as it is, so that its rows are floats again only later.
+            readers = [reduced.table[index] for index in reduced.readers.get(info.name, ())]
+            if dequantising := [r for r in readers if r.op_type == "DequantizeLinear"]:
+                info = dequantising[0].outputs[0]
             is_known = name in truth and exact.is_data(name) and info.dtype
             if is_known and is_float(truth[name]) and is_float(np.empty(0, info.dtype)):
                 layers[info.name] = node, truth[name]
-            elif is_known and any(x.dtype == "float32" for x in node.inputs):
+            elif (
+                is_known
+                and not is_float(truth[name])
+                and any(x.dtype == "float32" for x in node.inputs)
+            ):
                 decided[info.name] = node, truth[name]
     if not layers:
         return []
     # Each layer's result becomes an output, and its readers get the true value as an input.
-    graph, feed, measured = reduced.model.graph, dict(recording.feed(case)), []
+    model = onnx.load(recording.graph.path)
+    graph, feed, measured = model.graph, dict(recording.feed(case)), []
     del graph.output[:], graph.value_info[:]
     known = layers | decided
     for proto in graph.node:
@@ -51,10 +61,11 @@ def layer_errors(
                 proto.input[:] = [f"{x} by itself" if x in layers else x for x in proto.input]
             feed[name] = known[name][1].astype(reduced.types[name].dtype)
             proto.output[0] = f"{name} by itself"
-            graph.input.append(value_info(name, feed[name], feed[name].shape))
-            graph.output.append(value_info(proto.output[0], feed[name]))
+            kind = onnx.helper.np_dtype_to_tensor_dtype(feed[name].dtype)
+            graph.input.append(onnx.helper.make_tensor_value_info(name, kind, feed[name].shape))
+            graph.output.append(onnx.helper.make_tensor_value_info(proto.output[0], kind, None))
             measured.append(known[name])
-    path = save_model(reduced.model, runner.folder / "layers.onnx")
+    path = save_model(model, runner.folder / "layers.onnx")
     for worker in workers:
         runner.step("measuring the error of each layer")
         if outputs := runner.attempt(worker, path, [feed]).outputs:

@@ -13,7 +13,7 @@ from ..compare.outputs import default_factor, is_float
 from ..core.recording import Array, Arrays
 from ..core.result import Cause, Fault
 from ..execute.witnesses import Attempt
-from ..graph.cutting import Cutter, Piece
+from ..graph.cutting import Cutter, Subgraph
 from ..graph.model import tensor_info
 from .runner import Runner, largest_deviation
 
@@ -34,7 +34,7 @@ class Reducer:
     threshold: float  # the deviation from which a result counts as wrong
     patience: float  # the time limit for each stage of a piece
     nodes: Sequence[int] = ()  # the fewest that are known to fail
-    piece: Piece | None = None
+    piece: Subgraph | None = None
 
     @property
     def expected(self) -> Arrays:
@@ -101,7 +101,7 @@ class Reducer:
                 refused.update({node.op_type} & set(fault.operators if fault else ()))
         return sorted(refused)
 
-    def feeds(self, piece: Piece) -> list[Arrays]:
+    def feeds(self, piece: Subgraph) -> list[Arrays]:
         others = [truth for truth in self.other_truths if piece.feed.keys() <= truth.keys()]
         feeds = [{name: truth[name] for name in piece.feed} for truth in others]
         return [piece.feed, *(() if piece.has_fixed_shapes else feeds)]
@@ -156,7 +156,7 @@ class Reducer:
             self.nodes, self.piece = nodes, piece
         return fails
 
-    def _attempt(self, piece: Piece) -> Attempt:
+    def _attempt(self, piece: Subgraph) -> Attempt:
         with self.runner.saved(piece) as path:
             return self.runner.attempt(
                 self.worker, path, self.feeds(piece), until=self.fault.stage, patience=self.patience

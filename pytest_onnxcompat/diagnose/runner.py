@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +19,7 @@ from ..core.recording import Array, Arrays
 from ..core.result import Cause, Stage
 from ..execute.backend import Executed, Prepared, execute
 from ..execute.witnesses import Attempt, attempt, runtime_if_any
-from ..graph.cutting import Cutter, Piece
+from ..graph.cutting import Cutter, Subgraph, side_by_side
 
 _QUIET_SECONDS = 3  # a quick diagnosis needs no progress report
 _REPORT_EVERY = 5
@@ -75,7 +76,7 @@ class Runner:
         self.step("checking again")
         if not (runtime := runtime_if_any(worker)) or runtime.cannot_run:
             return None
-        alone = replace(comparer.recording, before=None, faults=())
+        alone = replace(comparer.recording, before=None, faults=(), pieces=None)
         prepared = Prepared(Outcome(), replace(comparer, recording=alone))
         executed = execute(prepared, worker, timeout=self.timeout_for(worker))
         self.step("checking again")  # a run that the budget cut short says nothing
@@ -91,7 +92,7 @@ class Runner:
         return timeout
 
     @contextlib.contextmanager
-    def saved(self, piece: Piece) -> Iterator[Path]:
+    def saved(self, piece: Subgraph) -> Iterator[Path]:
         path = piece.save(self.folder / f"piece{next(self._numbers)}.onnx")
         try:
             yield path
@@ -119,6 +120,30 @@ class Runner:
                     ).outputs:
                         return {**given, **dict(zip(piece.outputs, outputs, strict=True))}
         return dict(given)
+
+    def side_by_side(
+        self,
+        workers: Sequence[Worker],
+        subgraphs: Sequence[Subgraph],
+        runs: Sequence[Sequence[Arrays]],
+    ) -> list[list[Arrays]] | None:
+        """Each run has a feed for each subgraph, and gives its outputs. That takes one build."""
+        self.step("comparing the graph piece by piece")
+        named = {f"part{at}_": subgraph for at, subgraph in enumerate(subgraphs)}
+        feeds = [
+            {key + n: x for key, feed in zip(named, run, strict=True) for n, x in feed.items()}
+            for run in runs
+        ]
+        with tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as folder:
+            path = side_by_side(named, Path(folder, "pieces.onnx"))
+            for worker in workers:
+                found = attempt(
+                    worker, path, feeds, runs=len(feeds), timeout=self.timeout_for(worker)
+                )
+                if found.runs:
+                    arrays = map(iter, found.runs)
+                    return [[{n: next(a) for n in s.outputs} for s in subgraphs] for a in arrays]
+        return None
 
 
 def deviation(actual: Array, expected: Array) -> float:

@@ -12,13 +12,15 @@ from ..cache.shared import Shared
 from ..compare.cases import Comparer
 from ..core.outcome import Outcome, Tracker
 from ..core.progress import Progress
-from ..core.recording import Array, Graph, Recording
+from ..core.recording import Array, Case, Graph, Recording
 from ..core.result import Goal, GoalState, Runtime, Stage, StageError, TensorInfo
 from ..graph.validate import misfit
+from ..pieces.comparing import Bench
 from ..transforms.chain import Transform
 from ..verdict.judge import Judge
 from .calls import Calls
 from .carried import Carried
+from .pieces import FollowUp, check_pieces
 from .timing import time_example
 
 
@@ -34,6 +36,7 @@ class Prepared:
     shared: Shared | None = None
     passed_on: Mapping[str, Runtime] = field(default_factory=dict)  # when recorded, by backend
     retry: Any = None  # where there is a model, the `Retry` with which remedies prepare it again
+    follow_up: FollowUp | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Executed:
     log: str = ""
     wrong_outputs: Mapping[str | None, Sequence[Array]] = field(default_factory=dict)
     is_undecided: bool = False  # whether a mismatch was seen that cannot be held against it
+    further: Sequence[Case] = ()  # the probes that were made for this backend alone
 
 
 def execute(
@@ -73,7 +77,8 @@ def execute(
         ).run(is_timed)
     comparer, session, carried = prepared.comparer, None, Carried()
     wrong_outputs: dict[str | None, Sequence[Array]] = {}
-    is_undecided = False
+    is_undecided, further = False, list[Case]()
+    bench = Bench(worker, timeout, is_cached=not timeout)
     with tracker or Tracker() as tracker:
         tracker.outcome = prepared.outcome + recorded_facts(comparer)
         tracker.add(runtime=(runtime := worker.runtime()))  # it has been starting meanwhile
@@ -88,13 +93,17 @@ def execute(
                     tracker.add(faults=part.compare_types(parsed))
                     continue
                 calls = Calls(session, part, tracker, carried, judge)
-                calls.make_all(progress or Progress())
+                calls.make_all(
+                    progress or Progress(), lambda p: check_pieces(p, bench, prepared.follow_up)
+                )
+                further += calls.further
                 wrong_outputs |= calls.wrong_outputs
                 is_undecided |= bool(calls.set_aside and calls.set_aside.faults)
                 if is_timed:
                     tracker.outcome += time_example(session, part, tracker.outcome, prepared.shared)
         tracker.outcome += carried.findings(comparer.recording)
-    return Executed(tracker.outcome, session.log if session else "", wrong_outputs, is_undecided)
+    log = session.log if session else ""
+    return Executed(tracker.outcome, log, wrong_outputs, is_undecided, further)
 
 
 def _without_routine_sizes(comparer: Comparer, tracker: Tracker) -> Comparer:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from ..compare.scorecard import Scorecard
 from ..compare.weakness import has_only_nan, weak_outputs
 from ..core.outcome import Outcome, Tracker
 from ..core.progress import Progress
-from ..core.recording import Array, Arrays, Case, Graph, Role
+from ..core.recording import Array, Arrays, Case, Graph, Pieces, Role
 from ..core.result import (
     Cause,
     Fault,
@@ -23,6 +23,7 @@ from ..core.result import (
     OutputResult,
     Stage,
     StageError,
+    Symptom,
 )
 from ..core.text import plural
 from ..graph.validate import misfit
@@ -30,7 +31,7 @@ from ..report.wording import rounding_note, with_repeats, wrong_by_drift, wrong_
 from ..verdict.judge import Judge
 from .carried import Carried, is_in_sequence
 from .placing import doubted, placed, undecided
-from .repeats import goes_the_same_way, is_alike
+from .repeats import NAMES_OF_REACHING, goes_the_same_way, is_alike
 
 _ONLY_NAN = Fault(
     Stage.COMPARE,
@@ -39,6 +40,7 @@ _ONLY_NAN = Fault(
     about="nothing compared",
     hint="give an example on which the model's result is a number",
 )
+CheckPieces = Callable[[Pieces], tuple[Sequence[Goal], Sequence[Case]]]
 _SAMPLE = 32  # cases at each end of a long series, by which an output is found to prove little
 
 
@@ -70,6 +72,7 @@ class Calls:
         self.wrong_outputs: dict[str | None, Sequence[Array]] = {}
         #: Of the comparisons that are not binding, the first with a fault, or else any.
         self.set_aside: Comparison | None = None
+        self.further: Sequence[Case] = ()  # the probes that were made for this backend alone
         self._session, self._comparer, self._tracker = session, comparer, tracker
         self._carried, self._judge = carried, judge
         self._recording = comparer.recording
@@ -80,7 +83,7 @@ class Calls:
         self._worst_of_data: dict[str, OutputResult] = {}  # by output
         self._only_rounding: list[OnlyRounding] = []
 
-    def make_all(self, progress: Progress) -> None:
+    def make_all(self, progress: Progress, check_pieces: CheckPieces) -> None:
         cases, tracker = self._recording.cases, self._tracker
         try:
             for number, case in enumerate(cases):
@@ -89,7 +92,7 @@ class Calls:
                 fatal = [fault for fault in self._make(case) if fault.cause.is_fatal]
                 if not all(map(self._is_expected, fatal)):
                     break
-            self._second_round(progress)
+            self._second_round(progress, check_pieces)
             with tracker.stage(
                 Stage.RUN if tracker.outcome.reached is Stage.RUN else Stage.COMPARE
             ):
@@ -104,11 +107,19 @@ class Calls:
     def _is_expected(self, fault: Fault) -> bool:
         return self._judge is not None and self._judge.expects(fault, self._so_far)
 
-    def _second_round(self, progress: Progress) -> None:
+    def _second_round(self, progress: Progress, check_pieces: CheckPieces) -> None:
         """It ends at a fault that cannot be a known one."""
         cases, failed = self._recording.second_round, list[tuple[Case, _Call]]()
-        known = [*self._so_far.faults, *self._scorecard.verdict()[1]] if cases else []
+        pieces = self._recording.pieces
+        known = [*self._so_far.faults, *self._scorecard.verdict()[1]] if cases or pieces else []
         is_over = not all(map(self._is_expected, known))
+        if pieces and not is_over:
+            progress.show("comparing the graph piece by piece")
+            with self._tracker.stage(Stage.RUN):
+                goals, self.further = check_pieces(pieces)
+            origins = {case.name: case.origin for case in self.further}
+            self._tracker.add(goals=tuple(goals), origins={**self._so_far.origins, **origins})
+            cases += tuple(self.further)
         for number, case in enumerate(cases):
             # A crash costs a new engine, and a time-out its whole limit, so neither is repeated.
             if is_over or any(f.cause.is_fatal and self._follows(case, f) for f in known):
@@ -116,6 +127,8 @@ class Calls:
                 continue
             progress.show(f"{number} of {plural(len(cases), 'further probe')} compared")
             if faults := (call := self._further_call(case)).comparison.faults:
+                case, call = self._as_expected(case, call, [*cases, *(c for c, _ in failed)])
+                faults = call.comparison.faults
                 failed.append((case, call))
                 known += filter(self._is_expected, faults)
                 is_over = not all(any(is_alike(new, old) for old in known) for new in faults)
@@ -127,12 +140,33 @@ class Calls:
         goal, scorecard = _goal_of(case), Scorecard(self._recording, self._comparer.tolerances)
         outputs, comparison = self._call(case, case, scorecard)
         doubts = [f"{goal}: {doubt}" for doubt in scorecard.verdict()[2]]
+        if case.origin.needs_only_numbers:
+            faults = (fault for fault in comparison.faults if fault.symptom is Symptom.NON_FINITE)
+            doubts, comparison = [], Comparison(faults=tuple(faults))
         if case.origin.doubt and comparison.faults:
             doubts, comparison = [doubted(comparison.faults[0], case.origin)], Comparison()
         elif not comparison.faults:
             self._keep(case, outputs, comparison)
         self._tracker.add(goals=tuple(Goal(goal, GoalState.UNMET, why) for why in doubts[:1]))
         return _Call(outputs, comparison)
+
+    def _as_expected(self, case: Case, call: _Call, others: Sequence[Case]) -> tuple[Case, _Call]:
+        """A probe that reaches a piece takes the name under which its fault is known, if any.
+
+        How such an input is made depends on what the search tries first, and so do its name and
+        the size of its error. Neither makes it another fault.
+        """
+        faults = call.comparison.faults
+        if not (case.origin and case.origin.reaches_piece) or all(map(self._is_expected, faults)):
+            return case, call
+        taken = {fault.probe for fault in self._faults.values()}
+        taken |= {c.name for c in others if c.origin and c.origin.reaches_piece} - {case.name}
+        for name in (name for name in (case.name, *NAMES_OF_REACHING) if name not in taken):
+            renamed = tuple(replace(f, probe=name, size=None, symptom=None) for f in faults)
+            if all(map(self._is_expected, renamed)):
+                comparison = replace(call.comparison, faults=renamed)
+                return replace(case, name=name), call._replace(comparison=comparison)
+        return case, call
 
     def _keep_unless_repeated(self, failed: Sequence[tuple[Case, _Call]]) -> None:
         """This comes after all the calls, since the right ones tell where a known fault ends."""
@@ -156,7 +190,7 @@ class Calls:
     def _follows(self, case: Case, known: Fault) -> bool:
         """A fault of no single call, such as a missed metric, stands for one of the example."""
         recording, example = self._recording, self._recording.cases[0]
-        cases = (*recording.cases, *recording.second_round)
+        cases = (*recording.cases, *recording.second_round, *self.further)
         shown_on = next((c for c in cases if c.name == known.probe), example)
         is_probe = shown_on.role is Role.PROBE
         return not is_probe or goes_the_same_way(case, shown_on, example, self._right)

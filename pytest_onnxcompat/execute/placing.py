@@ -101,6 +101,7 @@ def _with_ends(case: Case, origin: Origin) -> Arrays:
 
 def _ends(values: Array) -> list[str]:
     """Rounded outwards, so that they can be pasted."""
+    values = values[values == values]
     ends = [float(values.min()), float(values.max())] if values.size else [0.0, 0.0]
     if is_float(values):
         contexts = (Context(3, ROUND_FLOOR), Context(3, ROUND_CEILING))

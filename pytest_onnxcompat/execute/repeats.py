@@ -13,6 +13,12 @@ from ..core.recording import Case
 from ..core.result import Fault
 from ..verdict.baseline import Failure
 
+NAMES_OF_REACHING = [
+    f"{label} {number}" if number > 1 else label
+    for number in range(1, 21)
+    for label in ("past a limit", "near overflow", "on an edge")
+]
+
 
 class _Direction(NamedTuple):
     """One way in which an input can differ from the example's."""
@@ -37,6 +43,8 @@ def goes_the_same_way(case: Case, known: Case, example: Case, right: Sequence[Ca
     origin = known.origin
     if known is example or (origin and not (origin.is_wide or origin.resizes)):
         return True  # the fault needs nothing special
+    if case.origin and case.origin.reaches_piece:
+        return False
     for way in _directions(known, example):
         usual, far, own = (way.extent(each) for each in (example, known, case))
         # A fault at an ordinary size is one of a stride or a padding, which comes and goes.

@@ -1,19 +1,20 @@
-"""Cutting a runnable piece out of a graph."""
+"""Cutting runnable subgraphs out of a graph, and joining several into one."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
 from ..core.recording import Array, Arrays, Graph
+from ..core.result import TensorInfo
 from .model import node_inputs, read_model
-from .nodes import node_table, value_types
+from .nodes import Node, node_table, value_types
 from .writing import save_model
 
 T = TypeVar("T")
@@ -30,7 +31,7 @@ _NOT_TENSORS = (
 
 
 @dataclass(frozen=True)
-class Piece:
+class Subgraph:
     nodes: tuple[int, ...]  # positions in the whole graph
     model: onnx.ModelProto
     feed: Arrays
@@ -44,25 +45,42 @@ class Piece:
 
 
 class Cutter:
+    """Nodes go by their positions, and values by their names. Weights are read when needed."""
+
     def __init__(self, graph: Graph) -> None:
-        self.model = model = read_model(graph.path)
-        self.types = value_types(model)
-        self.table = node_table(model, graph.modules, self.types)
-        onnx.load_external_data_for_model(model, str(graph.path.parent))
-        self._nodes = list(model.graph.node)
-        self._reads = [node_inputs(node) for node in self._nodes]
-        self._weights = {weight.name: weight for weight in model.graph.initializer}
-        self.producers = {name: i for i, n in enumerate(self._nodes) for name in n.output if name}
+        self.graph = graph
+        self._proto = read_model(graph.path)
+        self._model = ir.from_proto(self._proto)
+        ir.external_data.set_base_dir(self._model.graph, graph.path.parent)
+        self.nodes = list(self._model.graph)
+        self._values = ir.convenience.create_value_mapping(self._model.graph)
+        self._reads = [node_inputs(node) for node in self._proto.graph.node]
+        self._makes = [[name for name in node.output if name] for node in self._proto.graph.node]
+        self.producers = {name: i for i, names in enumerate(self._makes) for name in names}
         # Runtimes treat constants and sizes differently from data, so a cut must keep them such.
-        self._constants = set(self._weights)
+        self._constants = set(self._model.graph.initializers)
         self._sizes: set[str] = set()
-        for node, reads in zip(self._nodes, self._reads, strict=True):
+        for node, reads, makes in zip(self.nodes, self._reads, self._makes, strict=True):
             if self._constants.issuperset(reads):
-                self._constants.update(node.output)
-            elif node.op_type in ("Shape", "Size") or all(
-                name in self._sizes or name in self._constants for name in reads
-            ):
-                self._sizes.update(node.output)
+                self._constants.update(makes)
+            elif node.op_type in ("Shape", "Size") or not any(map(self.is_data, reads)):
+                self._sizes.update(makes)
+
+    @cached_property
+    def types(self) -> dict[str, TensorInfo]:
+        return value_types(self._proto)
+
+    @cached_property
+    def table(self) -> tuple[Node, ...]:
+        return node_table(self._proto, self.graph.modules, self.types)
+
+    @cached_property
+    def readers(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for index, names in enumerate(self._reads):
+            for name in names:
+                found.setdefault(name, []).append(index)
+        return found
 
     def ancestors(self, names: Iterable[str], stop_at: Collection[str] = ()) -> list[int]:
         """The nodes that these values need, in the graph's order."""
@@ -72,21 +90,27 @@ class Cutter:
 
         return sorted(reachable(producers(names), lambda node: producers(self._reads[node])))
 
-    def weights_of_size(self, size: int) -> Iterator[Array]:
-        weights = self._weights.values()
-        return (numpy_helper.to_array(w) for w in weights if math.prod(w.dims) == size)
-
     def is_data(self, name: str) -> bool:
         return name not in self._constants and name not in self._sizes
+
+    def is_size(self, name: str) -> bool:
+        """Whether it depends on the inputs' shapes, and not on their values."""
+        return name in self._sizes
+
+    def weight(self, name: str) -> ir.TensorProtocol | None:
+        """The value of an initializer or of a Constant node."""
+        return ir.convenience.get_const_tensor(self._values[name])
 
     def reads(self, nodes: Iterable[int]) -> list[str]:
         return list(dict.fromkeys(name for index in nodes for name in self._reads[index]))
 
+    def makes(self, nodes: Iterable[int]) -> list[str]:
+        return [name for index in nodes for name in self._makes[index]]
+
     def tensors_of(self, nodes: Iterable[int]) -> list[str]:
         """What these nodes produce, without sequences and the like."""
-        making = (self._nodes[i] for i in nodes if self._nodes[i].op_type not in _NOT_TENSORS)
-        names = (name for node in making for name in node.output)
-        return [n for n in names if n and (n not in self.types or self.types[n].dtype)]
+        names = self.makes(i for i in nodes if self.nodes[i].op_type not in _NOT_TENSORS)
+        return [name for name in names if name not in self.types or self.types[name].dtype]
 
     def cut(
         self,
@@ -95,54 +119,68 @@ class Cutter:
         *,
         outputs: Sequence[str] | None = None,
         fixed_shapes: bool = False,
-    ) -> Piece:
-        """A piece with these nodes, fed from `values`. Nodes are added for what `values` lacks.
+    ) -> Subgraph:
+        """These nodes, fed from `values`. Nodes are added for what `values` lacks.
 
-        Only values that no node of the piece reads become outputs, so that fusions still happen.
+        Only values that none of the nodes reads become outputs, so that fusions still happen.
         """
         given = {name for name in values if fixed_shapes or name not in self._sizes}
         members = sorted({*nodes, *self.ancestors(self.reads(nodes), stop_at=given)})
-        reads = self.reads(members)
-        made = {name for index in members for name in self._nodes[index].output}
+        reads, made = self.reads(members), set(self.makes(members))
         if outputs is None:
             outputs = [name for name in self.tensors_of(nodes) if name not in reads]
-        feed, weights = {}, []
-        for name in (name for name in reads if name not in made):
-            if name in self._weights:
-                weights.append(self._weights[name])
-            elif not self.is_data(name):
-                weights.append(numpy_helper.from_array(values[name], name))
-            else:
-                feed[name] = values[name]
-        model = onnx.ModelProto(
-            ir_version=max(self.model.ir_version, 4),  # before that, weights had to be inputs too
-            opset_import=self.model.opset_import,
-            functions=self.model.functions,
-        )
-        graph = model.graph
-        graph.name = "piece"
-        graph.node.extend(self._nodes[index] for index in members)
-        graph.initializer.extend(weights)
-        graph.input.extend(self._input(name, array, fixed_shapes) for name, array in feed.items())
-        graph.output.extend(value_info(name, values.get(name)) for name in outputs)
-        return Piece(tuple(members), model, feed, tuple(outputs), fixed_shapes)
+        weights = self._model.graph.initializers
+        outside = [name for name in reads if name not in made and name not in weights]
+        graph = ir.GraphView(
+            [self._values[name] for name in outside],
+            [self._values[name] for name in outputs],
+            nodes=[self.nodes[index] for index in members],
+            initializers=[weights[name] for name in reads if name in weights],
+            opset_imports=self._model.opset_imports,
+            name="subgraph",
+        ).clone()
+        for value in (value for node in graph.all_nodes() for value in node.outputs):
+            value.shape = None  # it may name a size that the subgraph does not have
+        for name, value in zip(outputs, graph.outputs, strict=True):
+            if name in values:
+                _declare(value, values[name], [None] * values[name].ndim)
+        for name, value in zip(outside, list(graph.inputs), strict=True):
+            _declare(value, values[name], self._shape(name, values[name], fixed_shapes))
+            if not self.is_data(name):
+                graph.inputs.remove(value)
+                value.const_value = ir.tensor(values[name], name=name)
+                graph.register_initializer(value)
+        feed = {name: values[name] for name in outside if self.is_data(name)}
+        return Subgraph(tuple(members), self._serialized(graph), feed, (*outputs,), fixed_shapes)
 
-    def _input(self, name: str, array: Array, fixed_shapes: bool) -> onnx.ValueInfoProto:
-        declared = self.types[name].shape if name in self.types else None
-        if fixed_shapes or declared is None or len(declared) != array.ndim:
-            return value_info(name, array, array.shape)
+    def _shape(self, name: str, array: Array, is_fixed: bool) -> Sequence[int | str | None]:
+        declared = None if is_fixed or name not in self.types else self.types[name].shape
+        if declared is None or len(declared) != array.ndim:
+            return array.shape
         sizes = zip(declared, array.shape, strict=True)
-        return value_info(name, array, [n if isinstance(size, int) else size for size, n in sizes])
+        return [n if isinstance(size, int) else size for size, n in sizes]
+
+    def _serialized(self, graph: ir.Graph) -> onnx.ModelProto:
+        # Before version 4, weights had to be inputs too.
+        model = ir.Model(graph, ir_version=max(self._model.ir_version, 4))
+        proto: onnx.ModelProto = ir.to_proto(ir.external_data.load_to_model(model))
+        proto.functions.extend(self._proto.functions)
+        return proto
 
 
-def value_info(
-    name: str, like: Array | None, shape: Sequence[int | str | None] | None = None
-) -> onnx.ValueInfoProto:
-    """Declare a value with an array's type and rank. The runtime works out what is not given."""
-    if like is None:
-        return onnx.ValueInfoProto(name=name)
-    kind = helper.np_dtype_to_tensor_dtype(like.dtype)
-    return helper.make_tensor_value_info(name, kind, shape or [None] * like.ndim)
+def _declare(value: ir.Value, like: Array, shape: Sequence[int | str | None]) -> None:
+    value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(like.dtype)), ir.Shape(shape)
+
+
+def side_by_side(subgraphs: Mapping[str, Subgraph], path: Path) -> Path:
+    """One graph that runs them all. Each has its key put before the names of its values."""
+    first = next(iter(subgraphs.values())).model
+    whole = onnx.ModelProto(
+        ir_version=first.ir_version, opset_import=first.opset_import, functions=first.functions
+    )
+    for prefix, subgraph in subgraphs.items():
+        whole.graph.MergeFrom(onnx.compose.add_prefix_graph(subgraph.model.graph, prefix))
+    return save_model(whole, path, _INLINE_BYTES)
 
 
 def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> Iterator[T]:

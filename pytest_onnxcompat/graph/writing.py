@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import graphlib
-import heapq
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +11,7 @@ from pathlib import Path
 import onnx
 from onnx.external_data_helper import set_external_data
 
-from .model import external_files, nested, node_inputs, read_model, subgraphs
+from .model import external_files, nested, node_inputs, read_model
 
 _INLINE_BYTES = 1 << 20  # beyond this, reading the graph alone should not cost its weights
 _SMALL_BYTES = 1024  # a smaller tensor stays inline, since shape inference may need its values
@@ -79,23 +77,22 @@ def sorted_copy(model: onnx.ModelProto, path: Path, folder: Path) -> Path | None
 
 def sort_nodes(graph: onnx.GraphProto) -> bool:
     """Sort topologically, and say whether any node moved. A cycle is left to the checker."""
-    inner = [sort_nodes(subgraph) for node in graph.node for subgraph in subgraphs(node)]
-    producers = {name: index for index, node in enumerate(graph.node) for name in node.output}
-    needs = [{producers[n] for n in node_inputs(node) if n in producers} for node in graph.node]
-    if all(earlier < index for index, own in enumerate(needs) for earlier in own):
-        return any(inner)
-    sorter = graphlib.TopologicalSorter(dict(enumerate(needs)))
+    if all(map(_is_in_order, [graph, *nested(graph, onnx.GraphProto)])):
+        return False
+    import onnx_ir  # slow, and seldom needed here
+
+    ordered = onnx_ir.serde.deserialize_graph(graph)
     try:
-        sorter.prepare()
-    except graphlib.CycleError:
-        return any(inner)
-    ready, order = list[int](), []
-    while sorter.is_active():
-        for index in sorter.get_ready():
-            heapq.heappush(ready, index)
-        order.append(heapq.heappop(ready))  # keeps the file's order wherever it can
-        sorter.done(order[-1])
-    nodes = [graph.node[index] for index in order]
+        ordered.sort()
+    except ValueError:
+        return False
+    nodes = [onnx_ir.serde.serialize_node(node) for node in ordered]
     del graph.node[:]
     graph.node.extend(nodes)
     return True
+
+
+def _is_in_order(graph: onnx.GraphProto) -> bool:
+    producers = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    reads = ((index, name) for index, node in enumerate(graph.node) for name in node_inputs(node))
+    return all(producers.get(name, -1) < index for index, name in reads)

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 
 from ..compare.cases import blamed_on_randomness
 from ..core.attribution import WatcherError
-from ..core.recording import Arrays, Case, LiveModel, Trace
+from ..core.recording import Arrays, Case, LiveModel
 from ..core.result import Fault
 from ..core.stopwatch import latency_of
+from ..core.trace import Trace
 from ..model.arguments.arrays import restructure
 from ..model.eager.trace import record_trace
 from ..model.reference import Reference
 from ..model.rounding import exact_results
-from ..probes.steadiness.ties import Ties
+from ..model.ties import Ties
 
 
 @dataclass(frozen=True)

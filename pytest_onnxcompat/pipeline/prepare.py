@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ..cache.shared import Shared
 from ..compare.cases import Comparer
@@ -13,6 +14,7 @@ from ..core.recording import Case, Graph, Recording
 from ..core.result import BackendUnavailable, Stage
 from ..core.tolerance import Tolerance
 from ..execute.backend import Prepared
+from ..execute.pieces import FollowUp
 from ..export.graphs import bind, named_axes, write_graph
 from ..graph.validate import check_graph
 from ..model.data import data_cases
@@ -20,7 +22,7 @@ from ..model.padding import LEFT_OUT
 from ..model.reference import Reference
 from ..model.request import Request
 from ..model.sampling import sampling_of, with_sampling
-from ..probes.automatic import find_probes
+from ..probes.automatic import Task, find_probes, follow_up
 from ..steps.taking import Steps, take_steps
 from ..transforms.applying import audited, read_in_order, run_audit, transformed
 from ..transforms.chain import Transform, chain_name
@@ -49,7 +51,10 @@ def prepare(request: Request, context: Context) -> Prepared:
         recording = work.record()
         comparer = Comparer(recording, TorchModel(work.reference), context.tolerances)
     outcome = work.tracker.outcome
-    return Prepared(outcome, comparer, work.graph, work.output_names, context.chain, work.shared)
+    prepared = Prepared(
+        outcome, comparer, work.graph, work.output_names, context.chain, work.shared
+    )
+    return replace(prepared, follow_up=work.follow_up)
 
 
 class _Preparation:
@@ -63,10 +68,13 @@ class _Preparation:
         self.shared = context.shared
         self.graph: Graph | None = None
         self.output_names: tuple[str, ...] = ()
+        self.follow_up: FollowUp | None = None
 
     def record(self) -> Recording:
         __tracebackhide__ = True
         request, chain, stage = self._request, self._context.chain, self.tracker.stage
+        if request.auto_probes:  # so that it starts during the export
+            self._context.resources.pool.literal.launch()
         with stage(Stage.REFERENCE):
             steps = self._run_eagerly()
         exported = self._with_steps(self._export(), steps)
@@ -78,9 +86,10 @@ class _Preparation:
             recording = self._transform(recording)
         if chain and not recording.graph.precision:  # so it gets the wider probes after all
             with stage(Stage.REFERENCE):
-                source = self._with_probes(exported, data, stays_in_range=False)
+                source = self._with_probes(exported, data, stays_in_range=False, to_cut=recording)
             recording = replace(recording, cases=source.cases, untransformed=source)
             recording = replace(recording, goals=source.goals, second_round=source.second_round)
+            recording = replace(recording, pieces=source.pieces)
         if request.auto_probes is None:  # a test with its own assertions chooses its own inputs
             return recording
         worker, shared = self._context.resources.pool.for_transforms, self._after_transform
@@ -162,18 +171,24 @@ class _Preparation:
         return self.shared.obtain("data", lambda to: data_cases(reference, exported, to, progress))
 
     def _with_probes(
-        self, exported: Recording, data: tuple[Case, ...], stays_in_range: bool
+        self,
+        exported: Recording,
+        data: tuple[Case, ...],
+        stays_in_range: bool,
+        to_cut: Recording | None = None,
     ) -> Recording:
-        probes = self.shared.remember(
-            f"probes {stays_in_range}",
-            lambda: find_probes(self.reference, exported, stays_in_range),
-        )
+        witness = self._context.resources.pool.literal
+        task = Task(self.reference, exported, stays_in_range, to_cut or exported, witness)
+        shared = self._after_transform if to_cut else self.shared
+        probes = shared.obtain(f"probes {stays_in_range}", partial(find_probes, task))
+        self.follow_up = partial(follow_up, task, probes)
         return replace(
             exported,
             cases=(*exported.cases, *data, *probes.cases),
             notes=(*exported.notes, *probes.notes),
             goals=probes.goals,
             second_round=probes.second_round,
+            pieces=probes.pieces,
         )
 
     def _transform(self, source: Recording) -> Recording:

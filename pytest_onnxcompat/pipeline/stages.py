@@ -61,7 +61,8 @@ def diagnosed(
 
     if comparer := prepared.comparer:  # a diagnosis looks for the failing probe among the cases
         recording = comparer.recording
-        failing = [case for case in recording.second_round if case.name == fault.probe]
+        later = (*recording.second_round, *executed.further)
+        failing = [case for case in later if case.name == fault.probe]
         others = tuple(case for case in recording.second_round if case.name != fault.probe)
         recording = replace(recording, cases=(*recording.cases, *failing), second_round=others)
         prepared = replace(prepared, comparer=replace(comparer, recording=recording))

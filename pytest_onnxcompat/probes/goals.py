@@ -42,6 +42,11 @@ UNSTEADY = Refusal(
 SPENT = Refusal(Why.SPENT, "the search had spent its calls of the model, which are limited")
 
 
+def stopped(reason: Exception) -> Refusal:
+    advice = "A larger effort= allows more"
+    return Refusal(Why.STOPPED, f"eager torch was stopped on it, as {reason}. {advice}")
+
+
 def too_costly(effort: float, largest: float) -> Refusal:
     """`largest` is the number of elements in the call's largest tensor."""
     if largest <= _MOST_TO_ADVISE:
@@ -83,9 +88,9 @@ class Goals:
         self._goals[goal] = Goal(goal, GoalState.UNMET, reason)
         self._starved = self._starved | {goal} if refusal is SPENT else self._starved - {goal}
 
-    def refuse(self, goal: str, star: str, refusal: Refusal, excused: Why = Why.REJECTED) -> None:
-        """Up to `excused`, it is the model itself that keeps the goal out of reach."""
-        if refusal.why <= excused:
+    def refuse(self, goal: str, star: str, refusal: Refusal) -> None:
+        """The goal is ruled out if it is the model itself that keeps it out of reach."""
+        if refusal.why <= Why.REJECTED:
             self.rule_out(goal, refusal.reason)
         else:
             self.miss(goal, star, refusal)

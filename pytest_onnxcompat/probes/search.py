@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar, cast
@@ -12,6 +12,7 @@ from typing import TypeVar, cast
 import torch
 
 from ..core.attribution import WatcherError
+from ..core.exhaustion import exhaustion
 from ..core.recording import Case, Origin, Recording, Role
 from ..core.result import Goal
 from ..core.text import describe_error
@@ -20,14 +21,15 @@ from ..model.arguments.call import Tensors
 from ..model.eager.limits import NO_LIMIT, TooCostly
 from ..model.eager.tensors import is_integer
 from ..model.reference import Reference
+from .admission import Admission, Admitted
 from .domains.fields import as_fields
 from .domains.integers import Integers
 from .domains.kinds import Complex, Context, Domain, Draw, Flag, Floats, as_mask
-from .goals import NO_CANDIDATE, UNSTEADY, Goals, Refusal, Why
+from .goals import NO_CANDIDATE, UNSTEADY, Goals, Refusal, Why, stopped
 from .observe.observation import DecisionPoint, Observation
 from .observe.observer import Observer, observe
 from .observe.recorder import Choice
-from .steadiness.admission import Admission, Admitted
+from .observe.source import is_deliberate
 
 T = TypeVar("T")
 # A model is heavy if a call makes more elements than this, or if it has more weights. Each probe
@@ -69,6 +71,8 @@ class Search:
         self.refusal = NO_CANDIDATE
         self.refusals: dict[str, Refusal] = {}
         self.pursued: dict[DecisionPoint, Refusal] = {}  # each with why it may be open still
+        self.raising: set[Choice] = set()  # the last decisions before the model rejected an input
+        self.assumed: set[str] = set()  # the inputs whose structure the user's probes confirm
         self._asked: set[Hashable] = set()
         self._answers: dict[Hashable, tuple[object, int]] = {}  # each with the calls that it took
         self.is_blind = False  # whether the model fails when observed, though it runs otherwise
@@ -96,6 +100,14 @@ class Search:
     def renew_calls(self) -> None:
         self._last_call = self.reference.eager.calls + self._calls
 
+    @contextlib.contextmanager
+    def allowing(self, hazard: str) -> Iterator[None]:
+        before, self._allowed = self._allowed, self._allowed | {hazard}
+        try:
+            yield
+        finally:
+            self._allowed = before
+
     def begin_second_round(self) -> None:
         self.renew_calls()
         self.is_in_second_round = True
@@ -115,9 +127,9 @@ class Search:
             self.goals.miss(goal, f"{star}, so {goal} were not looked for")
         return self.goals.all(self.effort, 1 / _GOALS_IN_A_BUDGET)
 
-    def free_name(self, label: str) -> str:
+    def free_name(self, label: str, others: Iterable[str] = ()) -> str:
         """The label, with a number after it if a probe has it already."""
-        taken = {trial.case.name for trial in (*self.trials, *self.doubtful)}
+        taken = {*others, *(trial.case.name for trial in (*self.trials, *self.doubtful))}
         names = (f"{label} {number}" if number > 1 else label for number in itertools.count(1))
         return next(name for name in names if name not in taken)
 
@@ -157,12 +169,16 @@ class Search:
         except WatcherError:
             refusal = _UNWATCHED
         except TooCostly as error:
-            stopped = f"eager torch was stopped on it, as {error}. A larger effort= allows more"
-            refusal = Refusal(Why.STOPPED, stopped)
+            refusal = stopped(error)
         except Exception as error:
+            if exhaustion(error):  # such as a full disk, which says nothing about the input
+                raise
             refusal = Refusal(
                 Why.REJECTED, f"eager torch rejects it ({describe_error(error, 1)[:120]})"
             )
+            last = [*observer.seen.decisions.items()][::-1]
+            same_line = itertools.takewhile(lambda pair: pair[0].source == last[0][0].source, last)
+            self.raising.update((p, d.outcome) for p, d in same_line if is_deliberate(error))
         observer.inputs = {}  # free them now, since the observer is in a reference cycle
         if observer.has_ended_early:
             return observer.seen

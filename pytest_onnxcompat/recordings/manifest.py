@@ -9,6 +9,7 @@ recordings/
     9b1d….weights              a large tensor, named by its SHA-256
     test_data_set_0/input_0.pb, output_0.pb
     float64/0/output_0.pb
+    pieces/model.onnx, inputs_0.pb, expected_0.pb, allowed_0.pb
     untransformed/, before/    further graphs, each laid out alike
 """
 

@@ -177,6 +177,12 @@ def _consistent(recording: Recording) -> Recording:
         raise ValueError("its inputs are not those of the graph")
     if not {*recording.outputs.values()} <= {info.name for info in graph.outputs}:
         raise ValueError("its outputs are not those of the graph")
+    if pieces := recording.pieces:
+        inputs, outputs = (
+            {i.name for i in side} for side in (pieces.graph.inputs, pieces.graph.outputs)
+        )
+        if {*pieces.inputs} != inputs or not {*pieces.expected} == {*pieces.allowed} == outputs:
+            raise ValueError("its pieces lack inputs or outputs")
     passed_on = {*recording.carry.values(), *filter(None, [recording.logits])}
     for case in (*recording.cases, *recording.second_round):
         needed = passed_on if case.role is Role.STEP or case is recording.cases[0] else set()

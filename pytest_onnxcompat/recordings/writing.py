@@ -14,7 +14,7 @@ from typing import Any
 import onnx
 
 from ..core.files import sha256
-from ..core.recording import Arrays, Case, Graph, Recording
+from ..core.recording import Arrays, Case, Graph, Pieces, Recording
 from ..core.result import TensorInfo
 from ..core.tolerance import NamedMetric
 from ..graph.model import all_tensors, read_model
@@ -72,8 +72,18 @@ class RowWriter:
                 Case: lambda _, case: self._case(case, recording, folder),
                 Recording: lambda name, inner: self._recording(inner, folder / name),
                 Arrays: lambda name, arrays: self._arrays(arrays, folder / "sampling", name),
+                Pieces: lambda _, pieces: self._pieces(pieces, folder / "pieces"),
             },
         )
+
+    def _pieces(self, pieces: Pieces, folder: Path) -> Any:
+        if id(pieces) not in self._cases:
+            special: Special = {
+                Graph: lambda _, graph: self._graph(graph, folder),
+                Arrays: lambda name, arrays: self._arrays(arrays, folder, name),
+            }
+            self._cases[id(pieces)] = to_plain(pieces, special)
+        return self._cases[id(pieces)]
 
     def _case(self, case: Case, recording: Recording, folder: Path) -> Any:
         if id(case) not in self._cases:

@@ -1,8 +1,8 @@
 """Finding the steps at which the model itself has magnified rounding errors in its state.
 
 Eager torch takes the steps a second time, on state that is perturbed as another runtime's would be.
-A backend that drifts where this run does too is not at fault. `probes/steadiness/` asks the same of
-a single call, and perturbs each operator instead of the state.
+A backend that drifts where this run does too is not at fault. `probes/admission.py` asks the same
+of a single call, and perturbs each operator instead of the state.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ..core.recording import Case
 from ..model.arguments.arrays import output_arrays
 from ..model.arguments.call import Tensors
 from ..model.reference import Reference
-from ..probes.steadiness.admission import rounding_allowance
+from ..probes.admission import rounding_allowance
 
 # In units of the dtype's epsilon. A runtime's tanh or exp is off by a few, and biased by about one.
 _SCATTER, _BIAS = 3.0, 1.0

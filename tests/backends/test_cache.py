@@ -87,7 +87,7 @@ def test_engine_that_cannot_be_written_only_warns(tmp_path, check):
     settings, cache = Settings(diagnose_seconds=0), EngineCache(tmp_path)
     with closing(Resources(settings, {"tvm": TvmBackend()}, cache=cache)) as resources:
         others = psutil.Process().children()
-        arguments = {"exporter": TS, "backend": "tvm", "resources": resources}
+        arguments = {"exporter": TS, "backend": "tvm", "resources": resources, "auto_probes": False}
         check(torch.sin, torch.rand(99, 99), **arguments)  # starts the runtime's threads
         [worker] = set(psutil.Process().children()) - set(others)
         worker.rlimit(psutil.RLIMIT_FSIZE, (1024, 1024))
@@ -151,4 +151,5 @@ def test_cached_run_still_compares(project):
     assert project.run("--onnx-backends=tvm").ret == 0
     project.tests(source.format("torch.nan"))
     assert project.run("--onnx-backends=tvm").statuses == {("test_a", "tvm"): "fail compare"}
-    assert len(list(project.path.glob(".pytest_cache/**/*.engine"))) == bool(shutil.which("cc"))
+    # One is for the graph, and one for its pieces.
+    assert len(list(project.path.glob(".pytest_cache/**/*.engine"))) == 2 * bool(shutil.which("cc"))

@@ -82,7 +82,7 @@ def halves_rounded_away_from_zero_in_a_quantiser():
     return lambda x: rounded(x * 128).clamp(-128, 127), torch.randn(12) / 4
 
 
-@listed(FAULTY, "exactly 0.3")
+@listed(FAULTY, "gets 0.3,")
 def threshold_made_strict():
     return differs(lambda x: x * (x >= 0.3), lambda x: x * (x > 0.3)), torch.rand(3, 5), DYNAMO
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("no_remedies")
     ("name", "backend", "operator", "remark"),
     [
         ("deleted epsilon", "ort", "Log", "the same wrong result on the ONNX reference"),
-        ("write through a view", "ort", None, "at its call of __getitem__"),
+        ("write through a view", "ort", None, "at its call of mul_"),
         ("narrow cumsum", "ort", "CumSum", "the same wrong result on the ONNX reference"),
         ("baked length", "ort", "Reshape", "right on the example, but not on this probe"),
         ("sigmoid's tail", "ort", "Sigmoid", "grows through Sigmoid + Log"),

@@ -50,7 +50,7 @@ def said(cell):
         "probes.observe.numbers.column_of",  # a size that is compared
         "probes.observe.numbers.Decision",  # a size that is divided
         "probes.observe.numbers.Reporter.guess_limits",
-        "probes.steadiness.perturbation.Perturber.on_operator",
+        "model.eager.perturbation.Perturber.on_operator",
         "hooks on modules",
     ],
 )
@@ -79,9 +79,11 @@ def test_probe_that_a_bug_hides_is_not_dropped_in_silence(check, monkeypatch, ca
             return x + 1
 
     assert verdict(check(model, X, exporter=TS)) == "fail compare mismatch"
-    edge_of = observer.edge_of
+    hazard_of = observer.hazard_of
     monkeypatch.setattr(
-        observer, "edge_of", lambda name, *rest: (bug if name == "floor" else edge_of)(name, *rest)
+        observer,
+        "hazard_of",
+        lambda name, *rest: (bug if name == "floor" else hazard_of)(name, *rest),
     )
     cell = check(model, X, exporter=TS)
     assert verdict(cell) == "pass"
@@ -145,8 +147,8 @@ def test_cell_names_the_plugin_and_no_gap_covers_it(project, monkeypatch):
 
 
 def test_bug_while_a_failure_is_explained_leaves_its_verdict(check, monkeypatch):
-    monkeypatch.setattr(f"{OURS}.model.eager.trace._Recorder._record", bug)
-    monkeypatch.setattr(f"{OURS}.probes.steadiness.perturbation.TieBreaker.on_operator", bug)
+    monkeypatch.setattr(f"{OURS}.model.eager.trace._Tracer._add", bug)
+    monkeypatch.setattr(f"{OURS}.model.ties._TieBreaker.on_operator", bug)
     model = differs(torch.sin, torch.cos)
     with open_resources() as resources:
         cell = check(model, X, exporter=TS, auto_probes=False, resources=resources)

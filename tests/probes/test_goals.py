@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.export import Dim
 
+from pytest_onnxcompat.pieces import drawn
 from pytest_onnxcompat.probes import search
 from pytest_onnxcompat.probes.generate import far_sizes, sweep
 from pytest_onnxcompat.report.account import account
@@ -79,10 +80,11 @@ def test_star_for_cost_names_the_effort_that_removes_it(check, monkeypatch):
 def test_star_for_a_spent_budget_names_the_effort_that_removes_it(check, monkeypatch):
     def picky(x):
         for at in range(9):
-            x = x + (x[at] >= 1000.3 + at)
+            x = x + (x[at] * (-1) ** at >= 100.3 * 3**at)
         return x
 
     monkeypatch.setattr(search, "_CALLS", 40)
+    monkeypatch.setattr(drawn, "_MOST_WORK", -1)  # or the pieces would meet these goals
     cell = check(picky, torch.rand(9), exporter=TS, effort=0.25)
     assert "the search had spent its calls" in cell.unchecked[0]
     assert check(picky, torch.rand(9), exporter=TS, effort=advised_effort(cell)).unchecked == ()

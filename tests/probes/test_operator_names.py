@@ -10,14 +10,15 @@ import pytest
 import torch
 
 import pytest_onnxcompat
-from pytest_onnxcompat.diagnose import align
 from pytest_onnxcompat.export.reuse import cached, program_digest
 
 PACKAGE = Path(pytest_onnxcompat.__file__).parent
 # These see the functions that Python calls. All other watchers see operators.
-OF_FUNCTIONS = {"model.eager.ties", "model.eager.trace", "probes.observe.python_reads"}
+OF_FUNCTIONS = {"probes.observe.python_reads"}
 # They belong to no operator of aten's, and are tested by themselves below.
 NOT_ATEN = {"cond", "nms"}
+# Python calls these, and no operator runs.
+READS = {"tolist", "numpy", "__array__"}
 
 
 def names_tested_in(source, namespace):
@@ -28,7 +29,7 @@ def names_tested_in(source, namespace):
     for function in ast.walk(ast.parse(source)):
         parameters = function.args.args if isinstance(function, ast.FunctionDef) else ()
         taken = {parameter.arg for parameter in parameters}
-        if taken & {"args", "kwargs", "func"} or taken >= {"name", "noise"}:
+        if taken & {"args", "kwargs", "func", "call"} or taken >= {"name", "noise"}:
             for way, node in filter(None, map(held_against_name, ast.walk(function))):
                 try:
                     value = eval(ast.unparse(node), dict(namespace))
@@ -50,7 +51,11 @@ def held_against_name(node):
 @cache
 def names_by_module():
     found = {}
-    for file in (*PACKAGE.glob("model/eager/*.py"), *PACKAGE.glob("probes/*/*.py")):
+    for file in (
+        *PACKAGE.glob("model/eager/*.py"),
+        PACKAGE / "model/ties.py",
+        *PACKAGE.glob("probes/*/*.py"),
+    ):
         name = ".".join(file.relative_to(PACKAGE).with_suffix("").parts)
         module = import_module(f"pytest_onnxcompat.{name}")
         found[name] = set(names_tested_in(file.read_text(), vars(module)))
@@ -79,7 +84,7 @@ def test_torch_has_every_operator_and_function_that_a_watcher_looks_for():
         for module, tested in names_by_module().items()
         for name in lacking(tested, functions() if module in OF_FUNCTIONS else operators())
     }
-    assert {(module, name) for module, name in missing if name not in NOT_ATEN} == set()
+    assert {(module, name) for module, name in missing if name not in NOT_ATEN | READS} == set()
 
 
 def test_no_table_of_a_watcher_is_overlooked():
@@ -104,7 +109,7 @@ def test_torch_has_what_the_other_tables_name():
     import_module("torch._higher_order_ops.wrap")  # torch makes these operators only on demand
     for name in ("cond", *program_digest._WITH_SUBGRAPHS):
         assert getattr(torch.ops.higher_order, name).name() == name
-    assert set(align._CONVERSIONS) <= functions()
+    assert READS.issubset(functions())
     options = {*cached._PLAIN_OPTIONS, *cached._CAPTURED_OPTIONS}
     assert options <= signature(torch.onnx.export).parameters.keys()
 

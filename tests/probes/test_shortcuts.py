@@ -6,13 +6,12 @@ from torch import nn
 from torch.nn import functional
 
 from pytest_onnxcompat.model.arguments.call import Call
-from pytest_onnxcompat.model.eager import allocation
+from pytest_onnxcompat.model.eager import allocation, perturbation
 from pytest_onnxcompat.model.eager.runs import Eager
 from pytest_onnxcompat.model.eager.tensors import LARGE, is_same, tensor_digest
 from pytest_onnxcompat.probes.generate import far_sizes, sizes
 from pytest_onnxcompat.probes.observe import observer
 from pytest_onnxcompat.probes.search import Search
-from pytest_onnxcompat.probes.steadiness import perturbation
 from tests.helpers import TS, module, verdict
 
 

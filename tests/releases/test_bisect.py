@@ -114,7 +114,7 @@ def test_yanked_release_is_found_whatever_place_pip_is_told_to_use(bisect, tmp_p
 
 
 def test_sigterm_ends_what_the_command_has_started(tmp_path, environments):
-    script = "sleep 300 & echo $! > pid; kill $PPID; wait"
+    script = "sleep 300 & echo $! > pid; sleep 0.5; kill $PPID; wait"
     command = [
         sys.executable,
         "-m",

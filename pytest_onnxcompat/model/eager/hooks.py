@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +12,8 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from ...core.attribution import note_own_error
+from ...core.attribution import call_users, note_own_error
+from ...graph.nodes import users_line
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -30,6 +33,16 @@ class FunctionHook(TorchFunctionMode):
         except Exception as error:
             note_own_error(error, lambda: func(*args, **kwargs))
             raise
+
+
+def calling_line() -> str | None:
+    """The model's line that is being run, however deep inside torch we are."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is call_users.__code__:
+            break
+        if source := users_line([(frame.f_code.co_filename, line)]):
+            return source
+    return None
 
 
 @contextlib.contextmanager

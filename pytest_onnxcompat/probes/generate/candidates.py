@@ -45,31 +45,6 @@ def guided(search: Search, point: DecisionPoint, start: Trial, name: str) -> _Ca
         yield unbounded.planted([int(against), int(against) + 1, 2 * int(against) + 1])
 
 
-def on_edge(search: Search, point: DecisionPoint, start: Trial, name: str) -> _Candidates:
-    """The edge's own values, times the scales that the model may have applied on the way.
-
-    Those are whole numbers and powers of two, so that no rounding decides which side is taken.
-    """
-    tensor, before, domain = start.tensors[name], start.seen.decisions[point], search.domains[name]
-    if not isinstance(domain, Floats | Integers) or not before.margin or before.against is None:
-        return
-    values, places = tensor.cpu().double(), torch.arange(tensor.numel()).view(tensor.shape)
-    low, high = (-math.inf, math.inf) if search.may_leave_range(name) else domain.span
-    ratio, shift = float(values.max()) / before.margin, float(values.max()) - before.margin
-    if not math.isfinite(ratio):
-        return
-    # 1, 2, -1, 0, 3, -2 and so on, since halves may round one way if even or if negative.
-    turns = torch.tensor([1, 2, -1, 0, 3, -2, 4, -3])[places % 8]
-    scales = [1, max(1, round(ratio)), *(2.0**-power for power in range(1, 11))]
-    moves = [(scale, 0.0) for scale in scales]
-    moves.insert(len(moves) if before.period else 1, (1, round(shift * 256) / 256))
-    for scale, by in dict.fromkeys(moves):
-        for steps in (turns, turns.abs()) if before.period else [0 * turns]:
-            edges = (before.against + before.period * steps.double()) * scale + by
-            is_chosen = (edges >= low) & (edges <= high) & (bool(before.period) | (places % 2 == 0))
-            yield domain.conformed(edges.where(is_chosen, values))
-
-
 def _secant(
     moved: Callable[[float], torch.Tensor | None], margin: float, against: float, step: float
 ) -> _Candidates:

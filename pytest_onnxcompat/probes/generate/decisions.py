@@ -17,8 +17,9 @@ from ..domains.integers import Integers
 from ..domains.kinds import Floats
 from ..goals import NO_CANDIDATE, NOT_FOUND, SPENT, Refusal, Why
 from ..observe.observation import Decision, DecisionPoint, Kind
+from ..piecewise import Piecewise
 from ..search import Search, Trial, repeats
-from .candidates import guided, on_edge, unguided
+from .candidates import guided, unguided
 from .forcing import OtherSide, other_side
 
 # For each kind: the probe's name, what is special about it, and the most such probes in the first
@@ -28,22 +29,20 @@ _GOALS = {
     Kind.NUMBER: ("other number", "changes the number that Python takes from a tensor{at}", (2, 1)),
     Kind.EMPTY: ("empty selection", "decides otherwise whether a selection is empty", (2, 2)),
     Kind.LIMIT: ("past a limit", "crosses {against}, which the model has as a limit{at}", (3, 1)),
-    Kind.OVERFLOW: ("near overflow", "gives an exponential{at} more than {against}", (1, 0)),
-    Kind.EDGE: ("on an edge", "gives an operator{at} exactly {against}", (0, 0)),
 }
 _NAMES = {
     Kind.BRANCH: "the branch{at}",
     Kind.NUMBER: "the number that Python takes from a tensor{at}",
     Kind.EMPTY: "a selection both empty and not",
-    Kind.LIMIT: "the other side of the limit {against}{at}",
-    Kind.OVERFLOW: "more than {against} for the exponential{at}",
-    Kind.EDGE: "exactly {against} for the operator{at}",
+    Kind.LIMIT: "{side} the limit {against}{at}",
 }
 # What an export bakes in: what its star says, and what the user's own probes would have to do.
 _BAKED = {
     Kind.BRANCH: ("went only one way, so its other side is unchecked", "take the other side"),
     Kind.NUMBER: ("never changed, so the graph may hold it as a constant", "change it"),
 }
+_PLAIN = ("__int__", "__float__")
+_SIDES = {True: "values above", False: "values below", None: "the other side of"}
 _RAISES = Refusal(Why.REJECTED, "the other side raises an exception")
 _BY_RANGES = "no value within the inputs' ranges gets there"
 _MOST_AXES = 5
@@ -79,8 +78,8 @@ def _is_loop(point: DecisionPoint) -> bool:
     return point.kind is not Kind.SIZE or point.turn >= _MOST_AXES
 
 
-def probe_decisions(search: Search) -> None:
-    """The first round keeps a few probes of each kind. The second pursues every goal left."""
+def probe_decisions(search: Search, pieces: Piecewise | None = None) -> None:
+    """The first round keeps a few probes of each kind. The second pursues what `pieces` leave."""
     for kind, (label, _, counts) in _GOALS.items():
         most = math.inf if search.is_in_second_round else counts[search.is_heavy]
         tried, kept = 0, 0
@@ -88,8 +87,8 @@ def probe_decisions(search: Search) -> None:
         while kept < most and search.has_calls_left and tried < 4 * most:
             # Both sides of a branch often give the same result for zeros, so look for more.
             points = _by_values(search, kind, zeros_count=kind is not Kind.BRANCH)
-            if search.is_in_second_round:
-                points = _worth_pursuing(search, kind)
+            if pieces:
+                points = _worth_pursuing(search, kind, pieces)
             if (point := next((p for p in points if p not in search.pursued), None)) is None:
                 break
             tried += 1
@@ -101,31 +100,82 @@ def probe_decisions(search: Search) -> None:
                 search.pursued[point] = max(search.refusal, NOT_FOUND)
 
 
-def settle_decisions(search: Search) -> None:
+def settle_decisions(search: Search, pieces: Piecewise) -> None:
     goals, is_on = search.goals, search.reference.request.auto_probes
     for kind in _GOALS if is_on else _BAKED:
-        if kind is Kind.NUMBER and search.is_dynamo:  # it bakes in no numbers
-            continue
         still_open = _by_values(search, kind)
         for goal, points in _points_by_goal(search, kind).items():
             left = {point: still_open[point] for point in points if point in still_open}
-            if not left or (kind not in _BAKED and len(left) < len(points)):
+            if kind is Kind.NUMBER:
+                _settle_number(search, goal, points, left)
+            elif not left or (kind not in _BAKED and len(left) < len(points)):
                 goals.meet(goal)
             elif kind in _BAKED:
                 _settle_baked(search, goal, left)
-            elif _is_ruled_out(search, points[next(iter(left))]):
-                goals.rule_out(goal, _BY_RANGES)
             else:
-                # Most limits are guards that sound input never meets. Only a lack of calls counts.
-                refusal = max(
-                    (search.pursued[p] for p in left if p in search.pursued), default=SPENT
-                )
-                goals.refuse(goal, f"no probe reached {goal}", refusal, Why.STOPPED)
+                _settle_unreached(search, goal, points, pieces)
     # The tracer also warns of sizes that Python made plain numbers. Other sizes change those.
     is_resized = any(t.case.origin and t.case.origin.resizes for t in search.trials)
     for source in search.recording.graph.baked_at:
         if _NAMES[Kind.NUMBER].format(at=f" at {source}") not in goals and is_resized:
             goals.meet(f"other sizes for the constant that the trace made at {source}")
+
+
+def _settle_unreached(
+    search: Search, goal: str, points: dict[DecisionPoint, Decision], pieces: Piecewise
+) -> None:
+    """For a limit or a selection that no legal probe has taken the other way."""
+    goals, (point, decision) = search.goals, next(iter(points.items()))
+    doubtful = (
+        trial.seen.decisions.get(p, d) for trial in search.doubtful for p, d in points.items()
+    )
+    refusal = max((search.pursued[p] for p in points if p in search.pursued), default=SPENT)
+    if pieces.meets(goal, point.source, decision) or any(
+        now.outcome != decision.outcome for now in doubtful
+    ):
+        goals.meet(goal)
+    elif all(search.domains[name].is_pinned for name in decision.inputs):
+        goals.rule_out(goal, _BY_RANGES)
+    elif any(_raises(search, *pair) for pair in points.items()):
+        goals.rule_out(goal, _RAISES.reason)
+    elif reason := pieces.why_uncrossed(point.source, decision):
+        goals.rule_out(goal, reason)
+    elif _is_ruled_out(search, decision) and not decision.operator:
+        goals.rule_out(goal, _BY_RANGES)
+    # No selection of a right graph needs to be empty, and reduced precision stays in range anyway.
+    elif refusal is SPENT or (point.kind is Kind.LIMIT and search.leaves_range):
+        goals.miss(goal, f"no probe had {goal}", refusal)
+
+
+def _settle_number(
+    search: Search, goal: str, points: dict[DecisionPoint, Decision], left: _Points
+) -> None:
+    source, baked = next(iter(points)).source, search.recording.graph.baked_at
+    # Dynamo and a script keep a plain number in the graph. A trace says where it does not.
+    may_be_baked = source in baked or search.reference.request.exporter is None
+    lost = [
+        decision
+        for decision in points.values()
+        if not decision.is_followed and (may_be_baked or decision.operator not in _PLAIN)
+        if not all(search.domains[name].is_pinned for name in decision.inputs)
+    ]
+    if left and not search.is_dynamo:
+        _settle_baked(search, goal, left)
+    elif lost:
+        taker = (
+            "Python takes a plain number" if lost[0].operator in _PLAIN else "NumPy takes values"
+        )
+        search.goals.miss(
+            goal,
+            f"{taker} from a tensor at {source}, where the search cannot "
+            "follow. An export keeps only what came of the example's, so do that with tensors",
+        )
+    elif not left:
+        search.goals.meet(goal)
+
+
+def _raises(search: Search, point: DecisionPoint, decision: Decision) -> bool:
+    return any(known == point and outcome != decision.outcome for known, outcome in search.raising)
 
 
 def _settle_baked(search: Search, goal: str, left: _Points) -> None:
@@ -138,6 +188,8 @@ def _settle_baked(search: Search, goal: str, left: _Points) -> None:
             goals.rule_out(goal, "an earlier branch tests the same, so one side is unreachable")
         elif (point.source or "").startswith("transformers/masking_utils"):
             goals.rule_out(goal, "it decides whether to skip a mask, which no export does")
+        elif _raises(search, point, trial.seen.decisions[point]):
+            goals.rule_out(goal, _RAISES.reason)
         else:
             if (other := other_side(search, point, trial)) is not OtherSide.DIFFERS:
                 deed = "raises an exception" if other is OtherSide.RAISES else "computes the same"
@@ -163,27 +215,28 @@ def _points_by_goal(search: Search, kind: Kind) -> dict[str, dict[DecisionPoint,
     return found
 
 
-def _worth_pursuing(search: Search, kind: Kind) -> _Points:
+def _worth_pursuing(search: Search, kind: Kind, pieces: Piecewise) -> _Points:
     """Each open branch or number, and one point of each other goal that no probe has aimed at."""
     still_open, found = _by_values(search, kind), _Points()
     for points in _points_by_goal(search, kind).values():
         left = [point for point in points if point in still_open]
         if kind in _BAKED:
             found |= {point: still_open[point] for point in left}
-        elif len(left) == len(points) and not any(point in search.pursued for point in points):
-            found[left[0]] = still_open[left[0]]
+        elif len(left) == len(points) and search.pursued.keys().isdisjoint(points):
+            is_compared = pieces.piece_across(left[0].source, points[left[0]])
+            found |= {} if is_compared else {left[0]: still_open[left[0]]}
     return {} if kind is Kind.NUMBER and search.is_dynamo else found
 
 
 def _goal(point: DecisionPoint, decision: Decision, text: str | None = None) -> str:
     at, against = f" at {point.source}" if point.source else "", f"{decision.against or 0:g}"
-    if decision.period:
-        against += f" plus a multiple of {decision.period:g}"
-    return (text or _NAMES[point.kind]).format(at=at, against=against)
+    return (text or _NAMES[point.kind]).format(
+        at=at, against=against, side=_SIDES[decision.is_upper]
+    )
 
 
 def _is_by_values(point: DecisionPoint, decision: Decision) -> bool:
-    is_far = point.kind in (Kind.LIMIT, Kind.EDGE) and abs(decision.against or 0) >= _FARTHEST
+    is_far = point.kind is Kind.LIMIT and abs(decision.against or 0) >= _FARTHEST
     return bool(decision.inputs) and not is_far
 
 
@@ -223,11 +276,9 @@ def _pursue(search: Search, point: DecisionPoint, start: Trial, probe: str) -> b
     names = [n for n in start.tensors if n in before.inputs and not search.domains[n].is_pinned]
     names.sort(key=lambda name: start.tensors[name].numel())
     last_call, search.refusal = eager.calls + search.calls_for_one, NO_CANDIDATE
-    own = {Kind.OVERFLOW: [guided], Kind.EDGE: [on_edge]}
-    strategies = own.get(point.kind, [guided, unguided])
     needs_more_than_zeros = point not in open_points(search, point.kind)
     effect = _goal(point, before, _GOALS[point.kind][1])
-    for strategy, name in itertools.product(strategies, names):
+    for strategy, name in itertools.product([guided, unguided], names):
         special = f"{some_of([name])} {effect}"
         candidates, margin = strategy(search, point, start, name), None
         while search.has_calls_left and eager.calls < last_call:

@@ -5,28 +5,33 @@ One example cannot tell whether they are legal. So a graph that differs on one e
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from ...core.recording import Origin
 from ...core.text import some_of
+from ...model.eager.hazards import NO_KEYS
 from ..domains.fields import Fields
 from ..domains.integers import Integers
 from ..domains.kinds import Causal, Domain, Floats, Mask, row_axis
-from ..goals import SPENT, Why
+from ..goals import SPENT, Refusal, Why
 from ..search import Search
 
 _FAR = 4099  # float16 cannot tell whole numbers apart from 2048 on
 _ALONE = 4  # up to this many inputs get a probe each, so that a star can name the one at fault
+_EMPTY_ROW = "an empty row"
+_Ranges = tuple[tuple[int, int], tuple[int, int]]  # with and without what is doubted
 
 
 class _Doubt(NamedTuple):
     what: str
     tensors: Sequence[torch.Tensor]
     is_in: Callable[[torch.Tensor], object]  # whether a tensor has what is doubted
-    ranges: tuple[tuple[int, int], tuple[int, int]] | None = None  # with and without it
+    ranges: _Ranges | None = None
 
 
 def probe_doubts(search: Search) -> None:
@@ -42,18 +47,24 @@ def probe_doubts(search: Search) -> None:
                 search.goals.meet(goal)
             elif not doubt.ranges and any(not torch.equal(t, example.tensors[name]) for t in given):
                 search.goals.rule_out(goal, "all of the test's inputs have the example's structure")
+                search.assumed.add(name)
             else:
                 alike.setdefault(doubt.what, {})[name] = doubt
     for doubts in alike.values():
         for names in [list(doubts)] if len(doubts) > _ALONE else [[name] for name in doubts]:
-            _probe(search, {name: doubts[name] for name in names})
+            is_empty = doubts[names[0]].what == _EMPTY_ROW
+            with search.allowing(NO_KEYS) if is_empty else contextlib.nullcontext():
+                _probe(search, {name: doubts[name] for name in names})
 
 
 def _probe(search: Search, doubts: dict[str, _Doubt]) -> None:
     """Change all these inputs at once, or each half of them if that is refused."""
     names, first = list(doubts), next(iter(doubts.values()))
     goal, refusals = f"{first.what} in {some_of(names)}", []
-    origin = Origin(goal, leaves_range=True, goal=goal, doubt=_how_to_settle(doubts))
+    ranges = {name: doubt.ranges for name, doubt in list(doubts.items())[:3] if doubt.ranges}
+    origin = Origin(goal, leaves_range=True, goal=goal, doubt=how_to_settle(ranges))
+    # Runtimes differ in what attention to nothing gives, but a NaN would spoil the whole batch.
+    origin = replace(origin, needs_only_numbers=first.what == _EMPTY_ROW)
     for variant in zip(*(doubt.tensors for doubt in doubts.values()), strict=False):
         tensors = {**search.example, **dict(zip(names, variant, strict=True))}
         if not search.has_calls_left:
@@ -68,11 +79,16 @@ def _probe(search: Search, doubts: dict[str, _Doubt]) -> None:
         for half in (names[: len(names) // 2], names[len(names) // 2 :]):
             _probe(search, {name: doubts[name] for name in half})
     else:
-        search.goals.refuse(goal, f"no probe had {goal}", max(refusals), Why.STOPPED)
+        _leave_out(search, goal, max(refusals))
 
 
-def _how_to_settle(doubts: dict[str, _Doubt]) -> str:
-    ranges = {name: doubt.ranges for name, doubt in list(doubts.items())[:3] if doubt.ranges}
+def _leave_out(search: Search, goal: str, refusal: Refusal) -> None:
+    """An input that may be illegal anyway is no goal if it is unsteady, or cannot be made."""
+    if refusal is SPENT or refusal.why is Why.REJECTED:
+        search.goals.refuse(goal, f"no probe had {goal}", refusal)
+
+
+def how_to_settle(ranges: Mapping[str, _Ranges]) -> str:
     if not ranges:
         return (
             "If the model can get such input, give one in probes=, which makes this a failure. If "
@@ -164,11 +180,18 @@ def _of_mask(domain: Mask) -> Iterator[_Doubt]:
     def has_holes(tensor: torch.Tensor) -> bool:
         return bool(((tensor == domain.kept).int().diff(1, axis).abs().sum(axis) > 1).any())
 
+    def has_an_empty_row(tensor: torch.Tensor) -> bool:
+        return bool((tensor != domain.kept).all(axis).any())
+
     if example.shape[axis] > 2 and not has_holes(example):
         is_kept = torch.ones(example.shape, dtype=torch.bool).index_fill(
             axis, torch.tensor(1), False
         )
         yield _Doubt("holes", [domain.of(is_kept)], has_holes)
+    if example.shape[axis] > 1 and not has_an_empty_row(example):
+        is_kept = example.cpu() == domain.kept
+        is_kept.movedim(axis, -1)[(-1,) * (example.dim() - 1)] = False
+        yield _Doubt(_EMPTY_ROW, [domain.of(is_kept)], has_an_empty_row)
     if domain.may_be_weights:
         shares = torch.linspace(0.25, 2, example.numel()).view(example.shape)
         yield _Doubt("values other than 0 and 1", [domain.cast(shares)], lambda t: t.frac().any())

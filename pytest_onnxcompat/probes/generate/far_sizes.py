@@ -8,9 +8,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...model.eager.limits import ALWAYS_ALLOWED
+from ...pieces.thresholds import closing_size
 from ..domains.kinds import Mask
 from ..goals import NOT_FOUND, SPENT, Why, too_costly
 from ..observe.observation import Decision, DecisionPoint, Kind
+from ..piecewise import Piecewise
 from ..search import Search
 from .axis_groups import AxisGroup
 from .decisions import open_points
@@ -94,6 +96,23 @@ def reach_far(sizes: SizeProbes) -> None:
                 _reach(sizes, group, target)
 
 
+def reach_thresholds(sizes: SizeProbes, pieces: Piecewise) -> None:
+    """Sizes past those that the graph itself has as limits, such as the end of a Slice."""
+    for group in sizes.moving_with:
+        cheap = {n: t for n, t in sizes.along[group].items() if sum(t.seen.work) <= AFFORDABLE}
+        if (far := max(cheap, default=0)) <= group.n:
+            continue
+        found: dict[int, str] = {}
+        for operator, near, gap in pieces.thresholds(cheap[far].case):
+            if gap >= 0 and (n := closing_size((group.n, near), (far, gap))):
+                found.setdefault(n, operator)
+        ends = [end.n for end in _ends(sizes, group)]
+        for n, operator in sorted(found.items()):
+            # A threshold at the end of the axis is that end's goal.
+            if max(sizes.visited(group)) < n < min(_NO_LIMIT, *ends, math.inf):
+                _reach(sizes, group, _Target(n, f"past a limit of the graph's {operator}"))
+
+
 def _look_past_table(sizes: SizeProbes, group: AxisGroup, rows: int) -> None:
     """A table ends its axis, unless the model computes further rows when it needs them."""
     search = sizes.search
@@ -133,8 +152,8 @@ def settle_far(sizes: SizeProbes) -> None:
         for point in filter(still_open.__contains__, moving):
             goal = f"a size {_SPECIAL[kind].format(source=point.source)}"
             if kind is not Kind.SIZE:  # a graph keeps both sides of these
-                goals.rule_out(goal, NOT_FOUND.reason)
-            elif _is_harmless(search, point):
+                continue
+            if _is_harmless(search, point):
                 goals.rule_out(goal, _HARMLESS)
             elif goal not in goals:
                 goals.miss(goal, f"no probe had {goal}", NOT_FOUND)

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 from enum import Enum, auto
 from functools import partial
 
-import torch
-
 from ...core.attribution import WatcherError
 from ...model.arguments.call import Tensors
-from ...model.eager.limits import TooCostly
 from ..observe.observation import DecisionPoint, Kind, Observation
 from ..observe.observer import Observer
+from ..observe.source import is_deliberate
 from ..search import Search, Trial
 
 
@@ -38,19 +35,7 @@ def _forced(search: Search, point: DecisionPoint, tensors: Tensors, own: Observa
     observer = Observer(search.reference.eager, forced=point, known=search.usual.visible)
     outputs = observer.run(search.reference.eager, tensors)
     if observer.error:
-        return OtherSide.RAISES if _is_deliberate(observer.error) else OtherSide.DIFFERS
+        return OtherSide.RAISES if is_deliberate(observer.error) else OtherSide.DIFFERS
     seen = observer.finish(outputs)
     is_same = (seen.operators, seen.result) == (own.operators, own.result)
     return OtherSide.SAME if is_same else OtherSide.DIFFERS
-
-
-def _is_deliberate(error: Exception) -> bool:
-    """Whether a `raise` or an `assert` failed. An operator may fail just because of the forcing."""
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    if isinstance(error, torch.jit.Error):  # a `raise` in TorchScript
-        return True
-    if last is None or isinstance(error, TooCostly):
-        return False
-    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

@@ -9,15 +9,10 @@ import torch
 
 from ...model.eager.hooks import Args
 from ...model.eager.tensors import is_dense
-from .observation import Kind
 
 CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh")
 # For each comparison, whether `bound` itself gives the same answer as a value above it.
 _ORDERINGS = {"gt": False, "le": False, "ge": True, "lt": True, "threshold": False}
-_EXPONENTIALS = frozenset(
-    {"log_softmax", "logaddexp", "logcumsumexp", "logsumexp", "mish", "softmax", "softplus"}
-)
-_OVERFLOW = 100  # exp(100) overflows float32. torch's kernels avoid that, and a graph may not
 
 
 class Limit(NamedTuple):
@@ -25,7 +20,6 @@ class Limit(NamedTuple):
     against: float
     is_upper: bool
     is_inclusive: bool = False
-    kind: Kind = Kind.LIMIT
     bounds: torch.Tensor | None = None  # replaces `against` where the bound depends on inputs too
 
     def margin(self) -> float:
@@ -40,9 +34,7 @@ class Limit(NamedTuple):
 
 def limits_of(name: str, args: Args, varies: Callable[[Any], bool]) -> Iterator[Limit]:
     """`varies` tells whether an operand depends on the inputs' values."""
-    if name in _EXPONENTIALS and _is_ordered(args[0]):
-        yield Limit(args[0], _OVERFLOW, is_upper=True, kind=Kind.OVERFLOW)
-    elif name in ("tril", "triu") and len(args) > 1 and abs(args[1]) > 1:  # a sliding window
+    if name in ("tril", "triu") and len(args) > 1 and abs(args[1]) > 1:  # a sliding window
         yield Limit(torch.tensor(args[0].shape[-1] - 1), abs(args[1]), is_upper=True)
     elif name == "embedding" and _is_ordered(args[1]) and not varies(args[1]):
         yield Limit(args[1], len(args[0]) - 2, is_upper=True)  # the last position in its table
@@ -59,9 +51,7 @@ def limits_of(name: str, args: Args, varies: Callable[[Any], bool]) -> Iterator[
                     yield limit._replace(bounds=bound)
             elif low == high or name not in _ORDERINGS:
                 yield limit
-            elif (
-                is_upper
-            ):  # as in `lengths[:, None] > arange(n)`, where the last position is the limit
+            elif is_upper:  # as in `lengths[:, None] > arange(n)`, whose limit is the last position
                 yield limit._replace(is_inclusive=True)
 
 
@@ -71,7 +61,9 @@ def _sides(
     """For each limit: the values, the bound, `is_upper` and `is_inclusive`."""
     if name in CLAMPS:
         sides = (True,) if name == "clamp_max" else (False, True)
-        return [(args[0], end, up, False) for up, end in zip(sides, args[1:], strict=False)]
+        ends = list(zip(sides, args[1:], strict=False))
+        # Inside matters too: the example may have all of its values clamped.
+        return [(args[0], end, up != is_in, False) for is_in in (False, True) for up, end in ends]
     if name in ("remainder", "fmod"):
         return [(args[0], args[1], True, True)]
     if name not in _ORDERINGS and name not in ("minimum", "maximum"):
@@ -79,7 +71,7 @@ def _sides(
     is_swapped = varies(args[1]) and not varies(args[0])
     values, bound = args[1::-1] if is_swapped else args[:2]
     if name not in _ORDERINGS:
-        return [(values, bound, name == "minimum", False)]
+        return [(values, bound, up == (name == "minimum"), False) for up in (True, False)]
     is_above = _ORDERINGS[name] != is_swapped
     return [(values, bound, True, is_above), (values, bound, False, not is_above)]
 

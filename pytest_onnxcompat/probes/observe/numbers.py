@@ -60,11 +60,15 @@ class Reporter:
             self.recorder.note(Kind.LIMIT, source, Decision(step, margin=left - step, against=step))
         return self.wrap(result)
 
-    def guess_limits(self, frame: FrameType, own: float) -> None:
+    def guess_limits(self, frame: FrameType, own: float) -> bool:
         """`int()` and `len()` give plain numbers, so read their comparisons from the code."""
-        for other in comparands(frame) if (source := line_of(frame)) else ():
+        tests = list(comparands(frame)) if (source := line_of(frame)) else []
+        for other, is_equality in tests:
             guess = replace(self.origin, outcome=own > other, margin=own - other, against=other)
-            self.recorder.note(Kind.LIMIT, source, guess)
+            if is_equality and self.kind is Kind.BRANCH:
+                guess = replace(guess, outcome=own == other, is_equality=True, can_be_forced=False)
+            self.recorder.note(Kind.BRANCH if guess.is_equality else Kind.LIMIT, source, guess)
+        return bool(tests)
 
 
 def is_size(number: Any) -> bool:

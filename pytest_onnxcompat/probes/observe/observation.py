@@ -13,11 +13,9 @@ class Kind(Enum):
     NUMBER = auto()  # Python took numbers from a tensor: `x.item()`
     EMPTY = auto()  # a selection, which might select nothing: `x[mask]`
     LIMIT = auto()  # a threshold or the end of a slice: `x.clamp(max=6)`, `x[:, :512]`
-    OVERFLOW = auto()  # an exponential, which a graph may compute with less care: `x.softmax(-1)`
     SIZE = auto()  # Python compared a size: `if x.shape[1] > 8`
     REMAINDER = auto()  # Python divided a size: `x.shape[1] % 7`
     TABLE = auto()  # positions, which end with their table: `table[: x.shape[1]]`
-    EDGE = auto()  # an operator that jumps at certain values: `x.round()`
 
 
 class Use(Enum):
@@ -50,7 +48,9 @@ class Decision:
     against: float | None = None
     depends_on_weights: bool = False
     is_equality: bool = False
-    period: float = 0  # of an edge that repeats. The margin is then its operand's maximum
+    operator: str | None = None  # that has this limit, or the method that gave this number
+    is_upper: bool | None = None  # whether the other side of an operator's limit is above it
+    is_followed: bool = True  # False for a number whose further use we cannot see
     can_be_forced: bool = True
     is_settled: bool = False  # a limit that this run has crossed needs no run that stays within it
 

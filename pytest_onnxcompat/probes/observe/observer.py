@@ -13,19 +13,17 @@ import torch
 from ...core.attribution import Abandoned, WatcherError
 from ...model.arguments.arrays import output_arrays
 from ...model.arguments.call import Tensors
-from ...model.eager.hooks import Args, FunctionHook, Kwargs, tracking_modules
+from ...model.eager.hazards import fully_masked_rows, hazard_of, indices_of
+from ...model.eager.hooks import Args, FunctionHook, Kwargs, calling_line, tracking_modules
 from ...model.eager.limits import Cost, attention_scores
 from ...model.eager.runs import Eager
 from ...model.eager.tensors import dense_tensors, is_integer, tensor_leaves
-from .edges import Edge, edge_of
-from .hazards import fully_masked_rows, hazard_of, indices_of
 from .limits import CLAMPS, limits_of
 from .masks import MaskUses
 from .negligible import is_within, negligible_operands
 from .observation import Decision, DecisionPoint, Kind, Observation
 from .python_reads import PythonReads
 from .recorder import UNTAINTED, Margins, Recorder, Taint, joined
-from .source import calling_line
 
 _COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1, "eq": 0, "ne": 0}
 _LOGIC = ("and", "or", "to_copy", "clone", "bitwise_and", "bitwise_or", "logical_and", "logical_or")
@@ -171,8 +169,6 @@ class Observer(Recorder):
             self.seen.hazards.add(hazard)
             if self._allowed is not None and hazard not in self._allowed:
                 raise Abandoned(hazard)
-        if found := edge_of(name, args, kwargs, self._varies):
-            self._note_edge(*found)
         if (masked := fully_masked_rows(name, args, kwargs)) is not None:
             self.seen.has_masked_rows |= bool(masked.any())
         if name == "cond":
@@ -185,23 +181,13 @@ class Observer(Recorder):
             # Integers that come from no input are positions, which cross a limit as sizes grow.
             if not found.inputs and (found.depends_on_weights or not is_integer(limit.values)):
                 continue
-            # After weights and norms, a long search might find no input that overflows.
-            if limit.kind is Kind.OVERFLOW and found.depends_on_weights:
-                continue
             is_crossed = limit.is_crossed_by(margin := limit.margin())
             found = replace(found, outcome=is_crossed, is_settled=is_crossed, margin=margin)
-            self.note(limit.kind, calling_line(), replace(found, against=limit.against))
+            found = replace(found, against=limit.against, operator=name, is_upper=limit.is_upper)
+            self.note(Kind.LIMIT, calling_line(), found)
 
     def _varies(self, value: Any) -> bool:
         return bool(self.decision(None, value).inputs)
-
-    def _note_edge(self, values: torch.Tensor, edge: Edge) -> None:
-        # Behind weights, no input gives exactly one value in every runtime.
-        if (found := self.decision(None, values)).inputs and not found.depends_on_weights:
-            is_on_it = edge.is_reached_by(values)
-            found = replace(found, outcome=is_on_it, is_settled=is_on_it, against=edge.at)
-            found = replace(found, period=edge.period, margin=float(values.max()))
-            self.note(Kind.EDGE, calling_line(), found)
 
     def _note_tables(self, name: str, args: Args) -> None:
         """Note how far positions are from the end of their table. Ids are no positions."""

@@ -78,10 +78,11 @@ class PythonReads:
         # A number that depends on no input's values, like the last of some positions, is a size.
         reporter = Reporter(self.recorder, Kind.BRANCH if decision.inputs else Kind.SIZE, decision)
         if decision.inputs:
-            outcome = np.asarray(result).tobytes()
-            self.recorder.note(Kind.NUMBER, line_of(frame), replace(decision, outcome=outcome))
+            is_followed = name not in ("numpy", "__array__")
             if name in ("__int__", "__float__"):
-                reporter.guess_limits(frame, result)
+                is_followed = reporter.guess_limits(frame, result)
+            read = replace(decision, outcome=np.asarray(result).tobytes(), is_followed=is_followed)
+            self.recorder.note(Kind.NUMBER, line_of(frame), replace(read, operator=name))
             if isinstance(result, list):
                 return [reporter.wrap(number) for number in result]
         return reporter.wrap(result) if name == "item" else result

@@ -11,8 +11,8 @@ import torch
 
 from ...core.attribution import Abandoned
 from ...model.arguments.call import Tensors
+from ...model.eager.taint import TaintTracker
 from .observation import Column, Decision, DecisionPoint, Kind, Lookup, Observation
-from .taint import TaintTracker
 
 Choice = tuple[DecisionPoint, Hashable]  # a point with its outcome
 

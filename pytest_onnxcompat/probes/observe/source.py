@@ -5,15 +5,15 @@ from __future__ import annotations
 import dis
 import inspect
 import itertools
-import sys
-import traceback
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
+
 from ...graph.nodes import users_line
-from ...model.eager.runs import Eager
+from ...model.eager.limits import TooCostly
 
 _NEARBY = 2  # lines after the one that took a number, in which its comparison is looked for
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
@@ -33,19 +33,24 @@ def column_of(frame: FrameType) -> int | None:
     return next(itertools.islice(code.co_positions(), step, None))[3]
 
 
-def calling_line() -> str | None:
-    """The model's line that is being run, however deep inside torch we are."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is Eager.bounded.__code__:
-            break
-        if source := line_of(frame):
-            return source
-    return None
+def is_deliberate(error: Exception) -> bool:
+    """Whether a `raise` or an `assert` failed. An operator may fail just because of the forcing."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if isinstance(error, torch.jit.Error):  # a `raise` in TorchScript
+        return True
+    if last is None or isinstance(error, TooCostly):
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
-def comparands(frame: FrameType) -> Iterator[float]:
-    """The numbers on the right of nearby comparisons, such as 512 in `if len(x) > 512`."""
-    for load, attributes in _right_sides(frame.f_code, frame.f_lineno):
+def comparands(frame: FrameType) -> Iterator[tuple[float, bool]]:
+    """The numbers on the right of nearby comparisons, such as 512 in `if len(x) > 512`.
+
+    With each comes whether it is tested for equality.
+    """
+    for load, attributes, test in _right_sides(frame.f_code, frame.f_lineno):
         value: Any = load.argval
         if load.opname not in _CONSTANTS:
             name = value[-1] if isinstance(value, tuple) else value  # it may load two variables
@@ -53,16 +58,16 @@ def comparands(frame: FrameType) -> Iterator[float]:
         for attribute in attributes:
             value = inspect.getattr_static(value, attribute, None)  # runs no property
         if type(value) in (int, float):
-            yield value
+            yield value, test in ("==", "!=")
 
 
 @lru_cache(maxsize=1024)
-def _right_sides(code: CodeType, line: int) -> list[tuple[dis.Instruction, list[str]]]:
+def _right_sides(code: CodeType, line: int) -> list[tuple[dis.Instruction, list[str], str]]:
     found, load, attributes = [], None, list[str]()
     for step in dis.get_instructions(code):
         is_near = 0 <= (getattr(step.positions, "lineno", None) or 0) - line <= _NEARBY
         if step.opname == "COMPARE_OP" and is_near and load:
-            found.append((load, attributes))
+            found.append((load, attributes, step.argval))
         if step.opname == "LOAD_ATTR":
             attributes = [*attributes, step.argval]
         elif step.opname != "EXTENDED_ARG":

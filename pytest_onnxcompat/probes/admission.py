@@ -10,16 +10,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ...compare.outputs import default_factor, is_float
-from ...compare.probes import largest_difference, without_absolute_noise
-from ...core.recording import Array, Arrays, Case, Origin
-from ...model.arguments.call import Tensors
-from ...model.eager.limits import NO_LIMIT, UNCOUNTED, Cost
-from ...model.eager.runs import tolerating_failure
-from ...model.reference import Reference
-from ..goals import UNSTEADY, Refusal, Why
-from ..observe.observation import Kind, Observation
-from .perturbation import perturbed_outputs, with_masked_rows_scrambled
+from ..compare.outputs import default_factor, is_float
+from ..compare.probes import largest_difference, without_absolute_noise
+from ..core.recording import Array, Arrays, Case, Origin
+from ..model.arguments.call import Tensors
+from ..model.eager.limits import NO_LIMIT, UNCOUNTED, Cost, TooCostly
+from ..model.eager.perturbation import perturbed_outputs, with_masked_rows_scrambled
+from ..model.eager.runs import tolerating_failure
+from ..model.reference import Reference
+from .goals import UNSTEADY, Refusal, Why, stopped
+from .observe.observation import Kind, Observation
 
 T = TypeVar("T")
 _JUMP = 1e-2  # a scaled difference beyond this comes from a tie or a threshold, not from rounding
@@ -60,9 +60,12 @@ class Admission:
         if not any(point.kind in (Kind.BRANCH, Kind.NUMBER) for point in seen.decisions):
             limit = replace(limit, lines=UNCOUNTED)
         with tolerating_failure():  # the user's postprocess may reject them too
-            with reference.eager.bounded_calls():
-                outputs = reference.eager.call_again(reference.call.copies(tensors), limit)
-            case = self._bounded(lambda: reference.case(name, tensors, outputs))
+            try:
+                with reference.eager.bounded_calls():
+                    outputs = reference.eager.call_again(reference.call.copies(tensors), limit)
+                case = self._bounded(lambda: reference.case(name, tensors, outputs))
+            except TooCostly as error:
+                return stopped(error)
         if case is None:
             return Refusal(Why.REJECTED, "the model or its postprocess fails on it")
         # A NaN is how most operators reject an input, and an infinity how they overflow.
@@ -70,7 +73,7 @@ class Admission:
             if _has(case.outputs, test) and not _has(reference.example.outputs, test):
                 return Refusal(Why.REJECTED, "eager torch gives NaN or infinity for it")
         case = replace(case, origin=origin)
-        if not self.can_perturb:
+        if not self.can_perturb or origin.needs_only_numbers:
             return Admitted(case)
         if seen.has_masked_rows:
             case = replace(case, undecided=self._padding_by_experiment(case, tensors))

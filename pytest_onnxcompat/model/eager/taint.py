@@ -9,11 +9,11 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from ...model.arguments.call import Tensors
-from ...model.eager.hooks import Args, Kwargs
-from ...model.eager.limits import Cost
-from ...model.eager.runs import Eager
-from ...model.eager.tensors import is_dense
+from ..arguments.call import Tensors
+from .hooks import Args, Kwargs
+from .limits import Cost
+from .runs import Eager
+from .tensors import is_dense
 
 T = TypeVar("T")
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from ...model.eager.hooks import Args, Kwargs
-from ...model.eager.tensors import is_integer
+from .hooks import Args, Kwargs
+from .tensors import is_integer
 
 RANKINGS = frozenset({"argmax", "argmin", "max", "min", "sort", "topk", "kthvalue", "median"})
+NO_KEYS = "attention to nothing"
 _BY_DIM = frozenset(
     {"gather", "index_select", "index_add", "index_copy", "index_fill", "index_reduce"}
     | {"scatter", "scatter_add", "scatter_reduce"}
@@ -53,8 +54,20 @@ def hazard_of(name: str, args: Args, kwargs: Kwargs) -> str | None:
     if name == "to_copy" and args[0].is_floating_point():
         return "a cast out of range" if _overflows(args[0], kwargs.get("dtype")) else None
     if (masked := fully_masked_rows(name, args, kwargs)) is not None:
-        return "attention to nothing" if masked.dim() > 1 and masked.all(-2).any() else None
+        return NO_KEYS if masked.dim() > 1 and masked.all(-2).any() else None
     return "repeated indices" if _writes_twice(name, args, kwargs) else None
+
+
+def ranking_axis(name: str, args: Args, kwargs: Kwargs) -> int | None:
+    """None where all the elements are ranked together."""
+    at, default = 2 if name in ("topk", "kthvalue") else 1, None if name.startswith("arg") else -1
+    axis: int | None = args[at] if len(args) > at else kwargs.get("dim", default)
+    return axis
+
+
+def takes_first(name: str, kwargs: Kwargs) -> bool:
+    """Whether torch and ONNX both promise the first of exactly equal scores."""
+    return name.endswith(("max", "min")) or bool(kwargs.get("stable"))
 
 
 def fully_masked_rows(name: str, args: Args, kwargs: Kwargs) -> torch.Tensor | None:

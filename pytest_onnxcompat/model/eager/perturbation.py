@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 
-from ...model.arguments.call import Tensors
-from ...model.eager.hooks import Args, Kwargs
-from ...model.eager.limits import Cost
-from ...model.eager.runs import Eager
-from ...model.eager.tensors import dense_tensors, is_integer, is_same
-from ..observe.hazards import RANKINGS, fully_masked_rows
-from ..observe.source import calling_line
-from ..observe.taint import TaintTracker
+from ..arguments.call import Tensors
+from .hazards import RANKINGS, fully_masked_rows, takes_first
+from .hooks import Args, Kwargs
+from .limits import Cost
+from .runs import Eager
+from .taint import TaintTracker
+from .tensors import dense_tensors, is_integer
 
 # These move or select values, and are exact in every runtime. `x == x.max()` relies on that.
 _EXACT = frozenset(
@@ -122,7 +121,7 @@ class Perturber(TaintTracker[bool]):
         if not dense_tensors(values) or not values.is_floating_point() or not values.numel():
             return values
         self.is_discontinuous = True
-        moved = _unless_exact(values, values + self._sign * _margin(values))
+        moved = _unless_exact(values, values + self._sign * margin_of(values))
         # A value that is compared with a copy of itself, as with its maximum, stays equal to it.
         for other in dense_tensors(others):
             if torch.broadcast_shapes(other.shape, values.shape) == values.shape:
@@ -134,46 +133,23 @@ class Perturber(TaintTracker[bool]):
     ) -> Any:
         """The result of a ranking, with the indices that slightly other scores would give."""
         scores, is_pair = args[0], isinstance(result, tuple)
-        # For these, torch and ONNX both promise the first of exactly equal scores.
-        takes_first = name.endswith(("max", "min")) or kwargs.get("stable")
+        is_promised = takes_first(name, kwargs)
         if not (is_pair or name.startswith("arg")) or not scores.numel() or "out" in func.__name__:
             return result
-        if takes_first and not (scores.is_floating_point() and self.taint_of(scores)):
+        if is_promised and not (scores.is_floating_point() and self.taint_of(scores)):
             return result
         self.is_discontinuous = True
         # Where nothing has rounded them, only equal scores are tied.
         share = 1 if self.taint_of(scores) else 1e-4
-        size = 0.25 if is_integer(scores) else _margin(scores).double() * share
+        size = 0.25 if is_integer(scores) else margin_of(scores).double() * share
         moved = scores.double() + self._noise(scores.double()) * size
-        moved = _unless_exact(scores.double(), moved) if takes_first else moved
+        moved = _unless_exact(scores.double(), moved) if is_promised else moved
         other = func(moved, *args[1:], **kwargs)
         return (result[0], other[1]) if is_pair else other
 
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
         self._count += 1
         return _noise(like, self._count, self._sign)
-
-
-class TieBreaker(Perturber):
-    """Puts scores that are all but equal in another order, and changes nothing else."""
-
-    def __init__(self) -> None:
-        super().__init__(sign=1)
-        self.first_tie: str | None = None  # the operator, and the line that called it
-
-    def taint_of(self, value: Any) -> bool:
-        return True  # any score may have been rounded
-
-    def on_operator(self, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        result = other = func(*args, **kwargs)
-        if name in RANKINGS:
-            other = self._with_ties_broken(name, func, args, kwargs, result)
-        elif name == "nms" and args[1].numel():  # torchvision's, which sorts the scores itself
-            other = func(args[0], args[1] + self._noise(args[1]) * _margin(args[1]), *args[2:])
-        if other is not result and not all(map(is_same, *map(dense_tensors, (result, other)))):
-            line = calling_line()
-            self.first_tie = self.first_tie or (f"{name} at {line}" if line else name)
-        return other
 
 
 def _noise(like: torch.Tensor, number: int, sign: int = 1, step: float = 0) -> torch.Tensor:
@@ -195,7 +171,7 @@ def _pattern(dtype: torch.dtype, device: torch.device, sign: int, step: float) -
     return (1 + pattern * step - 1 if step else pattern).repeat(_PIECE // _PATTERN + 1)
 
 
-def _margin(values: torch.Tensor) -> torch.Tensor:
+def margin_of(values: torch.Tensor) -> torch.Tensor:
     sizes = values.abs().nan_to_num(0, 0, 0) if values.is_floating_point() else values.double()
     typical = sizes.flatten()[:: max(1, sizes.numel() // _PATTERN)].median()
     share = max(_MARGIN, 2 * torch.finfo(sizes.dtype).eps)

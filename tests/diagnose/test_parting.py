@@ -1,6 +1,4 @@
-"""A value that is somewhere in the graph by chance does not clear the step that should make it."""
-
-from unittest import mock
+"""The first piece that differs is named, and no bystander before or after it."""
 
 import onnx
 import pytest
@@ -8,12 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from pytest_onnxcompat.core.recording import Step as TracedStep
-from pytest_onnxcompat.core.recording import Trace
-from pytest_onnxcompat.diagnose import align, matching
-from pytest_onnxcompat.diagnose.runner import OutOfTime, Runner
-from pytest_onnxcompat.graph.cutting import Cutter
-from pytest_onnxcompat.graph.model import read_graph
+from pytest_onnxcompat.diagnose.locate import Locator
+from pytest_onnxcompat.diagnose.runner import Runner
 from tests.helpers import TS, both_exporters, graph, module
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("no_remedies")]
@@ -160,78 +154,56 @@ def test_later_call_of_a_module_is_not_taken_for_the_one_that_was_fused(diagnose
     assert diagnose(model, onnx_model=fused).module == "wrong"
 
 
-def test_budget_that_runs_out_while_aligning_ends_the_diagnosis(diagnose, monkeypatch):
+def test_budget_that_runs_out_while_locating_ends_the_diagnosis(diagnose, monkeypatch):
     def late(*arguments):
         monkeypatch.setattr(Runner, "seconds_left", 0)
-        return align.Alignment(*arguments)
+        return Locator(*arguments)
 
-    monkeypatch.setattr("pytest_onnxcompat.diagnose.investigate.Alignment", late)
+    monkeypatch.setattr("pytest_onnxcompat.diagnose.investigate.Locator", late)
     found = diagnose(between_convolutions(half_turn), exporter=TS)
     assert found.module is None
     assert "ran out of time" in found.notes[0]
 
 
-def chain(tmp_path, length, operator, function, check_clock=lambda: None):
-    """One operator over and over in one module, of which the graph gets the middle one wrong."""
-    lines = [f'["/{operator}_{i}"] v{i + 1} = {operator}(v{i})' for i in range(length)]
-    text = f"g (float[32] v0) => (float[32] v{length}) {{ {' '.join(lines)} }}"
-    onnx.save(graph(text), tmp_path / "chain.onnx")
-    steps, ours, theirs = [], X.ravel(), X.ravel()
-    values = {"v0": theirs.numpy()}
-    for i in range(length):
-        ours, theirs = function(ours), function(theirs) + (i == length // 2) * X.ravel().cos()
-        parents = (i - 1,) if i else ()
-        steps.append(
-            TracedStep(operator.lower(), ours.numpy(), parents, "", None, None, frozenset())
-        )
-        values[f"v{i + 1}"] = theirs.numpy()
-    cutter = Cutter(read_graph(tmp_path / "chain.onnx"))
-    return align.Alignment(Trace(steps, {}), cutter, values, 0.1, check_clock)
-
-
 @pytest.mark.parametrize(
-    ("operator", "function"),
-    [("Sin", torch.sin), ("Exp", lambda x: x + 0.01)],
-    ids=["converging", "drifting"],
+    "function", [torch.sin, lambda x: x + 0.01], ids=["converging", "drifting"]
 )
-def test_work_grows_with_a_chains_length_not_its_square(tmp_path, monkeypatch, operator, function):
-    work = []
-    monkeypatch.setattr(
-        align, "values_match", lambda *a: work.append(1) or matching.values_match(*a)
+def test_wrong_link_of_a_long_chain_takes_few_builds(diagnose, monkeypatch, function):
+    links = [layer(function) for _ in range(200)]
+    links[100] = layer(when_exported(function, lambda x: function(x) + x.cos()))
+    builds, run = [], Runner.side_by_side
+    monkeypatch.setattr(Runner, "side_by_side", lambda *a: builds.append(1) or run(*a))
+    assert diagnose(nn.Sequential(*links), exporter=TS).module == "100"
+    assert len(builds) < 10
+
+
+def test_small_fault_is_named_and_not_the_operator_that_magnifies_it(diagnose):
+    def norm(epsilon):
+        return lambda x: x * ((x * x).mean(-1, keepdim=True) + epsilon).rsqrt()
+
+    model = nn.Sequential(
+        nn.Linear(4, 4), layer(when_exported(norm(2e-5), norm(0))), layer(lambda x: (x * 99).sin())
     )
-
-    def work_for(length):
-        work.clear()
-        alignment = chain(tmp_path, length, operator, function, lambda: work.append(1))
-        step, node = alignment.first_divergence([length - 1])
-        assert (step.parents, node.name) == ((length // 2 - 1,), f"/{operator}_{length // 2}")
-        return len(work)
-
-    assert work_for(600) < 5 * work_for(150)
+    assert diagnose(model, exporter=TS).module == "1"
 
 
-def test_alignment_looks_at_the_clock_between_comparisons(tmp_path, monkeypatch):
-    compared = []
-    monkeypatch.setattr(
-        align, "values_match", lambda *a: compared.append(1) or matching.values_match(*a)
-    )
+def test_lost_part_of_a_split_is_not_blamed_on_what_it_goes_through(check, diagnose):
+    def forward(self, x):
+        parts = [x[:60]] if torch.onnx.is_in_onnx_export() else torch.split(x, 60)
+        return torch.cat([self.act(part) for part in parts])
 
-    def check_clock():
-        if len(compared) > 100:
-            raise OutOfTime
-
-    with pytest.raises(OutOfTime):
-        chain(tmp_path, 300, "Sin", torch.sin, check_clock).first_divergence([299])
-    assert len(compared) < 140
+    model, probes = module(forward, act=nn.ReLU()), [(torch.randn(70),)]
+    options = {"dynamic_shapes": ({0: "n"},), "exporter": TS, "auto_probes": False}
+    found = check(model, torch.randn(9), probes=probes, **options).diagnosis
+    assert (found.module, found.op_type) == ("", None)
+    assert found.source.endswith(f":{forward.__code__.co_firstlineno + 1}")
 
 
-def test_alignment_looks_at_the_clock_when_it_has_nothing_new_to_compare(tmp_path):
-    clock = mock.Mock()
-    alignment = chain(tmp_path, 4, "Sin", torch.sin, clock)
-    alignment.step_behind(0)
-    clock.side_effect = OutOfTime
-    with pytest.raises(OutOfTime):
-        alignment.step_behind(0)
+def test_missing_output_has_no_operator(diagnose):
+    results = when_exported(lambda y: (y, y.sin()), lambda y: y)
+    first = nn.Sequential(nn.Linear(4, 4), nn.GELU())
+    found = diagnose(module(lambda self, x: results(self.first(x)), first=first), exporter=TS)
+    assert (found.op_type, found.module) == (None, None)
 
 
 def unrolled(x):

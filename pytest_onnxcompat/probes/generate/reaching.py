@@ -1,0 +1,267 @@
+"""Looking for a legal input of the whole model that gets to where a piece differs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from ...compare.cases import Comparer
+from ...compare.outputs import is_float
+from ...compare.probes import largest_difference
+from ...core.recording import Array, Case, Origin, Recording
+from ...core.result import Goal, GoalState
+from ...model.arguments.arrays import output_arrays, to_array
+from ...model.arguments.call import Tensors
+from ...model.eager.runs import tolerating_failure
+from ...model.eager.tensors import is_same
+from ...model.eager.trace import record_trace
+from ...pieces.steering import Steering
+from ...pieces.suspect import Suspect
+from ...pieces.targets import Target, listed
+from ...verdict.stars import with_code
+from ..admission import rounding_allowance
+from ..domains.integers import Integers
+from ..domains.kinds import Complex, Floats
+from ..goals import NO_CANDIDATE, UNSTEADY
+from ..search import Search
+from .doubts import how_to_settle
+
+_TARGETS, _PLACES = 4, 3  # the most that are aimed at for one kind of piece
+_CLEARLY = 10  # times the tolerance. A smaller error might not show on every machine
+_TRIES = 300  # inputs for one kind of piece, or a tenth as many for a heavy model
+_REDRAWS = 12
+_Changes = Mapping[str, torch.Tensor]
+# Gives changes to the inputs, each with whether it is doubtful.
+_Candidates = Callable[[Steering, Sequence[Target]], Iterator[tuple[_Changes, bool]]]
+
+
+@dataclass
+class Reaching:
+    search: Search
+    recording: Recording  # with the graph that the pieces are from
+    suspect: Suspect
+    goal: str
+    start: Tensors  # the inputs that the pieces were cut on
+    known: Sequence[Case]  # the probes so far
+    _nearest: tuple[float, Sequence[float]] = (math.inf, ())
+    _arriving: Sequence[Array] = ()  # what the piece got for the last input that was tried
+    _hidden: str | None = None  # why an input that got there shows nothing
+
+    def outcome(self) -> Goal:
+        """A probe that was found is left with the search."""
+        if not (targets := self.suspect.targets[:_TARGETS]):
+            return Goal(self.goal, GoalState.RULED_OUT, self.suspect.why_impossible)
+        with self.suspect:
+            # A doubtful probe gives only a star, so a legal one is looked for first.
+            if self._is_shown_by(doubtful=False) or self._is_reached(targets, self._legal):
+                return Goal(self.goal)
+            if self._is_shown_by(doubtful=True) or self._is_reached(targets, self._doubtful):
+                return Goal(self.goal)
+            if self._needs_another_structure(targets):
+                why = "it takes an input without the structure that all of the test's inputs have"
+                return Goal(self.goal, GoalState.RULED_OUT, why)
+        if self.suspect.is_decided_by_rounding:
+            why = "it differs only at a jump, and rounding in the layers before it decides the side"
+            return Goal(self.goal, GoalState.RULED_OUT, why)
+        how_near = self._hidden or "no legal input that was tried gets there"
+        if not self._hidden and self._nearest[1]:
+            how_near += f", and the nearest gives it {listed(self._nearest[1])}"
+        star = (
+            f"the graph differs from eager torch on {with_code(self.goal)}, where it has "
+            f"{self.suspect.operators}. {targets[0]}, but {how_near}. To check it, give such an "
+            "input in probes="
+        )
+        return Goal(self.goal, GoalState.UNMET, star)
+
+    def _is_shown_by(self, *, doubtful: bool) -> bool:
+        """If a known probe gets there, another would only give the same fault a second name."""
+        known = (c for c in self.known if bool(c.origin and c.origin.doubt) == doubtful)
+        for case, steering in itertools.product(known, self._steerings()):
+            tensors = self.search.reference.tensors(case)
+            is_alike = all(tensor.shape == self.start[n].shape for n, tensor in tensors.items())
+            if is_alike and self._gets_there(steering, tensors) and self._excess(case) > 1:
+                return True
+        return False
+
+    def _is_reached(self, targets: Sequence[Target], candidates_for: _Candidates) -> bool:
+        tries = int(_TRIES * self.search.effort / (10 if self.search.is_heavy else 1))
+        steerings, weak = self._steerings(), list[tuple[float, Tensors, Target, bool]]()
+        for steering in steerings:
+            candidates = candidates_for(steering, targets)
+            for changes, is_doubtful in itertools.islice(candidates, tries // len(steerings)):
+                tensors = {**self.start, **changes}
+                if (
+                    not self._gets_there(steering, tensors)
+                    or (excess := self._try(tensors)) is None
+                ):
+                    continue
+                target = min(targets, key=lambda t: t.nearest(self._arriving)[0])
+                if 1 < excess < _CLEARLY:
+                    weak.append((excess, tensors, target, is_doubtful))
+                elif excess <= 1 and self._is_as_traced(steering, tensors):
+                    self._hidden = (
+                        "on the inputs that get there, later operators hide the difference"
+                    )
+                elif self._keep(tensors, target, is_doubtful):
+                    return True
+        weak.sort(key=lambda found: -found[0])
+        return any(self._keep(*found[1:]) for found in weak[:_TARGETS])
+
+    def _needs_another_structure(self, targets: Sequence[Target]) -> bool:
+        """Whether it differs on unsorted values, say, which the user's probes have ruled out."""
+        return any(
+            changes.keys() & self.search.assumed
+            and self._gets_there(steering, {**self.start, **changes})
+            for steering in self._steerings()
+            for changes in steering.planted(targets)
+        )
+
+    def _legal(
+        self, steering: Steering, targets: Sequence[Target]
+    ) -> Iterator[tuple[_Changes, bool]]:
+        """The cheap ones first."""
+        shifts = {
+            n: {x.size: x.shift for x in d.context.lookups} for n, d in self._integers.items()
+        }
+        count = len(steering.piece.inputs)
+        aims = [range(count), *([at] for at in range(count) if count > 1)]
+        descents = (steering.descending(t, inputs) for inputs in aims for t in targets)
+        ways = (steering.planted(targets), steering.from_tables(shifts), steering.scaled())
+        for changes in itertools.chain(
+            *ways, self._redrawn(steering), itertools.chain.from_iterable(descents)
+        ):
+            legal = {n: x for n in changes if (x := self._conformed(n, changes[n])) is not None}
+            if any(not is_same(tensor, self.start[name]) for name, tensor in legal.items()):
+                yield legal, False
+
+    def _redrawn(self, steering: Steering) -> Iterator[_Changes]:
+        """Integers have no gradient. A few values that repeat are what makes counts and ties."""
+        domains = {n: d for n, d in self._integers.items() if n in steering.sources}
+        for number in range(_REDRAWS if domains else 0):
+            draws, changes = self.search.draws("reaching", attempt=number), {}
+            for name, domain in domains.items():
+                low, high = domain.whole_range()
+                high = high if number % 2 else min(high, low + 1 + number // 4)
+                if (values := domain.between(draws[name], low, high, has_ends=False)) is not None:
+                    changes[name] = values
+            yield changes
+
+    def _doubtful(
+        self, steering: Steering, targets: Sequence[Target]
+    ) -> Iterator[tuple[_Changes, bool]]:
+        """Integers beyond those that the example shows to be legal."""
+        for changes in steering.planted(targets):
+            free = {n: d for n, d in self._integers.items() if n in changes and not d.is_bounded}
+            if free and all(domain.example.is_cpu for domain in free.values()):
+                yield {name: domain.cast(changes[name]) for name, domain in free.items()}, True
+
+    @property
+    def _integers(self) -> dict[str, Integers]:
+        return {n: d for n, d in self.search.domains.items() if isinstance(d, Integers)}
+
+    def _conformed(self, name: str, values: torch.Tensor) -> torch.Tensor | None:
+        domain, may_leave = self.search.domains[name], self.search.may_leave_range(name)
+        if isinstance(domain, Complex):
+            return values.to(domain.example.dtype) if may_leave else None
+        if domain.is_pinned or not isinstance(domain, Floats | Integers):
+            return None
+        if isinstance(domain, Integers):
+            return domain.conformed(
+                values.long().clamp(*domain.whole_range() if may_leave else domain.span)
+            )
+        return domain.conformed(values if may_leave else values.clamp(*domain.span))
+
+    def _steerings(self) -> list[Steering]:
+        pieces = self.suspect.pieces[:_PLACES]
+        return [Steering(self.suspect.trace, p, self.start, self._conformed) for p in pieces]
+
+    def _gets_there(self, steering: Steering, tensors: Tensors) -> bool:
+        if (arriving := steering.arriving(tensors)) is None:
+            return False
+        self._arriving = [to_array(tensor) for tensor in arriving]
+        self._nearest = min(self._nearest, self.suspect.targets[0].nearest(self._arriving))
+        return self.suspect.differs_on(steering.piece, self._arriving)
+
+    def _try(self, tensors: Tensors) -> float | None:
+        """How wrong the whole graph is on these inputs, in multiples of the tolerance."""
+        reference = self.search.reference
+        with tolerating_failure():  # the user's postprocess may reject them too
+            case = reference.case("", tensors, reference.eager.run_bounded(tensors))
+            return self._excess(case)
+        self._hidden = self._hidden or "eager torch rejects the inputs that get there"
+        return None
+
+    def _is_as_traced(self, steering: Steering, tensors: Tensors) -> bool:
+        """False where a kernel has chosen its operators by values, as one for packed sequences.
+
+        The piece's steps then say nothing of these inputs, and the whole model has the last word.
+        """
+        if self._hidden:  # one look is enough
+            return True
+        end, eager = steering.piece.end.step, self.search.reference.eager
+        then, now = (
+            trace.steps[: end + 1] for trace in (steering.trace, record_trace(eager, tensors))
+        )
+        return [(s.settings, s.sample.shape) for s in then] == [
+            (s.settings, s.sample.shape) for s in now
+        ]
+
+    def _excess(self, case: Case) -> float:
+        """By the outputs themselves, since `postprocess` is the backend's to be judged by."""
+        recording = self.recording
+        if (outputs := self.suspect.run_whole(recording.feed(case))) is None:
+            return math.inf
+        case = replace(case, postprocessed=None, origin=Origin("", leaves_range=True))
+        found = Comparer(recording).compare(case, outputs)
+        wrong = {fault.output for fault in found.faults}
+        shares = (r.share_of_limit or math.inf for r in found.results if r.name in wrong)
+        return max(shares, default=0)
+
+    def _keep(self, tensors: Tensors, target: Target, is_doubtful: bool) -> bool:
+        search = self.search
+        changed = [name for name in tensors if not is_same(tensors[name], search.example[name])]
+        what = self.goal.removeprefix("edge values for ")
+        special = f"{what} gets {target.given}, for which its piece of the graph differs"
+        origin = Origin(special, leaves_range=True, changed=(*changed,), goal=self.goal)
+        origin = replace(origin, reaches_piece=True)
+        if is_doubtful:
+            goal = f"values such as {listed(target.values)} for {with_code(what)}"
+            origin = replace(origin, goal=goal, doubt=self._how_to_settle(tensors, changed))
+        taken = [case.name for case in self.known]
+        name = search.free_name(self.suspect.label(target), taken)
+        search.refusal = NO_CANDIDATE
+        if self.suspect.is_behind_weights and self._rests_on_cancellation(tensors):
+            search.refusal = UNSTEADY
+        elif (seen := search.observe(tensors)) and search.keep(name, origin, tensors, seen):
+            return True
+        self._hidden = (
+            f"no probe could be made of the inputs that get there: {search.refusal.reason}"
+        )
+        return False
+
+    def _rests_on_cancellation(self, tensors: Tensors) -> bool:
+        """Steering a sum towards zero leaves its rounding error, which no perturbation shows."""
+        eager = self.search.reference.eager
+        with tolerating_failure():
+            own = output_arrays(eager.run_bounded(tensors))
+            exact = output_arrays(eager.run_in_float64(tensors, eager.limit_for(tensors)))
+            return any(
+                largest_difference(exact[name].astype(x.dtype), x)
+                > (rounding_allowance(x) if is_float(x) else 0)
+                for name, x in own.items()
+            )
+        return False
+
+    def _how_to_settle(self, tensors: Tensors, names: Sequence[str]) -> str:
+        ranges = {}
+        for name in names:
+            domain, ends = self.search.domains[name], to_array(tensors[name])
+            assert isinstance(domain, Integers)
+            low, high = domain.span
+            ranges[name] = (min(low, int(np.min(ends))), max(high, int(np.max(ends)))), (low, high)
+        return how_to_settle(ranges)

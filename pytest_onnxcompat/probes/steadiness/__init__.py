@@ -1,1 +1,0 @@
-"""Whether eager torch's result on a candidate is steady: unmoved by rounding errors and ties."""
