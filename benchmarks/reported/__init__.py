@@ -1,0 +1,1 @@
+"""Conversions that were written after public reports of silent faults."""
