@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,9 +20,16 @@ from .cutting import Piece
 from .targets import Target
 
 _FACTORS = (4, -4, 16, -16, 0, 1e-2, 100, -100, 1e-4, 1e3, -1e3, 1e-6, 1e4, 1e6, -1e6)
-_STEPS = 12  # of one descent
+_STEPS, _PATIENCE = 40, 6  # of one descent, and those after which it must have come nearer
 _ROWS = 8  # of a table, for each way in which a row may stand out
+_LOOKUPS = ("embedding", "index")
 _Changes = Mapping[str, torch.Tensor]
+
+
+class _Aim(NamedTuple):
+    target: Target
+    inputs: Sequence[int]  # those of the piece's that are to get there
+    is_for_a_row: bool  # and not for one element
 
 
 @dataclass
@@ -79,38 +86,54 @@ class Steering:
         for factor in _FACTORS:
             yield {name: self.start[name] * factor for name in self._floats}
 
-    def descending(self, target: Target, inputs: Sequence[int]) -> Iterator[_Changes]:
-        """Newton's steps towards the target, for those of the piece's inputs that are listed."""
-        tensors = dict(self.start)
-        for number in range(_STEPS if self._floats else 0):
+    def descending(self, targets: Sequence[Target]) -> Iterator[_Changes]:
+        """Towards each target: with all of the piece's inputs, and then with each alone."""
+        count = len(self.piece.inputs)
+        subsets = [range(count), *([at] for at in range(count) if count > 1)]
+        aims = {
+            (*inputs, is_for_a_row, *(target.values[at] for at in inputs)): (
+                target,
+                inputs,
+                is_for_a_row,
+            )
+            for inputs, is_for_a_row, target in itertools.product(subsets, (True, False), targets)
+            if not (is_for_a_row and target.is_elementwise)
+        }
+        for aim in aims.values() if self._floats else ():
+            yield from self._descent(_Aim(*aim))
+
+    def _descent(self, aim: _Aim) -> Iterator[_Changes]:
+        """Each step goes as far as would reach the aim if the model were linear."""
+        tensors, errors = dict(self.start), list[float]()
+        for number in range(_STEPS):
             # A ReLU that is off, or a `floor`, has no slope. Then each is taken to have one.
-            steps = (self._step(tensors, target, inputs, run) for run in (run_call, _with_slope))
-            if (step := next(filter(None, steps), None)) is None:
+            steps = (self._step(tensors, aim, run) for run in (run_call, _with_slope))
+            if (found := next(filter(None, steps), None)) is None:
+                return
+            errors.append(found[0])
+            if min(errors[-_PATIENCE:]) > 0.9 * min(errors[:-_PATIENCE], default=math.inf):
                 return
             # Some steps go too far, or a threshold would be approached for ever.
-            length = 1.5 if number % 3 == 2 else 1
-            for name, direction in step.items():
+            length = 1.9 if number % 3 else 1
+            for name, direction in found[1].items():
                 moved = self.conformed(name, tensors[name].double() - length * direction)
                 tensors[name] = tensors[name] if moved is None else moved
-            yield {name: tensors[name] for name in step}
+            yield {name: tensors[name] for name in found[1]}
 
-    def _step(
-        self, tensors: Tensors, target: Target, inputs: Sequence[int], handler: Any
-    ) -> dict[str, torch.Tensor] | None:
+    def _step(self, tensors: Tensors, aim: _Aim, handler: Any) -> tuple[float, _Changes] | None:
+        """The error, and the step that would remove it."""
         leaves = {n: tensors[n].detach().cpu().clone().requires_grad_() for n in self._floats}
         try:
             with torch.enable_grad():
-                error = _squared_error(
-                    self._arriving({**tensors, **leaves}, handler), target, inputs
-                )
+                error = _squared_error(self._arriving({**tensors, **leaves}, handler), aim)
                 slopes = torch.autograd.grad(error / 2, [*leaves.values()], materialize_grads=True)
         except Exception:  # no gradient, or values that torch rejects
             return None
         slopes = tuple(slope.double().nan_to_num(0, 0, 0) for slope in slopes)
         if not 0 < (steepness := sum(float(slope.square().sum()) for slope in slopes)) < math.inf:
             return None
-        factor = float(error.detach()) / steepness
-        return {n: (x * factor).to(tensors[n].device) for n, x in zip(leaves, slopes, strict=True)}
+        pairs, left = zip(leaves, slopes, strict=True), float(error.detach())
+        return left, {n: (x * left / steepness).to(tensors[n].device) for n, x in pairs}
 
     def _arriving(self, tensors: Tensors, handler: Any) -> list[torch.Tensor]:
         given = {step: tensors[name].cpu() for name, step in self.trace.inputs.items()}
@@ -140,9 +163,6 @@ class Steering:
         return [name for name in names if self.conformed(name, self.start[name]) is not None]
 
 
-_LOOKUPS = ("embedding", "index")
-
-
 def _planted(start: torch.Tensor, target: Target, at: int, is_whole: bool) -> torch.Tensor:
     """The whole draw, or else its telling value in place of every other element."""
     if is_whole or start.is_complex():
@@ -167,19 +187,16 @@ def _with_slope(step: int, call: Call, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def _squared_error(
-    arriving: Sequence[torch.Tensor], target: Target, inputs: Sequence[int]
-) -> torch.Tensor:
-    """Of the element that is nearest to the target, or of the row if that is to vanish."""
-    values = [arriving[at].double() for at in inputs]
-    if not target.is_elementwise:
-        errors = []
-        for each, wanted in zip(values, (target.values[at] for at in inputs), strict=True):
-            rows = each.reshape(-1, each.shape[-1] if each.dim() else 1)
-            is_small = abs(wanted) < float(each.detach().abs().max()) and target.is_vanishing
-            errors.append(
-                rows.square().sum(1).min() if is_small else (each - wanted).square().min()
-            )
-        return torch.stack(errors).sum()
-    offsets = [each - target.values[at] for each, at in zip(values, inputs, strict=True)]
-    return torch.stack(torch.broadcast_tensors(*offsets)).square().sum(0).min()
+def _squared_error(arriving: Sequence[torch.Tensor], aim: _Aim) -> torch.Tensor:
+    """Of the element, or the row, that is nearest to the target."""
+    target, values = aim.target, {at: arriving[at].double() for at in aim.inputs}
+    if target.is_elementwise:
+        offsets = [each - target.values[at] for at, each in values.items()]
+        return torch.stack(torch.broadcast_tensors(*offsets)).square().sum(0).min()
+    errors = []
+    for at, each in values.items():
+        width = each.shape[-1] if aim.is_for_a_row and each.dim() else 1
+        wanted = target.rows[at] if aim.is_for_a_row else target.values[at]
+        row = torch.from_numpy(np.resize(wanted, width)).double()
+        errors.append((each.reshape(-1, width) - row).square().sum(1).min())
+    return torch.stack(errors).sum()

@@ -19,8 +19,9 @@ class Target:
 
     number: int  # of the draw
     draws: Sequence[Array]  # for each of the piece's inputs
-    # For each input: its element beside the wrong result, or else its element of the most extreme.
+    # For each input: its element beside the wrong result, or else its most extreme one.
     values: Sequence[float]
+    rows: Sequence[Array]  # for each input, the row that lies where the wrong result's does
     actual: float
     expected: float
     is_elementwise: bool
@@ -70,9 +71,11 @@ def targets_of(
         else:
             at = int(errors.argmax())
             values = [x.ravel()[np.abs(x.astype(float)).argmax()].item() for x in draws]
+        tables = [x.reshape(-1, x.shape[-1] if x.ndim else 1) for x in draws]
+        rows = [table[at * len(table) // len(errors)] for table in tables]
         got, wanted = (float(side[number].ravel()[at]) for side in (actual, expected))
         is_vanishing = max(map(abs, values)) < usual / 10
-        target = Target(number, draws, values, got, wanted, is_elementwise, is_vanishing)
+        target = Target(number, draws, values, rows, got, wanted, is_elementwise, is_vanishing)
         found.setdefault(listed(values), target)
     return sorted(found.values(), key=lambda t: t.nearest([stack[0] for stack in inputs])[0])
 

@@ -98,3 +98,12 @@ def test_bounds_hold_and_say_something(function):
     assert -np.inf < low <= results.min()
     assert results.max() <= high
     assert high < np.inf or function is ranking
+
+
+def test_kernel_that_trusts_its_integers_gets_no_others():
+    """Far counts would ask for all the memory there is, and some kernels write past their ends."""
+    counts = torch.tensor([1, 2, 3])
+    trace = traced(lambda n: torch.repeat_interleave(n).sum(), counts)
+    steps = trace.needed(trace.outputs.values(), [0])
+    assert trace.compute(steps, {0: counts.numpy()}, is_checked=True) == 8
+    assert trace.compute(steps, {0: counts.numpy()[::-1].copy()}, is_checked=True) is None

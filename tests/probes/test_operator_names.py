@@ -17,6 +17,7 @@ PACKAGE = Path(pytest_onnxcompat.__file__).parent
 OF_FUNCTIONS = {"probes.observe.python_reads"}
 # They belong to no operator of aten's, and are tested by themselves below.
 NOT_ATEN = {"cond", "nms"}
+NOISE = {"name", "noise", "given"}  # the parameters of the function that pins it
 # Python calls these, and no operator runs.
 READS = {"tolist", "numpy", "__array__"}
 
@@ -29,7 +30,7 @@ def names_tested_in(source, namespace):
     for function in ast.walk(ast.parse(source)):
         parameters = function.args.args if isinstance(function, ast.FunctionDef) else ()
         taken = {parameter.arg for parameter in parameters}
-        if taken & {"args", "kwargs", "func", "call"} or taken >= {"name", "noise"}:
+        if taken & {"args", "kwargs", "func", "call"} or taken in ({"name"}, NOISE):
             for way, node in filter(None, map(held_against_name, ast.walk(function))):
                 try:
                     value = eval(ast.unparse(node), dict(namespace))

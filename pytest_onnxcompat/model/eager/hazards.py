@@ -16,6 +16,19 @@ _BY_DIM = frozenset(
     {"gather", "index_select", "index_add", "index_copy", "index_fill", "index_reduce"}
     | {"scatter", "scatter_add", "scatter_reduce"}
 )
+_SAFE_FOR_INTEGERS = frozenset(
+    {
+        "amax",
+        "amin",
+        "bucketize",
+        "cumprod",
+        "cumsum",
+        "embedding_bag",
+        "embedding_bag_forward_only",
+    }
+    | {"floor_divide", "index_put", "index_put_impl", "isin", "prod", "searchsorted", "take"}
+    | {"masked_fill", "tril", "triu", "where"}
+)
 
 
 def indices_of(name: str, args: Args) -> Iterator[tuple[torch.Tensor, int]]:
@@ -37,6 +50,11 @@ def indices_of(name: str, args: Args) -> Iterator[tuple[torch.Tensor, int]]:
             if index is not None and is_integer(index):
                 yield index, args[0].shape[axis]
             axis += index.dim() if index is not None and index.dtype == torch.bool else 1
+
+
+def checks_its_integers(name: str) -> bool:
+    """Whether any integers are safe for it, as numbers to compute with or as checked indices."""
+    return name in RANKINGS or name in _BY_DIM or name in _SAFE_FOR_INTEGERS
 
 
 def hazard_of(name: str, args: Args, kwargs: Kwargs) -> str | None:

@@ -14,9 +14,16 @@ import torch
 from ...core.trace import Array, Sample, Step
 from ...graph.cutting import reachable
 from ..arguments.arrays import to_array, to_tensor
-from .hazards import RANKINGS, fully_masked_rows, hazard_of, ranking_axis, takes_first
+from .hazards import (
+    RANKINGS,
+    checks_its_integers,
+    fully_masked_rows,
+    hazard_of,
+    ranking_axis,
+    takes_first,
+)
 from .hooks import Args, Kwargs
-from .tensors import dense_tensors
+from .tensors import dense_tensors, is_integer
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +156,8 @@ class TorchTrace:
         return now.shape == traced.shape and np.array_equal(now.values, traced.values)
 
     def _checked(self, step: int, call: Call, args: Args, kwargs: Kwargs) -> Any:
+        if not self._may_get(step, call, args, kwargs):
+            raise Undefined
         masked = fully_masked_rows(call.name, args, kwargs)
         if hazard_of(call.name, args, kwargs) or (masked is not None and masked.any()):
             raise Undefined
@@ -157,6 +166,20 @@ class TorchTrace:
         if self.watcher:
             self.watcher(step, call, args)
         return run_call(step, call, args, kwargs)
+
+    def _may_get(self, step: int, call: Call, args: Args, kwargs: Kwargs) -> bool:
+        """Many kernels trust their integers, and write or allocate wherever those say."""
+        own = self.steps[step]
+        if own.is_elementwise or own.is_linear or checks_its_integers(call.name):
+            return True
+        tensors = dense_tensors([*args, *kwargs.values()])
+        return all(
+            np.array_equal(
+                Sample.of(to_array(tensor)).values, self.steps[operand.step].sample.values
+            )
+            for operand, tensor in zip(call.operands, tensors, strict=True)
+            if operand.step is not None and is_integer(tensor)
+        )
 
     def _may_order_ties(self, step: int, call: Call, args: Args, kwargs: Kwargs) -> bool:
         is_open = call.name in RANKINGS and not takes_first(call.name, kwargs)

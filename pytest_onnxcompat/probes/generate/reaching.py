@@ -54,7 +54,9 @@ class Reaching:
 
     def outcome(self) -> Goal:
         """A probe that was found is left with the search."""
-        if not (targets := self.suspect.targets[:_TARGETS]):
+        every = self.suspect.targets
+        # The furthest may be the easiest, since any input that goes their way gets far enough.
+        if not (targets := [*every[:_TARGETS], *every[_TARGETS:][-2:]]):
             return Goal(self.goal, GoalState.RULED_OUT, self.suspect.why_impossible)
         with self.suspect:
             # A doubtful probe gives only a star, so a legal one is looked for first.
@@ -128,27 +130,26 @@ class Reaching:
         shifts = {
             n: {x.size: x.shift for x in d.context.lookups} for n, d in self._integers.items()
         }
-        count = len(steering.piece.inputs)
-        aims = [range(count), *([at] for at in range(count) if count > 1)]
-        descents = (steering.descending(t, inputs) for inputs in aims for t in targets)
         ways = (steering.planted(targets), steering.from_tables(shifts), steering.scaled())
         for changes in itertools.chain(
-            *ways, self._redrawn(steering), itertools.chain.from_iterable(descents)
+            *ways, self._redrawn(steering), steering.descending(targets)
         ):
             legal = {n: x for n in changes if (x := self._conformed(n, changes[n])) is not None}
             if any(not is_same(tensor, self.start[name]) for name, tensor in legal.items()):
                 yield legal, False
 
     def _redrawn(self, steering: Steering) -> Iterator[_Changes]:
-        """Integers have no gradient. A few values that repeat are what makes counts and ties."""
-        domains = {n: d for n, d in self._integers.items() if n in steering.sources}
-        for number in range(_REDRAWS if domains else 0):
+        """Large floats of both signs, and few integers, whose repeats make counts and ties."""
+        for number in range(_REDRAWS):
             draws, changes = self.search.draws("reaching", attempt=number), {}
-            for name, domain in domains.items():
-                low, high = domain.whole_range()
-                high = high if number % 2 else min(high, low + 1 + number // 4)
-                if (values := domain.between(draws[name], low, high, has_ends=False)) is not None:
-                    changes[name] = values
+            for name in steering.sources:
+                if isinstance(domain := self.search.domains[name], Floats):
+                    changes[name] = draws[name].normal() * domain.magnitude * 4 ** (number % 4)
+                elif isinstance(domain, Integers):
+                    low, high = domain.whole_range()
+                    high = high if number % 2 else min(high, low + 1 + number // 4)
+                    values = domain.between(draws[name], low, high, has_ends=False)
+                    changes[name] = self.start[name] if values is None else values
             yield changes
 
     def _doubtful(
