@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from ..compare.outputs import is_float
 from ..core.recording import Arrays
@@ -213,6 +214,17 @@ class Locator:
                 return next(working, None)
         return None
 
+    def _narrowing_cast(self, piece: Piece) -> int | None:
+        """A node that rounds to a type which eager torch does not have there."""
+        numbers = (*(cut.step for cut in piece.inputs), *piece.steps)
+        ours = {self.sides.trace.steps[step].sample.dtype for step in numbers}
+        for node in piece.nodes:
+            own = self.sides.cutter.nodes[node]
+            to = ir.DataType(own.attributes["to"].as_int()) if own.op_type == "Cast" else None
+            if to and to.is_floating_point() and to.bitwidth < 32 and to.numpy().name not in ours:
+                return node
+        return None
+
     def _ancestors(self, step: int, stretch: Piece) -> Iterator[int]:
         steps = self.sides.trace.steps
         return reachable([step], lambda s: steps[s].parents if s in stretch.steps else ())
@@ -223,6 +235,8 @@ class Locator:
         if (node := self._wrong_constant(piece)) is not None:
             # The step only reads it, and is named for want of the node's own place.
             return Parting(None if table[node].source else step, node)
+        if (node := self._narrowing_cast(piece)) is not None:
+            return Parting(None, node)
         # A slight fault leaves every value nearly right.
         wrong = piece.nodes if piece.end in self.sides.cuts else self._wrong(piece)
         nodes = [node for node in wrong if table[node].op_type not in _PLUMBING]

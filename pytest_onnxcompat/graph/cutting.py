@@ -135,7 +135,7 @@ class Cutter:
             [self._values[name] for name in outside],
             [self._values[name] for name in outputs],
             nodes=[self.nodes[index] for index in members],
-            initializers=[weights[name] for name in reads if name in weights],
+            initializers=[weights[name] for name in sorted(weights.keys() & {*reads, *outputs})],
             opset_imports=self._model.opset_imports,
             name="subgraph",
         ).clone()

@@ -10,8 +10,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
+from ..core.trace import Sample
 from ..model.eager.hazards import RANKINGS
 from ..model.eager.replay import Call, Operand, TorchTrace
 
@@ -21,7 +23,7 @@ _FAR = 1e30  # stands for infinity, whose products with zero would be NaN
 _POINTS = 65  # at which an elementwise function is tried, for each operand
 _SLACK = 0.01  # of a range's width, for a peak between two points
 # Each result is an element of the first operand, or an average of some.
-_PICKING = frozenset(
+PICKING = frozenset(
     {"adaptive_avg_pool2d", "amax", "amin", "clone", "embedding", "flip", "gather", "index", "mean"}
     | {"index_select", "max_pool2d_with_indices", "repeat", "roll", "upsample_nearest2d", *RANKINGS}
     | {"upsample_bilinear2d", "view"}
@@ -35,7 +37,9 @@ class Bounds:
     of_inputs: Mapping[str, Range]
     # The storages of the model's weights, if its sizes vary. Other constants may then vary too.
     fixed: Collection[Any] | None
+    varying: Collection[float] = ()  # the numbers that come from such sizes
     _known: dict[int, Range] = field(default_factory=dict)
+    _making_nan: set[int] = field(default_factory=set)
 
     def of(self, step: int) -> Range:
         if not self._known:
@@ -46,7 +50,23 @@ class Bounds:
             except (RuntimeError, TypeError, IndexError):  # an operator that takes no float64
                 low, high = ANY
             self._known[number] = _end(low, -math.inf), _end(high, math.inf)
+            if _is_refuted(self._known[number], self.trace.steps[number].sample):
+                self._known[number] = ANY
         return self._known[step]
+
+    def may_be_nan(self, steps: Collection[int]) -> bool:
+        """A range says nothing of that. Any infinity on the way may turn into a NaN."""
+        before = self.trace.needed(steps, ())
+        is_bounded = all(math.isfinite(end) for step in before for end in self.of(step))
+        return not is_bounded or not self._making_nan.isdisjoint(before)
+
+    def grows_with_a_size(self, step: int) -> bool:
+        is_sum = self.trace.steps[step].operator in ("sum", "cumsum")
+        return self._has_a_size(step) or (is_sum and self.fixed is not None)
+
+    def _has_a_size(self, step: int) -> bool:
+        numbers = self.trace.steps[step].numbers
+        return any(math.isclose(x, y, rel_tol=1e-5) for x in numbers for y in self.varying)
 
     def _of_step(self, number: int) -> Range:
         step, (call, position) = self.trace.steps[number], self.trace.results[number]
@@ -56,8 +76,10 @@ class Bounds:
             return 0, 1
         if name in RANKINGS and (position or name.startswith("arg")):
             return 0, math.inf
-        if step.is_view or (name in _PICKING and not position):
+        if step.is_view or (name in PICKING and not position):
             return self._of_operand(call.operands[0])
+        if self._has_a_size(number):
+            return ANY
         if name in ("cat", "stack", "copy", "where"):
             chosen = call.operands[1:] if name == "where" else call.operands
             return _hull([self._of_operand(operand) for operand in chosen])
@@ -72,9 +94,11 @@ class Bounds:
             return min(low, low * most), max(high, high * most)
         if name == "native_layer_norm" and not position:
             return self._of_layer_norm(call)
-        if name in _PRODUCTS or (name.startswith("native_batch_norm") and not position):
+        # With statistics of its own input, as in an instance norm, it is no product.
+        is_affine = name.startswith("native_batch_norm") and not any(x is True for x in call.args)
+        if name in _PRODUCTS or (is_affine and not position):
             return self._of_product(call)
-        return self._by_trying(call) if step.is_elementwise else ANY
+        return self._by_trying(number, call) if step.is_elementwise else ANY
 
     def _of_operand(self, operand: Operand) -> Range:
         if operand.step is not None:
@@ -119,7 +143,7 @@ class Bounds:
         radius = (result((high - low) / 2, by_size=True) - result(0.0, by_size=True)).abs()
         return float((middle - radius).min()), float((middle + radius).max())
 
-    def _by_trying(self, call: Call) -> Range:
+    def _by_trying(self, step: int, call: Call) -> Range:
         """An elementwise function on a grid over its operands' ranges."""
         operands = list({o.step if o.step is not None else o: o for o in call.operands}.values())
         if len(operands) > 2:
@@ -133,6 +157,8 @@ class Bounds:
 
         args, kwargs = call.filled(filled)
         values = args[0] if call.name == "to_copy" else call.func(*args, **kwargs).double()
+        if values.isnan().any():
+            self._making_nan.add(step)
         if not len(numbers := values[values == values]):  # a NaN is how torch refuses a value
             return ANY
         low, high = float(numbers.min()), float(numbers.max())
@@ -154,6 +180,13 @@ def _grid(low: float, high: float) -> torch.Tensor:
     powers = torch.logspace(-30, 30, 21, **options)
     spans = (torch.linspace(a, b, _POINTS, **options) for a, b in ((low, high), (-8.0, 8.0)))
     return torch.cat([*spans, powers, -powers]).clamp(low, high).sort().values
+
+
+def _is_refuted(bounds: Range, sample: Sample) -> bool:
+    """The traced values can occur, so a range without them rests on a wrong rule."""
+    values = sample.values[np.isfinite(sample.values)].astype(float)
+    room = 1e-3 * np.abs(values).max(initial=0)
+    return bool((values < bounds[0] - room).any() or (values > bounds[1] + room).any())
 
 
 def _hull(ranges: Sequence[Range]) -> Range:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ..core.recording import Recording
 from ..core.trace import SAMPLE, Array, Place, Sample, Trace
 from ..graph.cutting import Cutter, reachable
-from .matching import Cut, agree, find_cuts
+from .matching import Cut, agree, find_cuts, is_total
 
 _MOST_CUTS_GIVEN_UP = 64  # by one piece, which then takes the inputs of either side as they are
 _FEW = 32  # elements, up to which a constant counts as numbers, and not as a weight
@@ -66,8 +66,30 @@ class Sides:
         small = {name: sample for name, sample in self.samples.items() if sample.size <= SAMPLE}
         return {n: s.values.reshape(s.shape) for n, s in small.items() if self.cutter.is_size(n)}
 
+    @cached_property
+    def varying_numbers(self) -> set[float]:
+        """Those from sizes that the nodes compute with. To the trace, they look like constants."""
+        nodes = enumerate(self.cutter.nodes)
+        working = [at for at, node in nodes if node.op_type not in _MOVES]
+        on_data = (at for at in working if any(map(self.cutter.is_data, self.cutter.reads([at]))))
+        sizes = (self.sizes[name] for name in self.cutter.reads(on_data) if name in self.sizes)
+        return {float(number) for array in sizes for number in array.flat}
+
     def with_cuts(self, cuts: Iterable[Cut]) -> Sides:
         return replace(self, cuts=tuple(sorted({cut.value: cut for cut in cuts}.values())))
+
+    def with_totals_cut(self, least: int) -> Sides:
+        """Cut large pieces at their totals too, so that what follows can be made smaller.
+
+        One or two numbers are no proof in a whole graph, but they are among a piece's few values.
+        """
+        steps, cuts = self.trace.steps, list(self.cuts)
+        for piece in self.pieces():
+            totals = [step for step in piece.steps[:-1] if is_total(steps[step].sample)]
+            if totals and any(steps[cut.step].sample.size >= least for cut in piece.inputs):
+                values = {n: self.data[n] for n in self.cutter.makes(piece.nodes) if n in self.data}
+                cuts += find_cuts(steps, values, among=totals)
+        return self.with_cuts(cuts) if len(cuts) > len(self.cuts) else self
 
     def pieces(self, ends: Iterable[Cut] | None = None) -> list[Piece]:
         """All that the outputs need, in the trace's order."""
@@ -144,10 +166,18 @@ class Sides:
         return Cut(max(reachable([cut.step], idle_steps)), value)
 
     def assumptions(self, piece: Piece) -> list[int]:
-        """The further steps by which to see that the piece's own still hold on other inputs."""
+        """The further steps by which to see that the piece's own still hold on other inputs.
+
+        They are the conditions of Python's branches, and the numbers that Python took where the
+        piece's nodes compute them. Any other number or shape is built into both sides alike.
+        """
         found, starts = list[int](), {cut.step for cut in piece.inputs}
-        steps = self.trace.steps
+        steps, names = self.trace.steps, self.cutter.makes(piece.nodes)
+        computed = [self.samples[name] for name in names if name in self.samples]
         for assumed in self._assumed[: bisect.bisect(self._assumed, piece.end.step)]:
+            own = steps[assumed].sample
+            if own.dtype != "bool" and not any(agree(own, other) for other in computed):
+                continue
             before = list(reachable([assumed], lambda s: () if s in starts else steps[s].parents))
             if all(steps[step].parents or step in starts for step in before):
                 found += (step for step in before if step not in starts)

@@ -16,6 +16,7 @@ from .cutting import Piece
 from .drawn import Drawer, Drawn
 from .matching import Cut
 
+_LARGE = 2**14  # elements of a piece's input
 _TRIES = 2  # pieces of a kind, the smallest first, in case one cannot be run by itself
 
 
@@ -52,8 +53,8 @@ class Distinct:
 
 def distinct_pieces(drawer: Drawer, witness: Bench, folder: Path) -> Distinct:
     """Cut, and compare on the witness."""
-    found = _compared(drawer, drawer.sides.pieces(), witness, folder)
-    sides = drawer.sides
+    sides = drawer.sides.with_totals_cut(_LARGE)
+    found = _compared(replace(drawer, sides=sides), sides.pieces(), witness, folder)
     # The graph may have fused an operator with a next one that does nothing to the example, as
     # `relu` and `clamp(max=6)`. Then the cut between the two is none, and lies after both.
     wrong = _wrong_draws(found)

@@ -84,7 +84,9 @@ class Drawer:
                 blank = Drawn(
                     piece, subgraph, steps, (), first, first, _scale(result), is_elementwise
                 )
-                return self.with_inputs(blank, stacks)
+                drawn = self.with_inputs(blank, stacks)
+                # One that no edge value can be compared on has not been checked.
+                return drawn if is_whole or np.isfinite(drawn.allowed[1:]).any() else None
         return None
 
     def with_inputs(self, drawn: Drawn, stacks: Sequence[Array]) -> Drawn:
@@ -107,13 +109,12 @@ class Drawer:
         allowed[~is_valid] = np.inf
         return replace(drawn, inputs=stacks, expected=expected, allowed=allowed)
 
-    def within(self, drawn: Drawn, ranges: Sequence[Range]) -> Drawn:
+    def within(self, drawn: Drawn, ranges: Sequence[Range], *, has_nan: bool) -> Drawn:
         """The same draws, moved into a range for each input."""
         stacks = []
         for stack, (low, high) in zip(drawn.inputs, ranges, strict=True):
             inside = np.where(stack < low, low, np.where(stack > high, high, stack))
-            is_bounded = math.isfinite(low) and math.isfinite(high)
-            inside = np.where(stack != stack, stack[:1], inside) if is_bounded else inside
+            inside = inside if has_nan else np.where(stack != stack, stack[:1], inside)
             is_kept = (stack >= low) & (stack <= high)  # as they are, however large an integer
             stacks.append(np.where(is_kept, stack, inside.astype(stack.dtype)))
         return self.with_inputs(drawn, stacks)

@@ -25,23 +25,22 @@ class Cut(NamedTuple):
 
 
 def find_cuts(
-    steps: Sequence[Step], values: Mapping[str, Sample], tolerance: float = _AGREE
+    steps: Sequence[Step], values: Mapping[str, Sample], among: Sequence[int] | None = None
 ) -> list[Cut]:
-    """`values` are the graph's, in the order in which it computes them.
+    """`values` are the graph's, in its order. `among` are the steps, or else all distinctive ones.
 
     Of equal values, the earliest on each side is taken. So a clamp or an epsilon that does nothing
     to this input lies inside the next piece, where its absence shows.
     """
     groups: dict[tuple[str, int], tuple[list[int], list[str]]] = defaultdict(lambda: ([], []))
-    for number, step in enumerate(steps):
-        if is_distinctive(step.sample):
-            groups[step.sample.dtype, step.sample.size][0].append(number)
+    for number in among or (at for at, step in enumerate(steps) if is_distinctive(step.sample)):
+        groups[steps[number].sample.dtype, steps[number].sample.size][0].append(number)
     for name, sample in values.items():
         if (key := (sample.dtype, sample.size)) in groups:
             groups[key][1].append(name)
     cuts = []
     for (dtype, _), (numbers, names) in groups.items():
-        allowed = tolerance if "float" in dtype else 0
+        allowed = _AGREE if "float" in dtype else 0
         ours = _rows([steps[number].sample for number in numbers])
         theirs = _rows([values[name] for name in names])
         # A wide margin, or a value could count as new on one side and as a repeat on the other.
@@ -63,6 +62,11 @@ def agree(one: Sample, other: Sample, tolerance: float = _AGREE) -> bool:
 def is_distinctive(sample: Sample) -> bool:
     """False for masks and constants, which may come out equal by chance."""
     return len(set(sample.values[sample.values == sample.values].tolist())) > 2
+
+
+def is_total(sample: Sample) -> bool:
+    """Too few floats to be distinctive, but none of them a round number."""
+    return "float" in sample.dtype and sample.size in (1, 2) and bool((sample.values % 1 > 0).all())
 
 
 def _rows(samples: Sequence[Sample]) -> Array:

@@ -16,7 +16,7 @@ from ..backends.isolation.worker import Session
 from ..core.recording import Array, Arrays
 from ..core.result import BackendUnavailable, StageError
 from ..model.eager.replay import TorchTrace
-from .bounds import ANY, Bounds, Range
+from .bounds import ANY, PICKING, Bounds, Range
 from .comparing import Bench, Difference, compare_pieces, differing
 from .cutting import Piece
 from .distinct import Distinct, join
@@ -59,7 +59,8 @@ class Suspect:
             ranges = zip(self._ranges_of(piece), self.targets[0].values, strict=True)
             return any(value < low or value > high for (low, high), value in ranges)
 
-        return sorted(self.distinct.kinds[self.output].pieces, key=is_beyond)
+        pieces = self.distinct.kinds[self.output].pieces
+        return sorted(pieces, key=lambda piece: (is_beyond(piece), self._is_rounded(piece)))
 
     @property
     def operators(self) -> str:
@@ -75,8 +76,9 @@ class Suspect:
 
     @property
     def is_decided_by_rounding(self) -> bool:
-        """Behind weights, no input gives exactly one value in every runtime."""
-        return self.is_behind_weights and all(map(self._is_at_a_jump, self.targets))
+        """Behind a weighted sum, no input gives exactly one value in every runtime."""
+        is_rounded = all(map(self._is_rounded, self.pieces))
+        return is_rounded and all(map(self._is_at_a_jump, self.targets))
 
     @property
     def is_behind_weights(self) -> bool:
@@ -140,7 +142,9 @@ class Suspect:
         drawn = self.distinct.kinds[self.output].drawn
         if all(ends == ANY for ends in self._ranges):
             return drawn, self.difference
-        within = self.distinct.drawer.within(drawn, self._ranges)
+        pieces = self.distinct.kinds[self.output].pieces
+        has_nan = self.bounds.may_be_nan([cut.step for piece in pieces for cut in piece.inputs])
+        within = self.distinct.drawer.within(drawn, self._ranges, has_nan=has_nan)
         found = compare_pieces(self.bench, join({self.output: within}, self.distinct.folder))
         return (within, found[self.output]) if found else (drawn, self.difference)
 
@@ -150,8 +154,23 @@ class Suspect:
         by_input = zip(*map(self._ranges_of, self.distinct.kinds[self.output].pieces), strict=True)
         return [(min(low for low, _ in own), max(high for _, high in own)) for own in by_input]
 
+    def _is_rounded(self, piece: Piece) -> bool:
+        return any(cut.step in self._behind_sums for cut in piece.inputs)
+
+    @cached_property
+    def _behind_sums(self) -> set[int]:
+        """A table's row, or a product with one weight, is the same in every runtime."""
+        found = set[int]()
+        for number, step in enumerate(self.trace.steps):
+            is_exact = step.is_elementwise or step.operator in PICKING
+            if (step.weights > 1 and not is_exact) or not found.isdisjoint(step.parents):
+                found.add(number)
+        return found
+
     def _ranges_of(self, piece: Piece) -> list[Range]:
-        return [self.bounds.of(cut.step) for cut in piece.inputs]
+        """A piece has the example's size, at which larger values stand for a longer axis."""
+        is_free = any(map(self.bounds.grows_with_a_size, piece.steps))
+        return [ANY if is_free else self.bounds.of(cut.step) for cut in piece.inputs]
 
     @property
     def _is_complex(self) -> bool:

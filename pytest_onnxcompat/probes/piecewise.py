@@ -212,7 +212,9 @@ class Piecewise:
     def _bounds(self) -> Bounds:
         ranges = {name: _range_of(domain) for name, domain in self.search.domains.items()}
         weights = {tensor.untyped_storage() for tensor in self.search.reference.eager.state.tensors}
-        return Bounds(self.trace, ranges, weights if self.has_dynamic_axes else None)
+        if self.has_dynamic_axes and self.sides:
+            return Bounds(self.trace, ranges, weights, self.sides.varying_numbers)
+        return Bounds(self.trace, ranges, None)
 
     def _follow(
         self, goal: PieceGoal, difference: Difference, bench: Bench, known: Sequence[Case]

@@ -1,5 +1,6 @@
 """Faults that lie behind weights, or that nothing in eager torch points to."""
 
+import logging
 import math
 
 import numpy as np
@@ -33,6 +34,44 @@ def epsilon_that_the_optimiser_deletes():
 def overflow_behind_a_layer():
     model = between_layers(lambda x: torch.logaddexp(*x.chunk(2, -1)), 16)
     return model, torch.rand(6, 8), DYNAMO
+
+
+@listed(FAULTY, "past a limit")
+def epsilon_after_a_shape_that_depends_on_values():
+    def forward(self, x):
+        hidden = self.first(x)
+        return (hidden > 0.2).nonzero(), shares(hidden)
+
+    return module(forward, first=nn.Linear(64, 24)), torch.rand(2, 64), DYNAMO
+
+
+@listed(FAULTY, "near overflow")
+def overflow_after_a_number_that_is_logged():
+    softplus = differs(F.softplus, lambda x: (1 + x.exp()).log())
+
+    def logged(x):
+        logging.getLogger(__name__).debug("%f", x.max().item())
+        return softplus(x)
+
+    return between_layers(logged), torch.randn(4, 8)
+
+
+@listed(FAULTY, "past a limit")
+def epsilon_of_a_large_images_total():
+    def forward(self, x):
+        active = self.first(x).relu()
+        return active / (active.flatten(1).sum(1).view(-1, 1, 1, 1) + 1e-8) * 1e4
+
+    first = nn.Conv2d(3, 16, 1)
+    first.weight.data.abs_()
+    return module(forward, first=first), torch.rand(2, 3, 64, 64), DYNAMO
+
+
+@listed(FAULTY, "got nan")
+def nan_behind_a_bounded_function():
+    cleaned = differs(torch.nan_to_num, lambda x: x)
+    model = between_layers(lambda x: cleaned(x.masked_fill(x < -3, -math.inf).softmax(-1)))
+    return model, torch.randn(4, 8)
 
 
 @listed(FAULTY, "wrong values")
@@ -110,6 +149,13 @@ def epsilon_lost_where_no_input_gets():
 
     lost = differs(norm(1e-8), norm(0))
     model = module(lambda s, ids: lost(s.table(ids)), table=nn.Embedding(50, 16))
+    return model, torch.randint(50, (2, 4))
+
+
+@listed(STARRED, "for round at")
+def half_in_a_table_is_not_left_to_rounding():
+    rounded = differs(torch.round, lambda x: (x + 0.5).floor())
+    model = module(lambda s, ids: rounded(s.table(ids) * 4), table=nn.Embedding(50, 4))
     return model, torch.randint(50, (2, 4))
 
 

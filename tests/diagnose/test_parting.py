@@ -187,6 +187,27 @@ def test_small_fault_is_named_and_not_the_operator_that_magnifies_it(diagnose):
     assert diagnose(model, exporter=TS).module == "1"
 
 
+@both_exporters
+def test_cast_that_rounds_is_named_and_not_the_activation_after_it(diagnose, exporter):
+    rounded = layer(when_exported(lambda x: x, lambda x: x.half().float()))
+    model = nn.Sequential(nn.Linear(4, 4), rounded, nn.Tanh(), nn.Linear(4, 4), nn.LayerNorm(4))
+    found = diagnose(model, exporter=exporter)
+    assert (found.module, found.op_type) == ("1", "Cast")
+
+
+def test_quantised_table_is_measured_after_it_is_dequantised(check):
+    def dynamic(source, target, feeds):
+        from onnxruntime.quantization import quantize_dynamic
+
+        quantize_dynamic(source, target, reduce_range=True)
+
+    table = nn.Embedding(50, 8)
+    model = module(lambda s, ids: s.last(s.table(ids).tanh()), table=table, last=nn.Linear(8, 2))
+    cell = check(model, torch.randint(50, (2, 4)), exporter=TS, transform=dynamic)
+    errors = {each.op_type: each.error for each in cell.diagnosis.layers}
+    assert 0 < errors["Gather"] < 0.05
+
+
 def test_lost_part_of_a_split_is_not_blamed_on_what_it_goes_through(check, diagnose):
     def forward(self, x):
         parts = [x[:60]] if torch.onnx.is_in_onnx_export() else torch.split(x, 60)

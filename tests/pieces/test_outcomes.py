@@ -44,6 +44,42 @@ def test_bounds_of_a_sum_allow_for_a_longer_axis(check):
     assert (verdict(cell), states(cell, "Clip")) == ("pass", ["unmet"])
 
 
+@pytest.mark.parametrize("rows", [2, 5], ids=["within the piece", "before it"])
+def test_bounds_allow_for_a_size_that_is_a_factor(check, rows):
+    softplus = differs(nn.functional.softplus, lambda x: (1 + x.exp()).log())
+    arguments = {"args": torch.rand(rows, 10), "ranges": {"x": (0, 1)}, "exporter": TS}
+
+    def model(x):
+        return softplus(x.mean(1) * x.shape[1] / 100)
+
+    assert states(check(model, **arguments), "softplus at")[-1] == "ruled out"
+    cell = check(model, **arguments, dynamic_shapes=({1: "n"},))
+    assert "ruled out" not in states(cell, "edge values")
+    assert verdict(cell) != "pass" or cell.is_starred
+
+
+def test_instance_norm_is_not_taken_for_a_product(check):
+    def forward(self, x):
+        hidden = self.norm(self.first(x)) * 7
+        return torch.logaddexp(hidden, -hidden)
+
+    model = module(forward, first=nn.Conv2d(3, 4, 1), norm=nn.InstanceNorm2d(4))
+    cell = check(model, torch.rand(1, 3, 16, 16), ranges={"x": (0, 1)})
+    assert verdict(cell) == "fail compare mismatch"
+
+
+def test_piece_without_a_compared_draw_is_not_covered(check, monkeypatch):
+    monkeypatch.setattr(drawn, "_STEADY", -1)
+    cell = check(between_layers(torch.tanh), torch.rand(2, 8), exporter=TS)
+    assert (states(cell, "edge values"), states(cell, "cover 2 of the graph's 3")) == ([], ["met"])
+
+
+def test_output_that_the_graph_has_as_a_constant(check):
+    cell = check(lambda x: (x.sin(), x.clone().zero_()), torch.rand(5, 5, 5))
+    assert not any("own code" in star for star in cell.unchecked)
+    assert states(cell, "edge values for sin") == ["met"]
+
+
 def test_star_has_the_operator_the_line_the_values_and_the_nearest(check):
     arguments = STARRED["epsilon_lost_where_no_input_gets"][0]()
     [star] = check(**arguments).unchecked
