@@ -18,6 +18,7 @@ from .outputs import Comparison, compare_outputs, factor_for, is_float
 from .pair import Pair
 from .probes import (
     is_coarse_rounding,
+    is_unsteady_and_far,
     is_within_leeway,
     scaled_up,
     with_room,
@@ -91,7 +92,8 @@ class Comparer:
         sizes: dict[str | None, float | None] = {r.name: r.max_scaled_error for r in found.results}
         faults = [replace(fault, size=sizes.get(fault.output)) for fault in found.faults]
         faults = [fault for fault in faults if not is_within_leeway(fault, case, found.results)]
-        found = replace(found, is_undecided=bool(found.faults and not faults))
+        is_undecided = bool(found.faults) or is_unsteady_and_far(case, found.only_rounding)
+        found = replace(found, is_undecided=is_undecided and not faults)
         faults = [live.explained(fault, case, actual) if live else fault for fault in faults]
         stars = {fault: self._star_for(fault, case, actual, types) for fault in faults}
         doubts = {**found.doubts, **{f.output or "": star for f, star in stars.items() if star}}

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..core.recording import Array, Arrays, Case
-from ..core.result import Fault, OutputResult
+from ..core.result import Fault, OnlyRounding, OutputResult
 from ..core.tolerance import Tolerance
 from .fills import without_distant_fills
 from .outputs import compare_outputs, default_factor, factor_for, is_float
@@ -17,6 +17,7 @@ from .pair import Pair
 from .rounding import Exact, is_within_scatter
 
 _ROOM = 10  # how many times as far from 1 as `min_cosine` a probe of the second round may be
+_FAR = 10  # times eager torch's own error
 _FLIPPED = 0.05  # the share of an output's integers that unsteady floats may have changed
 _COARSER = {"float16": 2**13, "bfloat16": 2**16}  # how many times float32's step theirs is
 _MOST_COARSE = 5  # times the tolerance, beyond which no rounding is an excuse
@@ -83,6 +84,12 @@ def is_within_leeway(fault: Fault, case: Case, results: Sequence[OutputResult]) 
         return fault.size is not None and fault.size <= leeway
     differing = sum(result.differing for result in results if result.name == fault.output)
     return differing <= math.ceil(_FLIPPED * expected.size)
+
+
+def is_unsteady_and_far(case: Case, excused: Sequence[OnlyRounding]) -> bool:
+    """Whether rounding has excused far more than eager torch's own error, where it is unsteady."""
+    is_far = any(each.backend_error > _FAR * each.eager_error for each in excused)
+    return is_far and bool(case.origin and case.origin.leeway)
 
 
 def is_coarse_rounding(fault: Fault, pair: Pair, coarse: str, exact: Callable[[], Arrays]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 from ..core.trace import Array
 
 _CLEARLY = 30  # times the tolerance, from which a difference is likely to outlast later layers
+_FEW = 3  # targets. Up to so many, a draw gives further ones, since no input may hit the first
 
 
 @dataclass(frozen=True)
@@ -60,13 +62,18 @@ def targets_of(
     """
     found: dict[str, Target] = {}
     usual = max(float(np.abs(stack[0].astype(float)).mean()) for stack in inputs)
-    for number in np.flatnonzero(excess.reshape(len(excess), -1).any(1)).tolist():
+    numbers = np.flatnonzero(excess.reshape(len(excess), -1).any(1)).tolist()
+    for rank, number in itertools.product(range(_FEW if is_elementwise else 1), numbers):
+        if rank and len(found) >= _FEW:
+            break
         draws, errors = [stack[number, ...] for stack in inputs], excess[number].ravel()
         is_clear = errors >= min(_CLEARLY, errors.max())
         if is_elementwise:
             columns = [np.broadcast_to(x, excess.shape[1:]).ravel() for x in draws]
             sizes = sum(np.abs(np.nan_to_num(column.astype(float))) for column in columns)
-            at = int(np.where(is_clear, sizes, np.inf).argmin())
+            places = np.flatnonzero(is_clear)
+            by_size = places[np.unique(np.asarray(sizes)[places], return_index=True)[1]]
+            at = int(by_size[min(rank, len(by_size) - 1)])
             values = [column[at].item() for column in columns]
         else:
             at = int(errors.argmax())

@@ -118,6 +118,15 @@ class Integers(Domain):
             values = values.double().nan_to_num().round().clamp(-_EXACT, _EXACT)
         return self.ordered(values.cpu().long().clamp(low, high))
 
+    def repeats_in(self, values: torch.Tensor) -> torch.Tensor:
+        """Where a value has come before in its row."""
+        axis = self.axis_of_rows
+        # As int64, since torch cannot subtract wide unsigned numbers.
+        ordered, places = values.long().sort(dim=axis, stable=True)
+        first = ordered.narrow(axis, 0, min(1, ordered.shape[axis]))
+        is_repeat = ordered.diff(1, axis, prepend=first - 1) == 0
+        return is_repeat.scatter(axis, places, is_repeat)
+
     def ordered(self, values: torch.Tensor) -> torch.Tensor:
         """The values sorted as the example is, if it is."""
         if values.dim() and self.order:

@@ -141,13 +141,10 @@ def _of_range(domain: Integers) -> Iterator[_Doubt]:
 def _of_rows(domain: Integers) -> Iterator[_Doubt]:
     example, axis = domain.example, domain.axis_of_rows
 
-    def has_repeats(tensor: torch.Tensor) -> bool:  # torch cannot subtract wide unsigned numbers
-        return not tensor.long().sort(axis).values.diff(1, axis).all()
-
     if domain.is_distinct:
         width = example.shape[axis]
         pairs = example.index_select(axis, torch.arange(width) // 2 * 2)
-        yield _Doubt("repeated values", [pairs], has_repeats)
+        yield _Doubt("repeated values", [pairs], lambda t: domain.repeats_in(t).any())
     yield from _of_order(example, axis, domain.order)
 
 

@@ -103,7 +103,7 @@ class Reaching:
                 ):
                     continue
                 target = min(targets, key=lambda t: t.nearest(self._arriving)[0])
-                if 1 < excess < _CLEARLY:
+                if excess > 1 and (excess < _CLEARLY or self._rests_on_rounding(tensors)):
                     weak.append((excess, tensors, target, is_doubtful))
                 elif excess <= 1 and self._is_as_traced(steering, tensors):
                     self._hidden = (
@@ -172,10 +172,21 @@ class Reaching:
         if domain.is_pinned or not isinstance(domain, Floats | Integers):
             return None
         if isinstance(domain, Integers):
-            return domain.conformed(
-                values.long().clamp(*domain.whole_range() if may_leave else domain.span)
-            )
+            values = values.long().clamp(*domain.whole_range() if may_leave else domain.span)
+            return self._without_doubted_repeats(name, domain.conformed(values))
         return domain.conformed(values if may_leave else values.clamp(*domain.span))
+
+    def _without_doubted_repeats(
+        self, name: str, values: torch.Tensor | None
+    ) -> torch.Tensor | None:
+        """Where all legal inputs have distinct values, as indices may, repeats earn only a star."""
+        domain, legal = self._integers[name], (trial.tensors[name] for trial in self.search.trials)
+        if values is None or not domain.is_distinct or not domain.repeats_in(values).any():
+            return values
+        if any(domain.repeats_in(tensor).any() for tensor in legal):
+            return values
+        values = domain.ordered(self.start[name].where(domain.repeats_in(values), values))
+        return None if domain.repeats_in(values).any() else values
 
     def _steerings(self) -> list[Steering]:
         pieces = self.suspect.pieces[:_PLACES]
@@ -236,7 +247,7 @@ class Reaching:
         taken = [case.name for case in self.known]
         name = search.free_name(self.suspect.label(target), taken)
         search.refusal = NO_CANDIDATE
-        if self.suspect.is_behind_weights and self._rests_on_cancellation(tensors):
+        if self.suspect.is_behind_weights and self._rests_on_rounding(tensors):
             search.refusal = UNSTEADY
         elif (seen := search.observe(tensors)) and search.keep(name, origin, tensors, seen):
             return True
@@ -245,8 +256,8 @@ class Reaching:
         )
         return False
 
-    def _rests_on_cancellation(self, tensors: Tensors) -> bool:
-        """Steering a sum towards zero leaves its rounding error, which no perturbation shows."""
+    def _rests_on_rounding(self, tensors: Tensors) -> bool:
+        """As for a sum steered to zero, or a product rounded to a half. Perturbing misses that."""
         eager = self.search.reference.eager
         with tolerating_failure():
             own = output_arrays(eager.run_bounded(tensors))
