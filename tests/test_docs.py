@@ -41,6 +41,7 @@ def missing(shown, printed):
     return [line for line in shown if line not in rest]
 
 
+@pytest.mark.slow
 def test_getting_started_from_the_first_test_to_the_remedy(project):
     page, statuses = "docs/getting-started.md", []
     for source, transcript in zip(blocks(page, "python"), blocks(page, "console"), strict=True):
@@ -54,18 +55,21 @@ def test_getting_started_from_the_first_test_to_the_remedy(project):
     assert statuses == ["pass", "fail compare", "pass"]
 
 
+@pytest.mark.slow
 def test_readme_prints_what_it_shows(project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     shown, printed = run_transcript(project, "README.md", "test_models.py")
     assert missing(shown, printed) == []
 
 
+@pytest.mark.slow
 def test_diagnosis_prints_what_it_shows(project):
     shown, printed = run_transcript(project, "docs/diagnosis.md", "test_thumbnails.py")
     start = printed.index(shown[0])
     assert printed[start : start + len(shown)] == shown
 
 
+@pytest.mark.slow
 def test_other_examples_pass(project):
     sources = {
         page.stem.replace("-", "_"): "\n".join(blocks(page, "python"))
@@ -80,6 +84,7 @@ def test_other_examples_pass(project):
     assert set(result.statuses.values()) == {"pass", "ran"}
 
 
+@pytest.mark.slow
 def test_openvino_example(project, monkeypatch):
     monkeypatch.setenv("CI", "true")  # which keeps OpenVINO from sending usage statistics
     shutil.copytree(ROOT / "docs/examples/openvino", project.path, dirs_exist_ok=True)

@@ -15,14 +15,14 @@ from ..core.result import StageError
 from ..graph.binding import bind_export, bind_foreign
 from ..graph.model import read_graph
 from ..model.arguments.arrays import output_leaves
-from ..model.arguments.axes import Axis, read_named_axes
+from ..model.arguments.axes import Axis, dynamic_axes, read_named_axes
 from ..model.reference import Reference
 from ..model.request import ExportSettings, OwnExporter
 from .exporters import Written, export, requested_names
 from .forked import export_apart
 from .guards import Limits
 from .own import export_with, write_own_graph
-from .own_limits import dynamic_axes, noting_programs, own_limits
+from .own_limits import noting_programs, own_limits
 
 
 def write_graph(reference: Reference, folder: Path) -> Written:

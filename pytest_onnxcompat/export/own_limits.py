@@ -14,7 +14,7 @@ from torch.export import Dim
 from ..core.recording import Recording
 from ..core.time_limit import TimeIsUp, time_limit
 from ..graph.model import read_model
-from ..model.arguments.axes import Axis
+from ..model.arguments.axes import Axis, dynamic_axes
 from ..model.reference import Reference
 from .exporters import Wrapper
 from .guards import UNKNOWN, Limits, limits_of
@@ -55,16 +55,6 @@ def own_limits(
     if programs or _is_from_dynamo(recording.graph.path):
         return _captured(reference, axes, seconds)
     return Limits()
-
-
-def dynamic_axes(recording: Recording) -> list[Axis]:
-    shapes = {name: info.shape for name in recording.inputs if (info := recording.input_info(name))}
-    return [
-        Axis(name, index, symbol=size if size and size.isidentifier() else None)
-        for name, shape in shapes.items()
-        for index, size in enumerate(shape or ())
-        if not isinstance(size, int)
-    ]
 
 
 def _is_from_dynamo(path: Path) -> bool:

@@ -42,8 +42,13 @@ class Target:
 
     @property
     def given(self) -> str:
-        is_exact = self.is_elementwise or any(map(math.isnan, self.values))
-        return ("" if is_exact else "values as far out as ") + listed(self.values)
+        if self.is_elementwise or any(map(math.isnan, self.values)):
+            return listed(self.values)
+        if not any(self.values):
+            return "only zeros"
+        return (
+            f"values {'as small' if self.is_vanishing else 'as far out'} as {listed(self.values)}"
+        )
 
     def __str__(self) -> str:
         return f"For {self.given} it gives {self.actual:.6g}, and eager torch {self.expected:.6g}"

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from ..backends.isolation.worker import Worker
 from ..core.recording import Case, PieceGoal, Pieces, Recording
 from ..core.result import Goal
-from ..model.arguments.axes import Axis
+from ..model.arguments.axes import Axis, dynamic_axes
 from ..model.reference import Reference
 from ..pieces.comparing import Bench
-from .generate.axis_groups import is_fixed, symbolic_axes
+from .generate.axis_groups import is_fixed
 from .generate.decisions import probe_decisions, settle_decisions
 from .generate.doubts import probe_doubts
 from .generate.far_sizes import probe_far, reach_far, reach_thresholds, settle_far
@@ -51,7 +51,7 @@ class Task:
         request = self.reference.request
         declared = self.reference.axes
         axes = declared or (
-            [] if request.settings or request.part else symbolic_axes(self.recording)
+            [] if request.settings or request.part else dynamic_axes(self.recording)
         )
         return [axis for axis in axes if not axis.is_stepped]
 

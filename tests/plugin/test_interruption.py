@@ -17,6 +17,7 @@ from pytest_onnxcompat.cli import main
 from pytest_onnxcompat.diagnose.investigate import Investigation
 from tests.helpers import TS, graph
 
+pytestmark = pytest.mark.slow
 TESTS = """
     def test_done(onnx_compat): quick(onnx_compat)
     {mark}
@@ -135,7 +136,6 @@ def test_pytest_timeout_in_a_test_with_its_own_assertions(project):
     assert statuses(result.report) == {"test_own": "fail load"}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["-n1"]])
 def test_process_that_dies_during_a_diagnosis(project, options):
     """That is how pytest-timeout's method `thread` ends a test."""

@@ -8,6 +8,7 @@ import pytest
 from pytest_onnxcompat.cli import main
 from pytest_onnxcompat.core import environment
 
+pytestmark = pytest.mark.slow
 SUITE = """
     import numpy as np
 

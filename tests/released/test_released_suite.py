@@ -4,7 +4,11 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from tests.helpers import needs_tvm
+
+pytestmark = pytest.mark.slow
 
 
 @needs_tvm

@@ -20,6 +20,7 @@ from pytest_onnxcompat.cli.bisect import Run, search
 from tests.helpers import graph
 from tests.releases.wheels import metadata, wheel
 
+pytestmark = pytest.mark.slow
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 
 

@@ -11,6 +11,8 @@ from pytest_onnxcompat.releases.environments import interpreter_with
 from pytest_onnxcompat.releases.folders import CannotInstall, made_once
 from pytest_onnxcompat.releases.pip import Pip
 
+pytestmark = pytest.mark.slow
+
 
 def test_interrupted_folder_is_made_again_and_a_whole_one_is_kept(tmp_path):
     def make(folder):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.export import Dim
 
+from ...core.recording import Recording
 from ...core.result import mistake
 from ...core.text import plural, unknown_name
 from .caches import cache_tensors, is_by_token, is_cache
@@ -35,6 +36,17 @@ class Axis:
 
     def __str__(self) -> str:
         return f"axis {self.index} of '{self.input}'" + (f" ({self.symbol})" if self.symbol else "")
+
+
+def dynamic_axes(recording: Recording) -> list[Axis]:
+    """The axes that the graph itself declares dynamic."""
+    return [
+        Axis(name, index, symbol=size if size and size.isidentifier() else None)
+        for name in recording.inputs
+        if (info := recording.input_info(name))
+        for index, size in enumerate(info.shape or ())
+        if not isinstance(size, int)
+    ]
 
 
 def read_axes(dynamic_shapes: Any, call: Call) -> list[Axis]:

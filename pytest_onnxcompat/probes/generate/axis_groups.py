@@ -89,17 +89,6 @@ def is_fixed(axis: Axis, recording: Recording) -> bool:
     return isinstance(_graph_size(axis, recording), int)
 
 
-def symbolic_axes(recording: Recording) -> list[Axis]:
-    """The axes that a graph given as `onnx_model=` declares dynamic."""
-    return [
-        Axis(name, index, symbol=size if size and size.isidentifier() else None)
-        for name in recording.inputs
-        if (info := recording.input_info(name))
-        for index, size in enumerate(info.shape or ())
-        if not isinstance(size, int)
-    ]
-
-
 def groups_of(axes: Sequence[Axis], recording: Recording) -> list[AxisGroup]:
     """Axes belong together where the user or the export gave them one symbol."""
     groups: list[tuple[set[tuple[str, str, int]], list[Axis], int]] = []
