@@ -100,6 +100,18 @@ def test_bounds_hold_and_say_something(function):
     assert high < np.inf or function is ranking
 
 
+@pytest.mark.parametrize("part", [torch.imag, lambda z: (z * z.flip(0)).imag])
+def test_conjugate_is_a_step(part):
+    def model(x):
+        return part(torch.fft.rfft(x).conj()) * 2
+
+    x, other = torch.randn(2, 4, 6)
+    trace = traced(model, x)
+    steps = trace.needed(trace.outputs.values(), [0])
+    np.testing.assert_allclose(trace.compute(steps, {0: other.numpy()}), model(other), atol=1e-5)
+    assert len(trace.values(steps)) == len(steps)
+
+
 def test_kernel_that_trusts_its_integers_gets_no_others():
     """Far counts would ask for all the memory there is, and some kernels write past their ends."""
     counts = torch.tensor([1, 2, 3])

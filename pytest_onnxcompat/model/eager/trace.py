@@ -43,15 +43,17 @@ class _Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+    flags: tuple[bool, bool]  # `conj` and its `imag` change no element, and only set these
 
     @staticmethod
     def of(tensor: torch.Tensor) -> _Layout:
-        offset = int(tensor.storage_offset())
-        return _Layout(tensor.dtype, (*tensor.shape,), tensor.stride(), offset)
+        offset, flags = int(tensor.storage_offset()), (tensor.is_conj(), tensor.is_neg())
+        return _Layout(tensor.dtype, (*tensor.shape,), tensor.stride(), offset, flags)
 
     def within(self, memory: torch.Tensor) -> torch.Tensor:
         typed = memory if memory.dtype == self.dtype else memory.view(self.dtype)
-        return typed.as_strided(self.shape, self.strides, self.offset)
+        view = typed.as_strided(self.shape, self.strides, self.offset)
+        return view.conj() if self.flags[0] else view
 
 
 @dataclass
