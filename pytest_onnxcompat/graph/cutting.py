@@ -179,7 +179,11 @@ def side_by_side(subgraphs: Mapping[str, Subgraph], path: Path) -> Path:
         ir_version=first.ir_version, opset_import=first.opset_import, functions=first.functions
     )
     for prefix, subgraph in subgraphs.items():
-        whole.graph.MergeFrom(onnx.compose.add_prefix_graph(subgraph.model.graph, prefix))
+        # onnx's own `add_prefix_graph` misses the outer constants that an If's branches read.
+        graph = ir.from_proto(subgraph.model.graph)
+        for named in (*ir.convenience.create_value_mapping(graph).values(), *graph.all_nodes()):
+            named.name = named.name and prefix + named.name
+        whole.graph.MergeFrom(ir.to_proto(graph))
     return save_model(whole, path, _INLINE_BYTES)
 
 

@@ -74,6 +74,13 @@ def test_piece_without_a_compared_draw_is_not_covered(check, monkeypatch):
     assert (states(cell, "edge values"), states(cell, "cover 2 of the graph's 3")) == ([], ["met"])
 
 
+def test_piece_with_branches_that_read_constants(check):
+    cell = check(
+        lambda x: torch.cond(x.sum() > 0, lambda x: x + 2, lambda x: x * 3, (x,)), torch.rand(9)
+    )
+    assert (verdict(cell), states(cell, "edge values")) == ("pass", ["met"])
+
+
 def test_output_that_the_graph_has_as_a_constant(check):
     cell = check(lambda x: (x.sin(), x.clone().zero_()), torch.rand(5, 5, 5))
     assert not any("own code" in star for star in cell.unchecked)
