@@ -353,6 +353,18 @@ EXEMPTED = {"_dynamo", "_inductor", "_native", "_vendor", "torchscript_exporter"
 EXEMPTED |= {"_matcher", "_target_pattern", "_pt_onnx_signature"}
 
 
+@pytest.mark.slow
+def test_pieces_do_not_keep_later_tests_from_being_reused(project):
+    project.tests("""
+        @pytest.mark.parametrize("layer", [torch.nn.GELU, torch.nn.Tanh])
+        def test_it(onnx_compat, layer):
+            onnx_compat.check(layer(), torch.linspace(-2, 2, 9))
+    """)
+    runs = [project.run(subprocess=True) for _ in range(2)]
+    reused = [[cell["export_reused"] for cell in run.cells.values()] for run in runs]
+    assert reused == [[False, False], [True, True]]
+
+
 def test_no_other_private_name_is_used():
     source = "".join(file.read_text() for file in Path(cached.__file__).parent.glob("*.py"))
     # An import counts as the name that it brings, and a dotted name as its last part.

@@ -15,6 +15,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+import onnx_ir as ir
 import torch
 
 from ...cache.sources import location
@@ -34,6 +35,10 @@ _TABLES = "torch._decomp"
 # The modules that decompositions call. Their functions go into the key, in case one was replaced.
 _OPERATIONS = ("torch", "torch._refs", "torch.linalg", "torch.nn.functional")
 _NOT_CONSULTED = ("Meta", "MPS", "CUDA")
+
+# Cutting a graph imports a module of onnx-ir's on first use. If that were left to come between two
+# exports, the second would have another key in a run that reuses the first.
+ir.Graph([], [], nodes=[]).clone()
 
 _snapshots: dict[str, ModuleSnapshot] = {}
 # By a module's name and digest, the digest that it had before the exporter itself changed it.
