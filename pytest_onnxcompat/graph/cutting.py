@@ -180,7 +180,7 @@ def side_by_side(subgraphs: Mapping[str, Subgraph], path: Path) -> Path:
     )
     for prefix, subgraph in subgraphs.items():
         # onnx's own `add_prefix_graph` misses the outer constants that an If's branches read.
-        graph = ir.from_proto(subgraph.model.graph)
+        graph = ir.serde.deserialize_graph(subgraph.model.graph)
         for named in (*ir.convenience.create_value_mapping(graph).values(), *graph.all_nodes()):
             named.name = named.name and prefix + named.name
         whole.graph.MergeFrom(ir.to_proto(graph))

@@ -225,7 +225,7 @@ class Sides:
         """What the piece does, in torch's words or else in the graph's, and where that is."""
         steps = [self.trace.steps[step] for step in piece.steps or [piece.end.step]]
         telling = [step for step in steps if not step.is_linear]
-        names = [step.place.function.strip("_") for step in telling]
+        names = [step.place.function.strip("_") for step in telling if step.parents]
         nodes = (self.cutter.nodes[n] for n in piece.nodes if not self.is_linear_node(n))
         names = list(dict.fromkeys(names or [node.op_type for node in nodes]))
         return ", ".join(names[:3]) + (", ..." if names[3:] else ""), (telling or steps)[0].place

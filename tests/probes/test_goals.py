@@ -228,6 +228,15 @@ def test_a_table_ends_its_axis_only_if_eager_torch_goes_no_further(check):
     assert [fault.probe for fault in cell.faults] == ["n=41"]
 
 
+def test_branch_between_two_inputs_that_only_zeros_took_is_unmet(check):
+    def model(a, b):
+        return a * 3 if torch.equal(a, b) else a + b
+
+    rising, falling = torch.tensor([-1.5, 0.2, 0.7, 3.1]), torch.tensor([2.2, 0.9, -0.3, -1.1])
+    cell = check(model, (rising, falling), exporter=TS)
+    assert verdict(cell) != "pass" or cell.is_starred
+
+
 def unsteady(x):
     """The later the element, the more of it is rounded away."""
     return x + torch.arange(x.shape[0]) - torch.arange(x.shape[0])

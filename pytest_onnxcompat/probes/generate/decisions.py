@@ -47,6 +47,10 @@ _RAISES = Refusal(Why.REJECTED, "the other side raises an exception")
 _BY_RANGES = "no value within the inputs' ranges gets there"
 _MOST_AXES = 5
 _FARTHEST = 1e7  # beyond this, a limit is there to catch overflow
+_ONLY_ZEROS = (
+    "went its other way only on zeros, which may hide a fault",
+    "take that way with other values",
+)
 _Points = dict[DecisionPoint, Trial]  # each with the first trial that reached it
 
 
@@ -104,10 +108,13 @@ def settle_decisions(search: Search, pieces: Piecewise) -> None:
     goals, is_on = search.goals, search.reference.request.auto_probes
     for kind in _GOALS if is_on else _BAKED:
         still_open = _by_values(search, kind)
+        but_for_zeros = _by_values(search, kind, zeros_count=False) if kind is Kind.BRANCH else {}
         for goal, points in _points_by_goal(search, kind).items():
             left = {point: still_open[point] for point in points if point in still_open}
             if kind is Kind.NUMBER:
                 _settle_number(search, goal, points, left)
+            elif not left and (blank := _between_inputs(points, but_for_zeros)):
+                _settle_baked(search, goal, blank, _ONLY_ZEROS)
             elif not left or (kind not in _BAKED and len(left) < len(points)):
                 goals.meet(goal)
             elif kind in _BAKED:
@@ -178,7 +185,16 @@ def _raises(search: Search, point: DecisionPoint, decision: Decision) -> bool:
     return any(known == point and outcome != decision.outcome for known, outcome in search.raising)
 
 
-def _settle_baked(search: Search, goal: str, left: _Points) -> None:
+def _between_inputs(points: dict[DecisionPoint, Decision], among: _Points) -> _Points:
+    """Zeros may be all that takes a test of one input, but hardly a test between two."""
+    return {
+        p: among[p] for p, decision in points.items() if p in among and len(decision.inputs) > 1
+    }
+
+
+def _settle_baked(
+    search: Search, goal: str, left: _Points, words: tuple[str, str] | None = None
+) -> None:
     """For a branch or a number of Python's, which an export keeps only one side of."""
     goals = search.goals
     for point, trial in left.items():
@@ -197,7 +213,7 @@ def _settle_baked(search: Search, goal: str, left: _Points) -> None:
                 return
             is_on = search.reference.request.auto_probes
             refusal = search.pursued.get(point, SPENT if is_on else NOT_FOUND)
-            star, advice = _BAKED[point.kind]
+            star, advice = words or _BAKED[point.kind]
             if refusal is SPENT or refusal.why is Why.UNSTEADY:
                 goals.miss(goal, f"{goal} {star}", refusal)
             else:
