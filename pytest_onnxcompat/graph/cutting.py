@@ -181,8 +181,10 @@ def side_by_side(subgraphs: Mapping[str, Subgraph], path: Path) -> Path:
     for prefix, subgraph in subgraphs.items():
         # onnx's own `add_prefix_graph` misses the outer constants that an If's branches read.
         graph = ir.serde.deserialize_graph(subgraph.model.graph)
-        for named in (*ir.convenience.create_value_mapping(graph).values(), *graph.all_nodes()):
-            named.name = named.name and prefix + named.name
+        for name, value in ir.convenience.create_value_mapping(graph).items():
+            value.name = prefix + name
+        for node in graph.all_nodes():
+            node.name = node.name and prefix + node.name
         whole.graph.MergeFrom(ir.to_proto(graph))
     return save_model(whole, path, _INLINE_BYTES)
 

@@ -113,9 +113,12 @@ class Sides:
             steps, ours = self._steps_behind([end.step], given_up)
             nodes, theirs = self._nodes_behind(end.value, given_up)
             lone = {cut for cut in ours ^ theirs if self.trace.steps[cut.step].parents}
-            if not lone or len(given_up) > _MOST_CUTS_GIVEN_UP:
+            # The model's inputs cannot be given up, but what one side has made straight from them.
+            inputs = {cut.step for cut in theirs - ours}
+            made = [cut for cut in ours if inputs.intersection(self.trace.steps[cut.step].parents)]
+            if not (lone or made) or len(given_up) > _MOST_CUTS_GIVEN_UP:
                 return Piece(end, tuple(sorted(ours | theirs)), steps, nodes)
-            given_up.add(self._in_the_way(max(lone), ours, theirs))
+            given_up.add(self._in_the_way(max(lone), ours, theirs) if lone else max(made))
 
     def _in_the_way(self, lone: Cut, ours: set[Cut], theirs: set[Cut]) -> Cut:
         """The lone cut, unless the other side would get there if it did not stop at a later one."""

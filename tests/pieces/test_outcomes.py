@@ -81,6 +81,11 @@ def test_piece_with_branches_that_read_constants(check):
     assert (verdict(cell), states(cell, "edge values")) == ("pass", ["met"])
 
 
+def test_value_that_the_graph_computes_in_two_ways(check):
+    cell = check(lambda a, b, t: torch.lerp(a, b, t), (*torch.randn(3, 4, 6),))
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
+
+
 def test_output_that_the_graph_has_as_a_constant(check):
     cell = check(lambda x: (x.sin(), x.clone().zero_()), torch.rand(5, 5, 5))
     assert not any("own code" in star for star in cell.unchecked)
