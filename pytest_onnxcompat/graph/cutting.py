@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -180,7 +181,8 @@ def side_by_side(subgraphs: Mapping[str, Subgraph], path: Path) -> Path:
     )
     for prefix, subgraph in subgraphs.items():
         # onnx's own `add_prefix_graph` misses the outer constants that an If's branches read.
-        graph = ir.serde.deserialize_graph(subgraph.model.graph)
+        # It is a copy, since renaming a weight renames its proto.
+        graph = ir.serde.deserialize_graph(copy.deepcopy(subgraph.model.graph))
         for name, value in ir.convenience.create_value_mapping(graph).items():
             value.name = prefix + name
         for node in graph.all_nodes():

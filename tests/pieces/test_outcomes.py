@@ -86,6 +86,15 @@ def test_value_that_the_graph_computes_in_two_ways(check):
     assert (verdict(cell), cell.unchecked) == ("pass", ())
 
 
+def test_piece_with_a_weight_can_be_joined_again(check):
+    def clipped(x):
+        return x.clamp(-9, 50)
+
+    cell = check(differs(lambda x: x.clamp(min=-9), clipped), torch.rand(9), ranges={"x": (0, 1)})
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
+    assert states(cell, "edge values") == ["ruled out"]
+
+
 def test_output_that_the_graph_has_as_a_constant(check):
     cell = check(lambda x: (x.sin(), x.clone().zero_()), torch.rand(5, 5, 5))
     assert not any("own code" in star for star in cell.unchecked)
