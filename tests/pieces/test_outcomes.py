@@ -87,10 +87,8 @@ def test_value_that_the_graph_computes_in_two_ways(check):
 
 
 def test_piece_with_a_weight_can_be_joined_again(check):
-    def clipped(x):
-        return x.clamp(-9, 50)
-
-    cell = check(differs(lambda x: x.clamp(min=-9), clipped), torch.rand(9), ranges={"x": (0, 1)})
+    clipped = differs(lambda x: x.clamp(min=-9), lambda x: x.clamp(-9, 50))
+    cell = check(lambda x: clipped(x), torch.rand(9), ranges={"x": (0, 1)})
     assert (verdict(cell), cell.unchecked) == ("pass", ())
     assert states(cell, "edge values") == ["ruled out"]
 
