@@ -15,6 +15,7 @@ from .result import (
     Fault,
     Goal,
     GoalState,
+    Interface,
     Latency,
     Metric,
     OutputResult,
@@ -46,6 +47,9 @@ class Outcome:
     metrics: tuple[Metric, ...] = ()
     seconds: Mapping[str, float] = field(default_factory=dict)  # by stage
     latency: Latency | None = None
+    interface: Interface | None = None
+    placement: Mapping[str, int] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
     # An exception that no stage expected. It is among the faults too, but pytest can only show
     # its traceback if it is raised again.
     error: Exception | None = None

@@ -116,6 +116,16 @@ def _brief(size: str) -> str:
 
 
 @dataclass(frozen=True)
+class Interface:
+    """What the callers of a graph rely on."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    opsets: Mapping[str, int]  # by domain, of which the standard one is "ai.onnx"
+    ir_version: int
+
+
+@dataclass(frozen=True)
 class Runtime:
     """What a backend turned out to be, once it was started."""
 
@@ -336,6 +346,9 @@ class Cell:
     why_not_reusable: str | None = None  # what keeps a dynamo export out of the cache
     remedies: tuple[Remedy, ...] = ()  # in the order tried
     goals: tuple[Goal, ...] = ()  # of the search for probes
+    interface: Interface | None = None
+    placement: Mapping[str, int] = field(default_factory=dict)  # the nodes for each provider
+    options: Mapping[str, Any] = field(default_factory=dict)  # the backend's, from `onnx_options`
 
     @property
     def is_starred(self) -> bool:

@@ -175,6 +175,9 @@ class Judge:
             metrics=outcome.metrics,
             seconds={stage: round(spent, 4) for stage, spent in outcome.seconds.items()},
             latency=outcome.latency,
+            interface=outcome.interface,
+            placement=outcome.placement,
+            options=outcome.options,
         )
 
 
