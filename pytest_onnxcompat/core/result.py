@@ -296,12 +296,14 @@ class Remedy:
     works: bool
     price: str | None = None
     what: str = ""  # the change in words
-    has_code: bool = False  # whether it refers to functions of remedy.py
+    has_code: bool = False  # whether `change` refers to functions of remedy.py
     is_best: bool = False  # of those that work. The artifacts hold its graph and its code
     is_only_built: bool = False  # the backend cannot run here
     error: float | None = None  # the largest scaled one; onnxruntime's, if it was only built
     fails_later_at: Stage | None = None  # if it got past the failure, and then met another
-    tried_only_on: str | None = None  # a small part of the model, if it failed even there
+    tried_only_on: str | None = None  # in old reports: a part of the model, on which it failed
+    code: str | None = None  # if it works: a remedy.py that makes the change without this package
+    metric: Metric | None = None  # the one closest to its limit, if metrics judged the outputs
 
 
 @dataclass(frozen=True)

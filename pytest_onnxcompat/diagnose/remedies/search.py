@@ -87,7 +87,8 @@ class Search:
         if is_best := cost < self._least_cost:
             self.best, self._least_cost = trial, cost
             self.remedies = [replace(remedy, is_best=False) for remedy in self.remedies]
-        remedy = replace(self._remedy(trial), price=price, is_best=is_best)
+        code = trial.change.script
+        remedy = replace(self._remedy(trial), price=price, is_best=is_best, code=code)
         is_only_built, error = trial.cell.status is Status.BUILT, largest_error(trial.compared)
         self.remedies.append(replace(remedy, is_only_built=is_only_built, error=error))
 
