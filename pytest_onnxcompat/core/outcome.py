@@ -40,6 +40,7 @@ class Outcome:
     skipped: str | None = None  # why there can be no verdict on this machine
     faults: tuple[Fault, ...] = ()
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # changes that are not failures
     unchecked: tuple[str, ...] = ()
     goals: tuple[Goal, ...] = ()  # a backend's word on a goal follows the search's
     origins: Mapping[str | None, Origin] = field(default_factory=dict)  # of the automatic probes

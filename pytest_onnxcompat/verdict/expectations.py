@@ -65,7 +65,8 @@ class Expectations:
         # A test that is skipped before its backend starts has no runtime to look an entry up by.
         is_listed = not cell.runtime and (cell.model, cell.backend) in self.baseline.checked_cells
         if cell.status is Status.SKIP and (entry or is_listed):
-            return replace(cell, warnings=("it used to be checked, and is now skipped",))
+            warning = "it used to be checked, and is now skipped"
+            return replace(cell, warnings=(*cell.warnings, warning))
         if entry is None:
             return cell
         if cell.status is Status.FAIL and cell.faults[0].is_excusable:
@@ -73,7 +74,7 @@ class Expectations:
             if worse := worsening(entry.failures, map(Failure.of, cell.faults)):
                 note = f"the baseline has this mismatch, but {worse}"
             return replace(cell, notes=(*cell.notes, note))
-        return replace(cell, warnings=tuple(filter(None, [_warning(entry, cell)])))
+        return replace(cell, warnings=(*cell.warnings, *filter(None, [_warning(entry, cell)])))
 
 
 def _warning(entry: Entry, cell: Cell) -> str | None:

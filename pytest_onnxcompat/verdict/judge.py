@@ -168,6 +168,7 @@ class Judge:
             seed=self.seed,
             name=self.row.name,
             notes=tuple(dict.fromkeys(outcome.notes)),
+            warnings=tuple(dict.fromkeys(outcome.warnings)),
             unchecked=outcome.stars,
             goals=outcome.settled_goals,
             outputs=outcome.outputs,
