@@ -100,7 +100,7 @@ class Scorecard:
         else:
             return "these figures are too low for a tolerance: keep more of the graph in float32"
         marker = f"@pytest.mark.onnx_tolerance({', '.join([limit, *keywords])})"
-        return f"if that is good enough, say so: {marker}"
+        return f"if that is good enough, a pytest test can say so: {marker}"
 
 
 def _figures(tally: Tally) -> Iterator[Metric]:

@@ -161,6 +161,9 @@ class Fault:
     is_drift: bool = False  # whether its step is right from eager torch's state
     repeats: int = 0  # the later calls, over data or steps, that show the same fault
     part: str | None = None  # the graph that has it, where a model is several
+    gist: tuple[str, ...] = ()  # what tells a runtime's error from its others, on any graph
+    # The dynamic axes that torch found to be static: the name of a `Dim`, or an index and a size.
+    static_axes: tuple[str | tuple[int, int], ...] = ()
 
     def with_line(self, line: str, **changes: Any) -> Fault:
         """With one more line in its message."""
@@ -302,6 +305,7 @@ class Remedy:
     error: float | None = None  # the largest scaled one; onnxruntime's, if it was only built
     fails_later_at: Stage | None = None  # if it got past the failure, and then met another
     tried_only_on: str | None = None  # in old reports: a part of the model, on which it failed
+    kinds: tuple[str, ...] = ()  # of each of its steps, such as "decomposition"
     code: str | None = None  # if it works: a remedy.py that makes the change without this package
     metric: Metric | None = None  # the one closest to its limit, if metrics judged the outputs
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -36,6 +36,13 @@ def excerpt(text: str, lines: int = 12, width: int = 500, *, from_end: bool = Fa
 
 def describe_error(error: BaseException, lines: int = 12) -> str:
     return excerpt(f"{type(error).__name__}: {error}".removesuffix(": "), lines)
+
+
+def gist_of(error: str, operators: Collection[str] = ()) -> tuple[str, ...]:
+    """The words of each line, without the names, numbers and types that depend on the graph."""
+    text = re.sub(r"'[^']*'|\([^()]*\)|\[[^\[\]]*\]|\S*[\d/_]\S*", " ", error)
+    lines = (re.findall(r"[A-Za-z]+", line) for line in text.splitlines())
+    return tuple(" ".join([w for w in words if w not in operators][:14]) for words in lines)
 
 
 def quoted(names: Iterable[object]) -> str:

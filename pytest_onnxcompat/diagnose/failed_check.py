@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ..backends.isolation.worker import Worker
@@ -24,6 +24,11 @@ class FailedCheck:
     prepared: Prepared
     executed: Executed
     pool: WorkerPool
+    # The project's own, by name. They may have replaced a built-in one.
+    transforms: Mapping[str, Callable[..., None]] = field(default_factory=dict)
+    exporters: Mapping[str, Callable[..., object]] = field(default_factory=dict)
+    # The whole run's: for each kind of failure, the words of the remedy that last mended one.
+    mended: dict[object, list[str]] = field(default_factory=dict)
 
     def at_fault(self) -> FailedCheck:
         """Of a model that is several graphs, only the one that has the fault."""
