@@ -27,12 +27,16 @@ from .result import (
 if TYPE_CHECKING:
     from .recording import Origin
 
+OWN, REDRAWN = "own", "redrawn"
+
 
 @dataclass(frozen=True)
 class Outcome:
     exporter: str | None = None
     opset: int | None = None
     transform: str | None = None
+    weights: str | None = None  # OWN or REDRAWN. An early recording does not say
+    rounding: float = 0  # the scaled error of one rounding, in a graph with 16-bit floats
     export_reused: bool = False
     why_not_reusable: str | None = None
     runtime: Runtime | None = None

@@ -29,6 +29,7 @@ class Judge:
     is_strict: bool = False
     recorded_packages: Mapping[str, str] = field(default_factory=dict)  # in a replay
     dashes: str = "--onnx-"  # as in `Settings`
+    has_own_graph: bool = False  # whether the test knows its backend, and can make a graph for it
 
     def expects(self, fault: Fault, outcome: Outcome) -> bool:
         gaps = self._holding(outcome)
