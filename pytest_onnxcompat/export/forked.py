@@ -66,6 +66,9 @@ def _in_child(export: Callable[[], Written], seconds: float, sending: Connection
     for descriptor in (1, 2):  # torchscript prints its whole graph from C++ when it fails
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     torch.set_num_threads(1)  # the parent's OpenMP threads do not exist here
+    # Once the parent has asked for a GPU, CUDA cannot start here, and dynamo starts it only to save
+    # its generator. The model does not need it, or the parent would have started it.
+    torch.cuda.is_available = lambda: False
     try:
         with quietly():
             sending.send(export())
