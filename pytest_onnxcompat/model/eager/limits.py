@@ -124,7 +124,7 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         is_native = False
         try:
-            name, is_view, is_native = _described(func)
+            name, is_view, is_native = described(func)
             # Tracing would slow our own code down. `settrace(None)` is slow from Python 3.12 on.
             if is_native:  # unlike `while_loop`, for one, which calls Python
                 _SUSPEND_TRACING(self._thread)
@@ -188,7 +188,7 @@ class Meter(TorchDispatchMode):
 
 
 @functools.cache
-def _described(func: Any) -> tuple[str, bool, bool]:
+def described(func: Any) -> tuple[str, bool, bool]:
     """An operator's name, whether it only makes a view, and whether it is one of torch's own."""
     name = func.__name__.partition(".")[0].strip("_")
     return name, getattr(func, "is_view", False), getattr(func, "namespace", None) == "aten"

@@ -21,6 +21,7 @@ from ..arguments.arrays import output_arrays
 from ..arguments.call import Call, Tensors
 from ..arguments.containers import map_leaves
 from ..arguments.outputs import picked
+from .gpu_guard import GpuGuard
 from .hooks import Args, Kwargs
 from .limits import NO_LIMIT, Cost, Meter, TooCostly
 from .noise import PinnedNoise
@@ -179,6 +180,8 @@ class Eager:
             if watcher or self._can_be_watched:
                 # Compiled code would hide its operators, and be compiled anew for each probe.
                 watching.enter_context(torch.compiler.set_stance("force_eager"))
+                if self.is_on_gpu(tensors):
+                    watching.enter_context(GpuGuard())
                 if watcher:
                     with own_code():
                         watching.enter_context(watcher.start(tensors))
