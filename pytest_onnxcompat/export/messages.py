@@ -22,6 +22,9 @@ from ..graph.nodes import frames_in, users_line
 _TORCH_OPERATOR = re.compile(
     r"(?:Exporting the operator '|No ONNX function found for <OpOverload\(op=')([\w:.]+)"
 )
+# torch has two ways of saying that a dynamic axis is static: for a `Dim`, and for an unnamed one.
+_SUGGESTED_SIZE = re.compile(r"^\s*(\w+) = \d+$", re.MULTILINE)
+_FOUND_STATIC = re.compile(r"static shape of (\d+) for dimension .*?shape\[(\d+)\]")
 _BAKING_WARNINGS = ("Python number", "Python integer", "Python list", "Python float", "NumPy array")
 
 
@@ -95,6 +98,8 @@ def export_fault(error: BaseException) -> Fault:
     # The operator has an ONNX function, which raised. There is no graph, so the node is torch's.
     is_mistranslated = any(type(link).__name__ == "GraphConstructionError" for link in chain)
     node = str(nodes[-1].target) if nodes and is_mistranslated else None
+    unnamed = [(int(index), int(size)) for size, index in _FOUND_STATIC.findall(message)]
+    fault = replace(fault, static_axes=(*_SUGGESTED_SIZE.findall(message), *unnamed))
     return replace(fault, operator=operator[1] if operator else None, source=source, node=node)
 
 
