@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from ..cache.disk import EngineCache
+    from .profiles import Profile
 
 Array: TypeAlias = "NDArray[Any]"  # quoted, so that loading a backend does not import NumPy
 Feed = Mapping[str, "Array"]
@@ -83,6 +84,11 @@ class Backend(ABC):
     def _takes_any_gpu(self) -> bool:
         """Whether a worker should pick a GPU for it: not if it uses none, or was told which."""
         return True
+
+    @property
+    def _profiles(self) -> Sequence[Profile]:
+        """The only shapes that it takes, if the user has limited them."""
+        return ()
 
     def _load_with_cache(self, path: Path, cache: EngineCache) -> Any:
         return self.load(path)

@@ -1,4 +1,4 @@
-"""What the built-in backends share: each can be pinned to a release of its runtime."""
+"""What the built-in backends share: releases, options to try as a remedy, and a source to print."""
 
 from __future__ import annotations
 
@@ -7,18 +7,28 @@ import re
 import shutil
 import sys
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
+from ..core.result import Cell, Fault
 from ..releases.folders import CannotInstall
-from .base import Backend
+from .base import Backend, Feed
 
 _VERSION = re.compile(
     r"\d+(\.\d+)*(\.\*|((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[\w.]+)?)", re.ASCII
 )
+SLOWER = "the runtime optimises less, and may be slower"
+
+
+class Alternative(NamedTuple):
+    """Other options for a backend, which may mend a failure."""
+
+    options: dict[str, Any]
+    price: str
+    is_narrower: bool = False  # whether it gives up more than speed or memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +65,26 @@ class BuiltinBackend(Backend):
     @abstractmethod
     def _requirements(self) -> list[str]:
         """What pip is to install for `version`, the runtime first."""
+
+    @abstractmethod
+    def _load_options(self, cell: Cell, feeds: Sequence[Feed]) -> dict[str, Any]:
+        """The keywords for the function `_load` of the class's module: see `standalone.py`."""
+
+    def _alternatives(self, fault: Fault, is_dynamic: bool) -> Iterable[Alternative]:
+        """In the order in which they are to be tried."""
+        return ()
+
+
+def is_our_own(backend: Backend) -> bool:
+    """False for a project's class or subclass, whose code may do anything."""
+    return type(backend).__module__.startswith("pytest_onnxcompat.")
+
+
+def alternatives(backend: Backend, fault: Fault, is_dynamic: bool) -> list[Alternative]:
+    """`is_dynamic` says whether an input of the graph has an axis that can vary."""
+    if not isinstance(backend, BuiltinBackend) or not is_our_own(backend):
+        return []
+    return list(backend._alternatives(fault, is_dynamic))
 
 
 def is_pinned(backend: Backend) -> bool:

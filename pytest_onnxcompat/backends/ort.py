@@ -6,7 +6,7 @@ import ctypes
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core.environment import installed_version
-from ..core.result import BackendUnavailable, Runtime
+from ..core.result import BackendUnavailable, Cause, Cell, Fault, Runtime, Stage
 from ..core.text import quoted, unknown_name
 from .base import Array, BrokenInstallation, Feed, Refusal
-from .builtin import BuiltinBackend
+from .builtin import SLOWER, Alternative, BuiltinBackend
 from .gpu import describe_gpu
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -26,7 +26,7 @@ _TENSORRT = {
     "TensorrtExecutionProvider": "tensorrt_libs",
     "NvTensorRTRTXExecutionProvider": "tensorrt_rtx_libs",
 }
-OPTIMIZATION_LEVELS = {
+_LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
     "extended": "ORT_ENABLE_EXTENDED",
@@ -74,39 +74,26 @@ class OrtBackend(BuiltinBackend):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.optimization not in OPTIMIZATION_LEVELS:
-            raise ValueError(unknown_name("optimization", self.optimization, OPTIMIZATION_LEVELS))
+        if self.optimization not in _LEVELS:
+            raise ValueError(unknown_name("optimization", self.optimization, _LEVELS))
         if isinstance(self.providers, str) or not self.providers:
             raise ValueError("providers must be a list, such as ['CUDAExecutionProvider']")
 
     def start(self) -> Runtime:
-        os.environ.update(self._environment)
-        import onnxruntime
-
+        onnxruntime = _start(self._provider_names, self._environment)
         self._require_providers(onnxruntime.get_available_providers(), "this onnxruntime has")
-        gpu = None
-        if self._nvidia_options:
-            # Or it misses the CUDA, cuDNN and TensorRT that pip has installed.
-            if hasattr(onnxruntime, "preload_dlls"):  # since 1.21
-                onnxruntime.preload_dlls()
-            for module in filter(find_spec, self._library_modules):
-                import_module(module)
-            gpu = describe_gpu(int(self._nvidia_options[0].get("device_id", 0)))
+        nvidia = self._nvidia_options
+        gpu = describe_gpu(int(nvidia[0].get("device_id", 0))) if nvidia else None
         self._session_options()  # a library that does not load is no fault of any model
         version = onnxruntime.__version__
         owners = [name for name in self.distributions if installed_version(name) == version]
         return Runtime(owners[0] if owners else "onnxruntime", version, gpu=gpu)
 
     def load(self, path: Path) -> Any:
-        import onnxruntime
-
         try:
-            session = onnxruntime.InferenceSession(
-                str(path), self._session_options(), self._providers, enable_fallback=False
-            )
+            session = _session(str(path), self._session_options(), self._providers)
         except Exception as error:
             raise _refusal(error) from error
-        session.disable_fallback()  # an older release ignores the keyword above
         # A provider whose libraries do not load is dropped with a mere warning.
         self._require_providers(session.get_providers(), "the session could start only")
         if self._accelerators and hasattr(session, "get_provider_graph_assignment_info"):
@@ -136,19 +123,24 @@ class OrtBackend(BuiltinBackend):
         tensorrt = ["tensorrt-cu12-libs==10.*"] if has_tensorrt else []
         return [f"{distribution}=={self.version}", "onnx", *tensorrt]
 
-    def _session_options(self) -> Any:
-        import onnxruntime
+    def _load_options(self, cell: Cell, feeds: Sequence[Feed]) -> dict[str, Any]:
+        return {
+            "providers": self._providers,
+            "optimization": self.optimization,
+            "libraries": [Path(path).absolute() for path in self.custom_op_libraries],
+            "environment": self._environment,
+        }
 
-        options = onnxruntime.SessionOptions()
-        level = getattr(onnxruntime.GraphOptimizationLevel, OPTIMIZATION_LEVELS[self.optimization])
-        options.graph_optimization_level = level
+    def _alternatives(self, fault: Fault, is_dynamic: bool) -> Iterator[Alternative]:
+        return less_optimised(self.optimization, fault)
+
+    def _session_options(self) -> Any:
+        options = _options(self.optimization, self.custom_op_libraries)
         options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0").split(",")[0])
         # Idle threads that spin would take the cores from the next export.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if self._accelerators:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        for library in self.custom_op_libraries:
-            options.register_custom_ops_library(os.fspath(library))
         return options
 
     @property
@@ -176,11 +168,6 @@ class OrtBackend(BuiltinBackend):
         return [options for name, options in self._providers if name in (_CUDA, *_TENSORRT)]
 
     @property
-    def _library_modules(self) -> list[str]:
-        """To import one of these is to load its libraries."""
-        return [_TENSORRT[name] for name in self._provider_names if name in _TENSORRT]
-
-    @property
     def _takes_any_gpu(self) -> bool:
         chosen = (int(options.get("device_id", 0)) for options in self._nvidia_options)
         return bool(self._nvidia_options) and not any(chosen)
@@ -195,6 +182,65 @@ class OrtBackend(BuiltinBackend):
             raise BrokenInstallation(
                 f"provider {quoted(missing)} is missing: {what} {quoted(present)}"
             )
+
+
+def less_optimised(optimization: str, fault: Fault) -> Iterator[Alternative]:
+    # A refusal is seldom the optimiser's, and one trial shows whether it is.
+    is_refusal = (fault.stage, fault.cause) == (Stage.LOAD, Cause.ERROR)
+    if optimization not in ("basic", "none") and not is_refusal:
+        yield Alternative({"optimization": "basic"}, SLOWER)
+    if optimization != "none":
+        yield Alternative({"optimization": "none"}, SLOWER)
+
+
+def _start(providers: Sequence[str], environment: Mapping[str, str]) -> Any:
+    os.environ.update(environment)
+    import onnxruntime
+
+    # Or it misses the CUDA, cuDNN and TensorRT that pip has installed.
+    if {_CUDA, *_TENSORRT} & {*providers} and hasattr(onnxruntime, "preload_dlls"):  # since 1.21
+        onnxruntime.preload_dlls()
+    for name in providers:
+        if name in _TENSORRT and find_spec(_TENSORRT[name]):
+            import_module(_TENSORRT[name])
+    return onnxruntime
+
+
+def _options(optimization: str, libraries: Sequence[Any]) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    level = getattr(onnxruntime.GraphOptimizationLevel, _LEVELS[optimization])
+    options.graph_optimization_level = level
+    for library in libraries:
+        options.register_custom_ops_library(os.fspath(library))
+    return options
+
+
+def _session(path: str, options: Any, providers: Sequence[Sequence[Any]]) -> Any:
+    import onnxruntime
+
+    pairs = list(map(tuple, providers))
+    session = onnxruntime.InferenceSession(path, options, pairs, enable_fallback=False)
+    session.disable_fallback()  # an older release ignores the keyword above
+    return session
+
+
+def _load(
+    path: str,
+    feed: Any,
+    enter: Callable[[str], None],
+    *,
+    providers: Sequence[Sequence[Any]],
+    optimization: str,
+    libraries: Sequence[str],
+    environment: Mapping[str, str],
+) -> Callable[[Any], Any]:
+    _start([name for name, _ in providers], environment)
+    options = _options(optimization, libraries)
+    enter("load")
+    session = _session(path, options, providers)
+    return lambda feed: session.run(None, feed)
 
 
 def _refusal(error: Exception) -> Refusal:

@@ -7,19 +7,18 @@ import re
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ..cache.disk import EngineCache, engine_key, graph_digest
 from ..core.environment import installed_version
 from ..core.exhaustion import exhaustion
-from ..core.result import BackendUnavailable, Runtime
+from ..core.result import BackendUnavailable, Cell, Fault, Runtime
 from ..core.text import describe_error
 from .base import Array, Feed, Refusal
-from .builtin import BuiltinBackend
+from .builtin import Alternative, BuiltinBackend
 from .gpu import describe_gpu
 from .ort import OrtBackend
 
@@ -63,7 +62,7 @@ class TvmBackend(BuiltinBackend):
         return Runtime("apache-tvm", installed_version("apache-tvm") or tvm.__version__, gpu=gpu)
 
     def load(self, path: Path) -> _Model:
-        return self._imported(_read(path))
+        return self._imported(_Model(path, *_ends(path)))
 
     def compile(self, loaded: _Model, feeds: Sequence[Feed]) -> _Model:
         for feed in feeds:
@@ -71,13 +70,8 @@ class TvmBackend(BuiltinBackend):
         return loaded
 
     def run(self, engine: _Model, feed: Feed) -> Sequence[Array]:
-        import tvm
-
-        device = self._device()
-        inputs = (tvm.runtime.tensor(feed[name], device) for name in engine.input_names)
-        result = self._machine(engine, feed)["main"](*inputs)
-        outputs = [result] if len(engine.output_types) == 1 else list(result)
-        return list(map(_to_array, outputs, engine.output_types))
+        inputs = [feed[name] for name in engine.input_names]
+        return _run(self._machine(engine, feed), self._device(), inputs, engine.output_types)
 
     @property
     def _takes_any_gpu(self) -> bool:
@@ -87,12 +81,20 @@ class TvmBackend(BuiltinBackend):
         # The last two fold a graph with static shapes.
         return [f"apache-tvm=={self.version}", "onnx", "onnxruntime", "onnxscript"]
 
+    def _load_options(self, cell: Cell, feeds: Sequence[Feed]) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("target", "pipeline", "static_shapes")}
+
+    def _alternatives(self, fault: Fault, is_dynamic: bool) -> Iterator[Alternative]:
+        if is_dynamic and not self.static_shapes:
+            price = "TVM compiles the graph anew for each input shape"
+            yield Alternative({"static_shapes": True}, price, is_narrower=True)
+
     def _load_with_cache(self, path: Path, cache: EngineCache) -> _Model:
         # A key cannot cover a subclass's code, edits to a source build of TVM, or a GPU.
         is_known = type(self) is TvmBackend and installed_version("apache-tvm")
         if not is_known or self._target().kind.name != "llvm":
             return self.load(path)
-        model = _read(path)
+        model = _Model(path, *_ends(path))
         model.cache, model.digest = cache, graph_digest(path)
         if not self.static_shapes and (machine := self._cached_machine(model, None)):
             model.machines[None] = machine
@@ -115,12 +117,7 @@ class TvmBackend(BuiltinBackend):
         import tvm
 
         module, model.imported = model.imported or _import(model, shapes), None
-        module = tvm.relax.transform.DecomposeOpsForInference()(module)
-        target, pipeline = self._target(), self.pipeline
-        if pipeline == "zero":  # it folds and fuses, and leaves the lowering to another
-            with target:
-                module, pipeline = tvm.relax.get_pipeline("zero")(module), "default"
-        executable = tvm.compile(module, target=target, relax_pipeline=pipeline)
+        executable = _compile(module, self._target(), self.pipeline)
         # Running from the library spares generating the machine code a second time, in memory.
         library = _as_library(executable) if model.cache else None
         if model.cache and library and (machine := self._machine_from(library)):
@@ -158,18 +155,6 @@ class TvmBackend(BuiltinBackend):
         return tvm.device(self._target().get_target_device_type())
 
 
-def _read(path: Path) -> _Model:
-    import onnx
-
-    graph = onnx.load(path, load_external_data=False).graph
-    weights = {weight.name for weight in graph.initializer}
-    return _Model(
-        path,
-        [value.name for value in graph.input if value.name not in weights],
-        [value.type.tensor_type.elem_type for value in graph.output],
-    )
-
-
 def _as_library(executable: Any) -> bytes | None:
     """The bytes of a shared library, or None without a C compiler to link it."""
     from tvm.support import cc
@@ -187,13 +172,14 @@ def _as_library(executable: Any) -> bytes | None:
 
 def _import(model: _Model, shapes: _Shapes | None) -> Any:
     import onnx
-    from tvm.relax.frontend.onnx import from_onnx
 
     fixed = dict(zip(model.input_names, map(list, shapes), strict=True)) if shapes else None
     try:
-        graph = onnx.load(model.path) if fixed is None else _folded(model.path, fixed)
-        return from_onnx(graph, shape_dict=fixed)
+        return _to_relax(model.path, fixed, _unless_refused)
     except Exception as error:
+        if isinstance(error, ImportError) and error.name in ("onnxruntime", "onnxscript"):
+            lack = f"static_shapes=True needs {error.name}: pip install {error.name}"
+            raise BackendUnavailable(lack) from error
         if unsupported := re.search(r"not supported for frontend ONNX: (.*)", str(error)):
             operators = sorted(unsupported[1].split(", "))  # TVM's own order changes between runs
             message = f"operators not supported by the Relax frontend: {', '.join(operators)}"
@@ -208,17 +194,32 @@ def _import(model: _Model, shapes: _Shapes | None) -> Any:
         raise
 
 
-def _folded(path: Path, shapes: Mapping[str, Sequence[int]]) -> Any:
+def _ends(path: Path) -> tuple[list[str], list[Any]]:
+    """The names of the graph's inputs, and the types of its outputs."""
+    import onnx
+
+    graph = onnx.load(path, load_external_data=False).graph
+    weights = {weight.name for weight in graph.initializer}
+    inputs = [value.name for value in graph.input if value.name not in weights]
+    return inputs, [value.type.tensor_type.elem_type for value in graph.output]
+
+
+def _to_relax(path: Path, shapes: Any, unless_refused: Callable[[], Any]) -> Any:
+    import onnx
+    from tvm.relax.frontend.onnx import from_onnx
+
+    graph = _folded(path, shapes, unless_refused) if shapes else onnx.load(path)
+    return from_onnx(graph, shape_dict=shapes)
+
+
+def _folded(path: Path, shapes: Any, unless_refused: Callable[[], Any]) -> Any:
     """The graph for these input shapes, with all that follows from them computed beforehand.
 
     Fixed inputs alone are not enough, since Relax treats even a constant size as symbolic once a
     node has computed it. A graph that onnxruntime cannot load is left as it is.
     """
-    _require("onnxruntime")
     import onnx
     import onnxruntime
-
-    from ..graph.writing import save_model
 
     model = onnx.load(path)
     for value in model.graph.input:
@@ -228,27 +229,68 @@ def _folded(path: Path, shapes: Mapping[str, Sequence[int]]) -> Any:
     del model.graph.value_info[:]  # it has the symbolic sizes
     # onnxruntime refuses a branch that these shapes do not fit, even if it is never taken.
     if any(node.op_type == "If" for node in model.graph.node):
-        _require("onnxscript")
         import onnxscript.optimizer
 
         for value in model.graph.output:  # its rank may depend on the branch
             value.type.tensor_type.ClearField("shape")
-        with _unless_refused():
+        with unless_refused():
             onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True)
     with tempfile.TemporaryDirectory() as folder:
-        fixed, folded = save_model(model, Path(folder, "fixed.onnx")), Path(folder, "folded.onnx")
+        fixed, folded = Path(folder, "fixed.onnx"), Path(folder, "folded.onnx")
+        # onnx refuses a name for the weights that is taken in the working folder.
+        onnx.save(model, fixed, save_as_external_data=True, location=f"{fixed.parent.name}.data")
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(folded)
-        with _unless_refused():
+        with unless_refused():
             onnxruntime.InferenceSession(str(fixed), options, ["CPUExecutionProvider"])
             return onnx.load(folded)
     return onnx.load(path)
 
 
-def _require(module: str) -> None:
-    if not find_spec(module):
-        raise BackendUnavailable(f"static_shapes=True needs {module}: pip install {module}")
+def _compile(module: Any, target: Any, pipeline: str) -> Any:
+    import tvm
+
+    module = tvm.relax.transform.DecomposeOpsForInference()(module)
+    if pipeline == "zero":  # it folds and fuses, and leaves the lowering to another
+        with target:
+            module, pipeline = tvm.relax.get_pipeline("zero")(module), "default"
+    return tvm.compile(module, target=target, relax_pipeline=pipeline)
+
+
+def _run(machine: Any, device: Any, inputs: Sequence[Any], output_types: Sequence[Any]) -> Any:
+    import tvm
+
+    result = machine["main"](*(tvm.runtime.tensor(array, device) for array in inputs))
+    return list(map(_to_array, [result] if len(output_types) == 1 else result, output_types))
+
+
+def _load(
+    path: str,
+    feed: Any,
+    enter: Callable[[str], None],
+    *,
+    target: Any,
+    pipeline: str,
+    static_shapes: bool,
+) -> Callable[[Any], Any]:
+    import tvm
+
+    names, output_types = _ends(Path(path))
+    target = tvm.target.Target(target)
+    device, machines = tvm.device(target.get_target_device_type()), {}
+
+    def machine(feed: Any, enter: Callable[[str], None] = lambda stage: None) -> Any:
+        shapes = {name: list(feed[name].shape) for name in names} if static_shapes else None
+        if (key := str(shapes)) not in machines:
+            enter("compile" if static_shapes else "load")
+            module = _to_relax(Path(path), shapes, lambda: contextlib.suppress(Exception))
+            enter("compile")
+            machines[key] = tvm.relax.VirtualMachine(_compile(module, target, pipeline), device)
+        return machines[key]
+
+    machine(feed, enter)
+    return lambda feed: _run(machine(feed), device, [feed[name] for name in names], output_types)
 
 
 @contextlib.contextmanager
@@ -262,13 +304,12 @@ def _unless_refused() -> Iterator[None]:
         print(f"the graph could not be folded: {describe_error(error)}")  # into the runtime's log
 
 
-def _to_array(output: Any, onnx_type: int) -> Array:
+def _to_array(output: Any, onnx_type: int) -> Any:
     import numpy as np
     import onnx
 
     if hasattr(output, "numpy"):
-        array: Array = output.numpy()
-        return array
+        return output.numpy()
     # Sizes come back as a Shape or a plain number, which carry no dtype of their own.
     values = output if isinstance(output, int | float) else list(output)
     return np.array(values, onnx.helper.tensor_dtype_to_np_dtype(onnx_type))

@@ -31,7 +31,7 @@ from ...core.stopwatch import longest_sampling
 from ...core.text import describe_error, excerpt, one_line
 from ...releases.folders import CannotInstall
 from ..base import Array, Backend, Feed
-from ..builtin import interpreter_for, is_pinned
+from ..builtin import interpreter_for, is_our_own, is_pinned
 from . import wire
 from .child import Reply, Trouble
 from .process import Process, ProcessDied
@@ -208,7 +208,7 @@ class Session:
         self._process = self.worker.ready_process()
         path = self._path
         # Our own backends only read the file, which other rows share, or which is the user's.
-        if not type(self.worker.backend).__module__.startswith("pytest_onnxcompat."):
+        if not is_our_own(self.worker.backend):
             from ...graph.writing import private_copy  # which imports onnx
 
             self._copies.close()

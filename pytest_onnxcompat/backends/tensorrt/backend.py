@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import ctypes
+import math
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from ...cache.disk import EngineCache, engine_key, graph_digest
 from ...core.files import sha256
-from ...core.result import Runtime, TensorInfo
+from ...core.result import Cell, Fault, Runtime, Stage, TensorInfo
 from ..base import Array, Feed, Refusal
-from ..builtin import BuiltinBackend
+from ..builtin import SLOWER, Alternative, BuiltinBackend
+from ..profiles import Profile, check_profiles
 from .execution import Execution
 from .library import CLASSIC, RTX, Library, load_library
 
 _DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
-# For each input that can vary: the least, usual and greatest of its shapes, or of its values.
-_Profile = dict[str, tuple[list[int], list[int], list[int]]]
+# The example's engine takes inputs up to this many times its size. Larger ones get others.
+_NEAR = 16
 
 
 @dataclass
@@ -30,7 +34,10 @@ class _Model:
     parser: Any  # owns the weights that the network points to
     input_names: list[str]
     output_names: list[str]
-    profile: _Profile | None = None
+    known: list[Any] = field(default_factory=list)  # the `_sizes` of the feeds so far
+    # Each engine as its profile and its plan. Only one at a time takes the GPU's memory.
+    plans: list[tuple[Profile, Any]] = field(default_factory=list)
+    profile: Profile | None = None
     engine: Any = None
     execution: Execution | None = None  # of that engine, from its first run on
     cache: EngineCache | None = None
@@ -38,7 +45,7 @@ class _Model:
 
     @property
     def inputs(self) -> list[Any]:
-        return [self.network.get_input(index) for index in range(self.network.num_inputs)]
+        return _inputs(self.network)
 
     @property
     def outputs(self) -> list[Any]:
@@ -58,6 +65,7 @@ class TrtBackend(BuiltinBackend):
     workspace_bytes: int | None = None
     optimization_level: int | None = None
     plugin_libraries: Sequence[str | os.PathLike[str]] = ()
+    profiles: Sequence[Profile] = ()
 
     distributions = ("tensorrt", "tensorrt-rtx")
     install_hint = "pip install tensorrt-rtx (or tensorrt) polygraphy nvidia-cuda-runtime-cu12"
@@ -67,6 +75,7 @@ class TrtBackend(BuiltinBackend):
         super().__post_init__()
         if self.optimization_level not in (None, *range(6)):
             raise ValueError(f"optimization_level must be 0 to 5, not {self.optimization_level!r}")
+        check_profiles(self.profiles)
 
     def start(self) -> Runtime:
         import onnx  # noqa: F401 (now, while the first model is still being exported)
@@ -77,11 +86,8 @@ class TrtBackend(BuiltinBackend):
         import onnx
 
         library = self._library()
-        trt = library.trt
         graph = onnx.load(path, load_external_data=False).graph
-        builder = trt.Builder(library.logger)
-        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        parser = trt.OnnxParser(network, library.logger)
+        builder, network, parser = _tools(library.trt, library.logger)
         if not parser.parse_from_file(str(path)) or not network.num_outputs:
             errors = [parser.get_error(index) for index in range(parser.num_errors)]
             operators = [_operator(error) for error in errors]
@@ -92,27 +98,17 @@ class TrtBackend(BuiltinBackend):
         return _Model(builder, network, parser, inputs, outputs)
 
     def compile(self, loaded: _Model, feeds: Sequence[Feed]) -> _Model:
-        """Build one engine for these feeds and all earlier ones, unless it exists already."""
-        profile = _profile_spanning(loaded, feeds)
-        if profile == loaded.profile:
-            return loaded
-        library = self._library()
-        cache = loaded.cache
-        key = self._cache_key(library, loaded, profile) if cache else ""
-        plan = cache.get(key) if cache else None
-        if plan is None or not _deserialize(library, loaded, plan):
-            plan = self._build(library, loaded, profile)
-            if not _deserialize(library, loaded, plan):
-                raise library.failure("the engine was built, but could not be deserialized")
-            if cache:  # without a GPU, all that is ever needed again is that it was built
-                cache.put(key, b"" if library.runtime.cannot_run else bytes(plan))
-        loaded.profile = profile
-        return loaded
+        """Build for the user's profiles, or else for the first feed and those that are near it."""
+        new = [_sizes(feed) for feed in feeds]
+        loaded.known += [sizes for sizes in new if sizes not in loaded.known]
+        for profile in _users(loaded.network, self.profiles, loaded.known):
+            self._take_engine(loaded, profile)
+        return self._ready_for(loaded, new[0]) if new else loaded
 
     def run(self, engine: _Model, feed: Feed) -> Sequence[Array]:
         import numpy as np
 
-        model = self.compile(engine, [feed])  # a test with its own assertions brings new shapes
+        model = self._ready_for(engine, _sizes(feed))
         library = self._library()
         inputs = {
             # Contiguous, since shape inputs are read through a bare pointer.
@@ -130,6 +126,10 @@ class TrtBackend(BuiltinBackend):
             raise failure from error
         return [outputs[name] for name in model.output_names]
 
+    @property
+    def _profiles(self) -> Sequence[Profile]:
+        return self.profiles
+
     def _requirements(self) -> list[str]:
         numbers = (self.version or "").split(".")
         # TensorRT-RTX counts from 1, and the first TensorRT on PyPI was 7.
@@ -139,13 +139,27 @@ class TrtBackend(BuiltinBackend):
         runtime = f"{distribution}=={self.version}{rest}"
         return [runtime, "onnx", "polygraphy>=0.53", "nvidia-cuda-runtime-cu12"]
 
+    def _load_options(self, cell: Cell, feeds: Sequence[Feed]) -> dict[str, Any]:
+        is_rtx = cell.runtime_edition == "RTX"
+        return {
+            "module": RTX if is_rtx else CLASSIC,
+            "libraries": [Path(path).absolute() for path in self.plugin_libraries],
+            "known": list({str(sizes): sizes for sizes in map(_sizes, feeds)}.values()),
+            "profiles": self.profiles,
+            "settings": self._settings(is_rtx and not cell.cannot_run),
+        }
+
+    def _alternatives(self, fault: Fault, is_dynamic: bool) -> Iterator[Alternative]:
+        if self.optimization_level != 0 and fault.stage is not Stage.LOAD:
+            yield Alternative({"optimization_level": 0}, SLOWER)
+
     def _load_with_cache(self, path: Path, cache: EngineCache) -> _Model:
         model = self.load(path)
         if type(self) is TrtBackend:  # a key cannot cover a subclass's code
             model.cache, model.digest = cache, graph_digest(path)
         return model
 
-    def _cache_key(self, library: Library, model: _Model, profile: _Profile) -> str:
+    def _cache_key(self, library: Library, model: _Model, profile: Profile) -> str:
         plugins = [sha256(Path(path)) for path in self.plugin_libraries]
         tf32_override = os.environ.get("NVIDIA_TF32_OVERRIDE")
         return engine_key(model.digest, self, library.runtime, profile, plugins, tf32_override)
@@ -159,39 +173,62 @@ class TrtBackend(BuiltinBackend):
         library.errors.clear()
         return library
 
-    def _build(self, library: Library, model: _Model, profile: _Profile) -> Any:
+    def _ready_for(self, model: _Model, sizes: Any) -> _Model:
+        """With an engine that takes a feed of these sizes."""
+        built = [*([] if model.profile is None else [model.profile]), *(p for p, _ in model.plans)]
+        try:
+            profile = _profile_for(model.network, sizes, model.known, self.profiles, built)
+        except ValueError as error:
+            raise Refusal(str(error)) from None
+        if profile not in built:
+            model.known.append(sizes)
+        self._take_engine(model, profile)
+        return model
+
+    def _take_engine(self, model: _Model, profile: Profile) -> None:
+        if profile == model.profile:
+            return
+        library, cache = self._library(), model.cache
+        model.profile = model.execution = model.engine = None
+        key = self._cache_key(library, model, profile) if cache else ""
+        plan = next((plan for own, plan in model.plans if own == profile), None)
+        plan = cache.get(key) if plan is None and cache else plan
+        if plan is None or not _deserialize(library, model, plan):
+            plan = self._build(library, model, profile)
+            if not _deserialize(library, model, plan):
+                raise library.failure("the engine was built, but could not be deserialized")
+            if library.runtime.cannot_run:  # all that is ever needed again is that it was built
+                plan = b""
+            if cache:
+                cache.put(key, bytes(plan))
+        model.plans = [pair for pair in model.plans if not _contains(profile, pair[0])]
+        model.plans.append((profile, plan))
+        model.profile = profile
+
+    def _build(self, library: Library, model: _Model, profile: Profile) -> Any:
         config = self._configure(library, model.builder)
-        if profile:
-            ranges = model.builder.create_optimization_profile()
-            for tensor in model.inputs:
-                if tensor.name in profile:
-                    setter = ranges.set_shape_input if tensor.is_shape_tensor else ranges.set_shape
-                    setter(tensor.name, *profile[tensor.name])
-            if config.add_optimization_profile(ranges) < 0:
-                raise library.failure(f"the optimization profile was refused: {profile}")
-        plan = model.builder.build_serialized_network(model.network, config)
-        if plan is None:
-            raise library.failure("the build failed")
+        if (plan := _plan(model.builder, model.network, config, profile)) is None:
+            ranges = (
+                f"'{name}' from {least} to {most}" for name, (least, _, most) in profile.items()
+            )
+            raise library.failure(
+                f"the build failed for {', '.join(ranges)}" if model.plans else "the build failed"
+            )
         return plan
 
     def _configure(self, library: Library, builder: Any) -> Any:
-        trt = library.trt
-        config = builder.create_builder_config()
-        (config.set_flag if self.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
-        if self.workspace_bytes is not None:
-            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, self.workspace_bytes)
-        if self.optimization_level is not None:
-            config.builder_optimization_level = self.optimization_level
+        is_for_this_gpu = library.is_rtx and not library.runtime.cannot_run
+        config = _config(library.trt, builder, **self._settings(is_for_this_gpu))
         if not library.is_rtx:
             # Kernel timings are shared by all the builds of this process. RTX takes none.
             if not _timing_caches:
                 _timing_caches.append(config.create_timing_cache(b""))
             config.set_timing_cache(_timing_caches[0], False)
-        elif not library.runtime.cannot_run:
-            # The default targets leave out some GPUs that RTX runs on, such as the T4.
-            config.num_compute_capabilities = 1
-            config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
         return config
+
+    def _settings(self, is_for_this_gpu: bool) -> dict[str, Any]:
+        own = ("tf32", "workspace_bytes", "optimization_level")
+        return {**{name: getattr(self, name) for name in own}, "is_for_this_gpu": is_for_this_gpu}
 
 
 _timing_caches: list[Any] = []
@@ -206,29 +243,189 @@ def _runtime(trt: Any, logger: Any) -> Any:
 def _deserialize(library: Library, model: _Model, plan: Any) -> bool:
     if library.runtime.cannot_run:
         return True
-    engine = _runtime(library.trt, library.logger).deserialize_cuda_engine(plan)
-    if engine is not None:
-        model.execution, model.engine = None, engine
-    return engine is not None
+    model.engine = _runtime(library.trt, library.logger).deserialize_cuda_engine(plan)
+    return model.engine is not None
 
 
-def _profile_spanning(model: _Model, feeds: Sequence[Feed]) -> _Profile:
-    """The model's profile, widened. It stands for the earlier feeds, so they are not read again."""
+def _tools(trt: Any, logger: Any) -> tuple[Any, Any, Any]:
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    return builder, network, trt.OnnxParser(network, logger)
+
+
+def _inputs(network: Any) -> list[Any]:
+    return [network.get_input(index) for index in range(network.num_inputs)]
+
+
+def _config(
+    trt: Any,
+    builder: Any,
+    tf32: bool,
+    workspace_bytes: int | None,
+    optimization_level: int | None,
+    is_for_this_gpu: bool,
+) -> Any:
+    config = builder.create_builder_config()
+    (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    if workspace_bytes is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_bytes)
+    if optimization_level is not None:
+        config.builder_optimization_level = optimization_level
+    if is_for_this_gpu:  # RTX's default targets leave out some GPUs that it runs on, such as the T4
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
+    return config
+
+
+def _plan(builder: Any, network: Any, config: Any, profile: Any) -> Any:
+    """None if the build fails, and then only the logger has the reason."""
+    if profile:
+        ranges = builder.create_optimization_profile()
+        for tensor in _inputs(network):
+            if tensor.name in profile:
+                setter = ranges.set_shape_input if tensor.is_shape_tensor else ranges.set_shape
+                setter(tensor.name, *profile[tensor.name])
+        if config.add_optimization_profile(ranges) < 0:
+            return None
+    return builder.build_serialized_network(network, config)
+
+
+def _sizes(feed: Any) -> Any:
+    """Each input's shape, and its values if they may be sizes themselves."""
+    return {
+        name: [list(x.shape), x.ravel().tolist() if x.dtype.kind in "ib" and x.size <= 64 else []]
+        for name, x in feed.items()
+    }
+
+
+def _varying(network: Any, sizes: Any) -> dict[str, list[int]]:
+    """Of a feed's sizes, those that a profile must cover."""
+    found = {}
+    for tensor in _inputs(network):
+        # TensorRT puts `__` before the name of an input that is also an output.
+        shape, values = sizes.get(tensor.name) or sizes[tensor.name.removeprefix("__")]
+        if tensor.is_shape_tensor or -1 in tuple(tensor.shape):
+            found[tensor.name] = list(map(int, values)) if tensor.is_shape_tensor else shape
+    return found
+
+
+def _spanning(points: Sequence[Mapping[str, list[int]]]) -> Any:
+    """The profile of each input's least, usual and greatest sizes. The first point is usual."""
     profile = {}
-    for tensor in model.inputs:
-        arrays = [feed[model.graph_name(tensor)] for feed in feeds]
-        if tensor.is_shape_tensor:
-            seen = [[int(value) for value in array.ravel()] for array in arrays]
-        elif -1 in tuple(tensor.shape):
-            seen = [list(array.shape) for array in arrays]
-        else:
-            continue
-        if model.profile:
-            least, usual, greatest = model.profile[tensor.name]
-            seen = [usual, least, greatest, *seen]
-        by_axis = list(zip(*seen, strict=False))
-        profile[tensor.name] = (list(map(min, by_axis)), seen[0], list(map(max, by_axis)))
+    for name, usual in points[0].items():
+        by_axis = list(zip(*(point[name] for point in points), strict=False))
+        profile[name] = [list(map(min, by_axis)), usual, list(map(max, by_axis))]
     return profile
+
+
+def _contains(outer: Any, inner: Any) -> bool:
+    return all(
+        low <= size <= high
+        for name, shapes in inner.items()
+        for shape in shapes
+        for low, size, high in zip(outer[name][0], shape, outer[name][2], strict=False)
+    )
+
+
+def _users(network: Any, profiles: Sequence[Any], known: Sequence[Any]) -> list[Any]:
+    """Those of the user's profiles that are for this graph, and not for one that it is cut from."""
+    if not (profiles and known):
+        return []
+    own, found = _spanning([_varying(network, sizes) for sizes in known]), []
+    dynamic = {tensor.name for tensor in _inputs(network) if -1 in tuple(tensor.shape)}
+    for profile in profiles:
+        given = {name: profile.get(name, profile.get(name.removeprefix("__"))) for name in dynamic}
+        if dynamic and all(given.values()) and profile.keys() <= known[0].keys():
+            found.append(own | {name: list(map(list, shapes)) for name, shapes in given.items()})
+    return found
+
+
+def _profile_for(
+    network: Any, sizes: Any, known: Sequence[Any], profiles: Sequence[Any], built: Sequence[Any]
+) -> Any:
+    """The profile of the engine for a feed: one that is built, the user's, or a new one.
+
+    Memory follows each axis's maximum, all at once. So a new profile takes in other known feeds
+    only while that is at most twice the largest of them.
+    """
+    point, users = _varying(network, sizes), _users(network, profiles, [*known, sizes])
+    for profile in (*built, *users):
+        if _contains(profile, _spanning([point])):
+            return profile
+    if users:
+        raise ValueError(f"the input shapes {point} are outside the backend's profiles")
+
+    def elements(*points: Any) -> int:
+        return sum(
+            math.prod(max(abs(n), 1) for n in ends[2]) for ends in _spanning(points).values()
+        )
+
+    others = sorted((_varying(network, other) for other in known), key=elements)
+    most, taken = 2 * max(map(elements, [point, *others])), [point]
+    if not built:
+        most = min(most, _NEAR * elements(point))
+    for other in reversed(others) if built else others:
+        taken += [other] if elements(*taken, other) <= most else []
+    widest = _spanning([point, *others])  # smaller sizes cost nothing
+    return {name: [widest[name][0], *ends[1:]] for name, ends in _spanning(taken).items()}
+
+
+def _load(
+    path: str,
+    feed: Any,
+    enter: Callable[[str], None],
+    *,
+    module: str,
+    libraries: Sequence[str],
+    known: Sequence[Any],
+    profiles: Sequence[Any],
+    settings: Mapping[str, Any],
+) -> Callable[[Any], Any]:
+    import onnx
+
+    is_rtx = module == "tensorrt_rtx"
+    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(is_rtx))
+    trt = import_module(module)
+    logger = trt.Logger(trt.Logger.WARNING)
+    for library in libraries:
+        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+    trt.init_libnvinfer_plugins(logger, "")
+    builder, network, parser = _tools(trt, logger)
+    outputs = [output.name for output in onnx.load(path, load_external_data=False).graph.output]
+    built, plans = [], []
+
+    def plan_for(sizes: Any) -> Any:
+        profile = _profile_for(network, sizes, known, profiles, built)
+        if profile not in built:
+            plan = _plan(builder, network, _config(trt, builder, **settings), profile)
+            if plan is None:
+                raise RuntimeError("the build failed; the log says why")
+            built.append(profile)
+            plans.append((plan, parser))  # which owns the weights that the network points to
+        return plans[built.index(profile)][0]
+
+    def run(feed: Any) -> Any:
+        from polygraphy.backend.trt import TrtRunner
+
+        runtime = trt.Runtime(logger)
+        engine = runtime.deserialize_cuda_engine(plan_for(_sizes(feed)))
+        configs = [engine.create_runtime_config()] if is_rtx else []
+        for runtime_config in configs:  # or a new shape runs on fallback kernels at first
+            eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            runtime_config.dynamic_shapes_kernel_specialization_strategy = eager
+        with TrtRunner(engine.create_execution_context(*configs)) as runner:
+            results = runner.infer({t.name: feed[t.name] for t in _inputs(network)})
+            return [results[name].copy() for name in outputs]
+
+    enter("load")
+    if not parser.parse_from_file(path):
+        raise RuntimeError([str(parser.get_error(index)) for index in range(parser.num_errors)])
+    enter("compile")
+    known = known or [_sizes(feed)]
+    for profile in _users(network, profiles, known):
+        plan_for({**known[0], **{name: [ends[2], ends[1]] for name, ends in profile.items()}})
+    plan_for(known[0])
+    return run
 
 
 def _describe_parser_error(error: Any) -> str:

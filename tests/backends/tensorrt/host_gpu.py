@@ -5,6 +5,7 @@ memory through the pointers that the runner gives it, and the ONNX reference eva
 That checks our calls and buffers, and says nothing about TensorRT's kernels.
 """
 
+import copy
 import ctypes
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -61,7 +62,7 @@ class HostCudaRuntime:
 class Engine:
     def __init__(self, library, cuda, path, model, profile):
         self.trt, self.logger, self.cuda, self.profile = library.trt, library.logger, cuda, profile
-        self.model = replace(model, engine=None, execution=None)  # a real one does not hold these
+        self.model = replace(model, plans=[])  # a real one does not hold these
         self.contexts = 0
         self.evaluator = ReferenceEvaluator(str(path))
         # In another order than the graph's, which TensorRT does not promise to keep.
@@ -164,6 +165,7 @@ class Context:
 @dataclass(frozen=True, kw_only=True)
 class HostTrt(TrtBackend):
     capability: str = "8.9"
+    most_elements: int = 1 << 40  # of a profile that can be built
     build_error: str | None = None  # what every build logs, before it fails
 
     def start(self):
@@ -177,7 +179,7 @@ class HostTrt(TrtBackend):
         cuda.wrapper().handle = HostCudaRuntime()
         trt = self._library().trt
         trt.ICudaEngine, trt.IExecutionContext = Engine, Context
-        trt.Runtime = lambda logger: mock.Mock(deserialize_cuda_engine=lambda engine: engine)
+        trt.Runtime = lambda logger: mock.Mock(deserialize_cuda_engine=copy.copy)
         target = getattr(trt.ComputeCapability, f"SM{self.capability.replace('.', '')}", None)
         trt.ComputeCapability = mock.Mock(CURRENT=target)
         return runtime
@@ -193,6 +195,8 @@ class HostTrt(TrtBackend):
     def _build(self, library, model, profile):
         from polygraphy import cuda
 
+        if any(np.prod(most) > self.most_elements for *_, most in profile.values()):
+            raise library.failure(f"too large: {profile}")
         if self.build_error:
             library.logger.log(library.trt.ILogger.Severity.ERROR, self.build_error)
             raise library.failure("the build failed")

@@ -1,12 +1,10 @@
 """Our execution code, driving the real TrtRunner over a fake engine. See host_gpu.py."""
 
 import contextlib
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from pytest_onnxcompat.backends.tensorrt.backend import _profile_spanning
 from pytest_onnxcompat.cli import main
 from pytest_onnxcompat.pipeline.item import Item
 from pytest_onnxcompat.pipeline.plan import Plan, Variant
@@ -22,6 +20,7 @@ pytestmark = needs_rtx
 def resources():
     backends = {
         "trt": HostTrt(),
+        "small": HostTrt(most_elements=1000),
         "t4": HostTrt(capability="7.5"),
         "h100": HostTrt(capability="9.0"),
         "unsupported": HostTrt(build_error="Target GPU SM 61 is not supported by this release"),
@@ -130,12 +129,15 @@ def test_lack_of_gpu_memory_is_the_machines(check, model, x):
     assert fault.message.startswith("there is not enough memory on the GPU")
 
 
-def test_profile_is_widened_without_reading_earlier_feeds_again():
-    tensor = SimpleNamespace(name="x", is_shape_tensor=False, shape=(-1, 3))
-    model = SimpleNamespace(inputs=[tensor], graph_name=lambda tensor: "x", profile=None)
-    for sizes, expected in [((4, 2, 9), [2, 4, 9]), ((5,), [2, 4, 9]), ((1,), [1, 4, 9])]:
-        model.profile = _profile_spanning(model, [{"x": torch.empty(n, 3)} for n in sizes])
-        assert model.profile == {"x": tuple([size, 3] for size in expected)}
+def test_far_probes_have_engines_of_their_own(check):
+    sizes = [(2, 4), (5, 4), (2, 9), (100, 4), (2, 200), (2, 4), (50, 4)]
+    example, *probes = [(torch.randn(size),) for size in sizes]
+    options = {"dynamic_shapes": ({0: "b", 1: "n"},), "exporter": TS, "auto_probes": False}
+    assert verdict(check(torch.neg, example, probes=probes, backend="small", **options)) == "pass"
+    probes.insert(0, (torch.randn(2, 600),))
+    cell = check(torch.neg, example, probes=probes[:4], backend="small", **options)
+    assert cell.faults[0].probe == "probes[0]"
+    assert {"example", "probes[1]", "probes[2]"} <= {output.probe for output in cell.outputs}
 
 
 def test_doctor_names_the_limits_of_the_gpu(monkeypatch, capsys):

@@ -100,6 +100,8 @@ def test_names_and_argument_counts(trt):
     for name, count in uses():
         if "rtx" not in trt.__name__ and any(part in name for part in RTX_ONLY):
             continue
+        if name.startswith("ITensor.name."):  # a method of str
+            continue
         owner, *path = name.split(".")
         if name == "ITensor.dtype.name":
             owner, path = "DataType", ["name"]
