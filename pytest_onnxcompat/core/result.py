@@ -123,6 +123,9 @@ class Interface:
     outputs: tuple[TensorInfo, ...]
     opsets: Mapping[str, int]  # by domain, of which the standard one is "ai.onnx"
     ir_version: int
+    # Where a model is several graphs, this is the last. These run before it, such as "encoder".
+    earlier: Mapping[str, Interface] = field(default_factory=dict)
+    only_for: str | None = None  # a backend, where the test can make another graph for each
 
 
 @dataclass(frozen=True)
@@ -152,6 +155,7 @@ class Fault:
     has_marker: bool = False  # whether an `onnx_gap` covers it
     # False for a broken installation, which says nothing about the model.
     is_about_model: bool = True
+    is_change: bool = False  # from the baseline, so that only an update of that accepts it
     # Clues for a diagnosis. Unlike `about`, they do not tell one recorded failure from another.
     node: str | None = None
     source: str | None = None
@@ -182,7 +186,7 @@ class Fault:
 
     @property
     def is_excusable(self) -> bool:
-        return self.is_about_model and self.stage is not Stage.REFERENCE
+        return self.is_about_model and self.stage is not Stage.REFERENCE and not self.is_change
 
 
 class StageError(Exception):
