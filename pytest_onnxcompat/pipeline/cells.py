@@ -62,6 +62,7 @@ class Cells:
             self._resources.settings.is_strict,
             self._recorded.packages if self._recorded else {},
             self._resources.settings.dashes,
+            bool(self._recorded.backend) if self._recorded else self._plan.has_own_assertions,
         )
 
     def add(self, cell: Cell) -> Cell:

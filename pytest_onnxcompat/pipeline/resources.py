@@ -30,6 +30,7 @@ class Resources:
         self.pool = WorkerPool(backends, settings, cache)
         self.transforms = transforms or {}  # the user's own, by name
         self.exporters = exporters or {}
+        self.mended: dict[object, list[str]] = {}  # see `FailedCheck`
         self.exports = ExportStore()
         self.expectations = Expectations(baseline or Baseline(), settings.updates_baseline)
         self.report = report  # shows the progress of something slow

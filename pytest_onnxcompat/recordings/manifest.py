@@ -45,6 +45,7 @@ class Check:
     answers: tuple[Answers, ...] = ()  # one for each of `recording.parts`
     exporter: str | None = None
     opset: int | None = None
+    weights: str | None = None
     export_reused: bool = False
     transform: str | None = None
     output_names: tuple[str, ...] = ()

@@ -68,7 +68,7 @@ class RowWriter:
         return to_plain(
             recording,
             {
-                Graph: lambda _, graph: self._graph(graph, folder),
+                Graph: lambda n, graph: self._graph(graph, folder if n == "graph" else folder / n),
                 Case: lambda _, case: self._case(case, recording, folder),
                 Recording: lambda name, inner: self._recording(inner, folder / name),
                 Arrays: lambda name, arrays: self._arrays(arrays, folder / "sampling", name),

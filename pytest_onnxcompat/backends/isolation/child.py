@@ -26,7 +26,7 @@ from ...core.exhaustion import machine_fault
 from ...core.machine import gc_paused, own_share
 from ...core.result import BackendUnavailable, Cause, Fault, Latency, Runtime, Stage, TensorInfo
 from ...core.stopwatch import latency_of, sample
-from ...core.text import describe_error, excerpt
+from ...core.text import describe_error, excerpt, gist_of
 from ..base import Backend, BrokenInstallation, Feed, Refusal
 from ..builtin import BuiltinBackend, is_pinned
 from ..gpu import NoGpu, claim_gpu
@@ -61,8 +61,9 @@ class Trouble:
         fault = Fault(Stage.LOAD, Cause.ERROR, message, is_about_model=is_about_model)
         if isinstance(error, Refusal):
             fault = replace(fault, operator=error.operator, node=error.node, about=error.about)
-            fault = replace(fault, hint=error.hint)
+            fault = replace(fault, hint=error.hint, gist=gist_of(message, fault.operators))
             return Trouble(fault, spoils_process=error.spoils_process)
+        fault = replace(fault, gist=gist_of(message))
         return Trouble(fault, isinstance(error, BackendUnavailable))
 
 

@@ -28,7 +28,7 @@ from ...core.result import (
     TensorInfo,
 )
 from ...core.stopwatch import longest_sampling
-from ...core.text import describe_error, excerpt, one_line
+from ...core.text import describe_error, excerpt, gist_of, one_line
 from ...releases.folders import CannotInstall
 from ..base import Array, Backend, Feed
 from ..builtin import interpreter_for, is_our_own, is_pinned
@@ -178,7 +178,7 @@ class Worker:
         self.stop()
         own_words = excerpt(_PYTHON_STACK.sub("", self.log), lines=8, width=200, from_end=True)
         message = f"{what}; its log ends:\n{own_words}" if own_words else what
-        return StageError(Fault(stage, cause, message, hint=hint))
+        return StageError(Fault(stage, cause, message, hint=hint, gist=gist_of(what)))
 
 
 class Session:
