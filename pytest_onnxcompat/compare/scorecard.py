@@ -24,7 +24,9 @@ class Scorecard:
     _tallies: dict[str, Tally] = field(default_factory=dict)
     _doubts: dict[str, str] = field(default_factory=dict)  # by output, for `unchecked`
 
-    def add(self, case: Case, actual: Arrays) -> None:
+    def add(self, case: Case, actual: Arrays) -> set[str]:
+        """Returns the outputs whose metrics leave this call out."""
+        uncounted = set()
         for name in filter(actual.__contains__, case.compared):
             tolerance = tolerance_for(name, self.tolerances)
             is_tallied = tolerance.has_metrics if tolerance else self._is_quantised(name)
@@ -44,13 +46,16 @@ class Scorecard:
             is_late = bool(case.origin and case.origin.goal)  # of the second round
             if not (is_late or (case.origin and self.recording.has_data and is_pooled)):
                 self._tallies.setdefault(name, Tally(name, tolerance)).add(case.name, got, expected)
-            elif is_float(expected) and got.size and (found := cosine(got, expected)) < _UNRELATED:
+                continue
+            uncounted.add(name)
+            if is_float(expected) and got.size and (found := cosine(got, expected)) < _UNRELATED:
                 which = "Probes of the second round" if is_late else "With data=, automatic probes"
                 self._doubts.setdefault(
                     name,
                     f"on the probe {case.name}, '{name}' is far from eager torch's (cosine "
                     f"{found:.2f}). {which} do not count towards a metric, so it did not fail",
                 )
+        return uncounted
 
     def add_doubts(self, doubts: Mapping[str, str]) -> None:
         """Each output keeps its first."""

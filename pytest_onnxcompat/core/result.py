@@ -231,6 +231,7 @@ class OutputResult:
     # For a mismatch: rows of digits, from 0 (within the limit) to 9 (far beyond it).
     error_map: tuple[str, ...] = ()
     is_wide: bool = False  # whether the probe is an automatic one that is far from the example
+    is_uncounted: bool = False  # whether the output's metrics leave this call out
 
 
 @dataclass(frozen=True)
