@@ -76,7 +76,7 @@ def replay(options: Namespace) -> int:
     remarks += [] if tests else ["this shard has no tests"]
     gone = _gone(baseline, cells, rows, whole_files if is_whole else ())
     rewrite = options.baseline if options.baseline_update else None
-    remarks += upkeep.conclude(baseline, cells, gone, rewrite)
+    remarks += upkeep.conclude(baseline, cells, gone, rewrite, "--baseline-update")
     for remark in remarks:
         print(*wrapped(remark, shutil.get_terminal_size().columns), sep="\n")
     command = ["onnxcompat", *options.arguments]

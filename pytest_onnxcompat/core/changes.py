@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from .outcome import Outcome
 from .result import Cause, Fault, Interface, Stage, Symptom, TensorInfo
 
+LAST_GRAPH = "decode"  # of a model that is several
 _NONE = "none"
 _HALVED = {("float32", "float16"), ("float32", "bfloat16")}
 
@@ -27,41 +28,57 @@ def interface_changes(
     before: Interface, after: Interface, *, between_files: bool = False
 ) -> list[Change]:
     """One file is often a conversion of another, so what a conversion brings does not break."""
-    changes = [
-        *_of_tensors("input", before.inputs, after.inputs, between_files),
-        *_of_tensors("output", before.outputs, after.outputs, between_files),
-    ]
-    for domain in sorted({*before.opsets, *after.opsets}):
-        old, new = before.opsets.get(domain, 0), after.opsets.get(domain, 0)
-        what = "opset" if domain == "ai.onnx" else f"opset of {domain}"
-        breaks = new > old and not (between_files and not old)
-        changes.append(Change(what, str(old or _NONE), str(new or _NONE), breaks))
-    old, new = before.ir_version, after.ir_version
-    changes.append(Change("IR version", str(old), str(new), new > old and not between_files))
+    old, new = ({**side.earlier, LAST_GRAPH: side} for side in (before, after))
+    changes = [Change("graphs", ", ".join(old), ", ".join(new))]
+    for name in filter(new.__contains__, old):
+        where = f" in the {name} graph" if before.earlier else ""
+        of_graph = _of_graph(old[name], new[name], between_files)
+        changes += [replace(change, what=change.what + where) for change in of_graph]
     return [change for change in changes if change.before != change.after]
 
 
-def findings(changes: Iterable[Change], against: str, hint: str | None = None) -> Outcome:
+def findings(changes: Iterable[Change], against: str) -> Outcome:
     """A fault for each change that breaks a caller, and a warning for each other."""
     found = Outcome()
     for change in changes:
         text = f"the interface differs from {against} in its {change}"
-        fault = Fault(Stage.VALIDATE, Cause.ERROR, text, about=change.what, hint=hint)
+        fault = Fault(Stage.VALIDATE, Cause.ERROR, text, about=change.what)
         fault = replace(fault, symptom=Symptom.UNMATCHED)
         found += Outcome(faults=(fault,)) if change.breaks else Outcome(warnings=(text,))
     return found
 
 
-def unnamed(info: TensorInfo) -> TensorInfo:
+def without_axis_names(interface: Interface) -> Interface:
     """Exporters make up the names of dynamic axes, and a caller does not see them."""
+    return replace(
+        interface,
+        inputs=tuple(map(_unnamed, interface.inputs)),
+        outputs=tuple(map(_unnamed, interface.outputs)),
+        earlier={name: without_axis_names(each) for name, each in interface.earlier.items()},
+    )
+
+
+def _unnamed(info: TensorInfo) -> TensorInfo:
     shape = info.shape and tuple(size if isinstance(size, int) else None for size in info.shape)
     return replace(info, shape=shape)
+
+
+def _of_graph(before: Interface, after: Interface, between_files: bool) -> Iterator[Change]:
+    yield from _of_tensors("input", before.inputs, after.inputs, between_files)
+    yield from _of_tensors("output", before.outputs, after.outputs, between_files)
+    for domain in sorted({*before.opsets, *after.opsets}):
+        old, new = before.opsets.get(domain, 0), after.opsets.get(domain, 0)
+        what = "opset" if domain == "ai.onnx" else f"opset of {domain}"
+        breaks = new > old and not (between_files and not old)
+        yield Change(what, str(old or _NONE), str(new or _NONE), breaks)
+    old, new = before.ir_version, after.ir_version
+    yield Change("IR version", str(old), str(new), new > old and not between_files)
 
 
 def _of_tensors(
     kind: str, before: Sequence[TensorInfo], after: Sequence[TensorInfo], between_files: bool
 ) -> Iterator[Change]:
-    old, new = ({info.name: unnamed(info) for info in side} for side in (before, after))
+    old, new = ({info.name: _unnamed(info) for info in side} for side in (before, after))
     # A name that is gone was renamed if a new one stands in its place.
     successors = {name: name for name in old if name in new}
     successors |= {a: b for a, b in zip(old, new, strict=False) if a not in new and b not in old}

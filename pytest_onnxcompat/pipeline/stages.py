@@ -11,18 +11,22 @@ A check has four stages, and each is a function that returns a frozen record:
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..core.outcome import Tracker
+from ..core.outcome import Outcome, Tracker
 from ..core.progress import Progress
-from ..core.result import Cause, Cell, Stage, Status, Symptom
+from ..core.recording import Precision, Recording
+from ..core.result import Cause, Cell, Stage, StageError, Status, Symptom
 from ..execute.backend import Executed, Prepared, execute
+from ..graph.interface import interface_of
 from ..verdict.judge import Judge
 from .resources import Resources
 
 Keep = Callable[[Cell], None]
 _CUT_SHORT = "the check was cut short after this failure, so its diagnosis is unfinished"
+_ROUNDING: dict[Precision | None, float] = {Precision.FLOAT16: 2**-10, Precision.BFLOAT16: 2**-7}
 
 
 def check(
@@ -32,7 +36,7 @@ def check(
     __tracebackhide__ = True
     worker, is_timed = resources.pool.workers[judge.backend], resources.settings.measures_latency
     progress = Progress(resources.report, f"{judge.row.label} on {judge.backend}")
-    tracker = Tracker()
+    prepared, tracker = replace(prepared, outcome=prepared.outcome + described(prepared)), Tracker()
     try:
         executed = execute(prepared, worker, judge, progress, is_timed=is_timed, tracker=tracker)
     except BaseException:  # an interruption, perhaps in a slow probe after the example has failed
@@ -42,6 +46,23 @@ def check(
         raise
     cell = judge.cell(executed.outcome)
     return diagnosed(cell, prepared, executed, resources, keep), executed
+
+
+def described(prepared: Prepared) -> Outcome:
+    """What the baseline has to know of the row's graph, however that was prepared."""
+    outcome, graph, before = prepared.outcome, prepared.graph, list[Recording]()
+    if prepared.comparer:
+        *before, last = prepared.comparer.recording.parts
+        graph = last.graph
+    # The check ended at a graph that may not be the row's: one of several, or not yet transformed.
+    elif outcome.transform or any(fault.part for fault in outcome.faults):
+        graph = None
+    with contextlib.suppress(StageError, OSError):  # the backend says what has become of the file
+        if graph:
+            earlier = {part.part or "": interface_of(part.graph.path) for part in before}
+            interface = replace(interface_of(graph.path), earlier=earlier)
+            return Outcome(interface=interface, rounding=_ROUNDING.get(graph.precision, 0))
+    return Outcome()
 
 
 def diagnosed(

@@ -19,6 +19,8 @@ from ..verdict.baseline import Baseline, Key, baseline_text, parse_baseline
 from .keys import BASELINE_TEXT, ENDING, SETTINGS
 from .scope import Scope
 
+_UPDATE = "--onnx-baseline-update"
+
 
 def load_baseline(config: pytest.Config) -> Baseline:
     """An xdist worker gets the baseline from the controller, whose disk it may not share."""
@@ -26,7 +28,7 @@ def load_baseline(config: pytest.Config) -> Baseline:
     if settings.baseline and hasattr(config, "workerinput"):
         return parse_baseline(json.loads(config.workerinput[BASELINE_TEXT]), settings.baseline)
     try:
-        return upkeep.load(settings.baseline, settings.updates_baseline, "--onnx-baseline-update")
+        return upkeep.load(settings.baseline, settings.updates_baseline, _UPDATE)
     except BadFile as error:
         raise pytest.UsageError(one_line(str(error))) from None
 
@@ -59,7 +61,7 @@ class BaselineRun:
         gone = self._gone(cells) if scope.is_complete else []
         without_file = {key for key in gone if not scope.path_of(_file_of(key)).exists()}
         rewrite = self._path if self._is_updating and not scope.was_interrupted else None
-        self.lines += upkeep.conclude(self._baseline, cells, gone, rewrite, without_file)
+        self.lines += upkeep.conclude(self._baseline, cells, gone, rewrite, _UPDATE, without_file)
         # `python -m pytest` also finds the modules of the current folder, which `pytest` does not.
         is_module = Path(sys.argv[0]).name == "__main__.py"
         program = ["python", "-m", "pytest"] if is_module else ["pytest"]

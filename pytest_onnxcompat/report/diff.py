@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 
-from ..core.result import Cell, Latency, Stage, Status, largest_error
+from ..core.changes import Change, interface_changes
+from ..core.result import Cell, Interface, Latency, Stage, Status, largest_error
 from ..core.text import one_line, plural
 from ..verdict.baseline import (
     Failure,
@@ -19,6 +20,8 @@ from ..verdict.baseline import (
     worsening,
 )
 from .matrix import cell_text, column_key, in_order, status_word
+
+_BELOW = "\0"  # in an entry, starts a line of its own. A line break may be part of a name
 
 
 class Section(StrEnum):
@@ -37,13 +40,17 @@ def diff(
 ) -> dict[Section, list[str]]:
     found: dict[Section, list[str]] = {section: [] for section in Section}
     versions: set[str] = set()
+    # A row's graph is the same for a backend that only the new report has.
+    of_rows = {c.model: c.interface for c in old if c.interface and not c.interface.only_for}
     for place, before, after in _pairs(old, new):
-        if section := _section(before, after):
+        changes = _interface_changes(before, after, of_rows)
+        section = _section(before, after) or (Section.OTHER if changes else None)
+        if section := Section.REGRESSIONS if any(c.breaks for c in changes) else section:
             change = " -> ".join(cell_text(cell) if cell else "absent" for cell in (before, after))
             line = f"{place}: {change}"
             failures = ", ".join(sorted(map(str, _failures(after) - _failures(before))))
             details = f"   [{failures}]" if failures and before and before.faults else ""
-            found[section].append(line + details)
+            found[section].append(line + details + "".join(f"{_BELOW}{c}" for c in changes))
         if before and after:
             versions |= version_changes(_versions(before), _versions(after))
             # A cell counts as one regression at most, so its time matters only if all else holds.
@@ -60,7 +67,9 @@ def diff_lines(found: Mapping[Section, Sequence[str]]) -> Iterator[str]:
     for heading, entries in found.items():
         if entries:
             yield f"{heading}:"
-            yield from (f"  {one_line(entry)}" for entry in entries)
+        for entry in entries:
+            first, *details = entry.split(_BELOW)
+            yield from (f"  {one_line(first)}", *(f"    {one_line(line)}" for line in details))
     regressions, fixes = len(found[Section.REGRESSIONS]), len(found[Section.FIXES])
     yield f"{plural(regressions, 'regression')}, {fixes} fixed"
 
@@ -90,6 +99,22 @@ def _section(before: Cell | None, after: Cell | None) -> Section | None:
     has_grown = grown_error(*(largest_error(cell, near_example=True) for cell in (before, after)))
     has_moved = has_grown or changed_metrics(limited_metrics(before), limited_metrics(after))
     return Section.OTHER if status_word(before) != status_word(after) or has_moved else None
+
+
+def _interface_changes(
+    before: Cell | None, after: Cell | None, of_rows: Mapping[str, Interface]
+) -> list[Change]:
+    if after is None or after.interface is None:
+        return []
+    if (
+        before
+        and before.stage is Stage.VALIDATE
+        and before.faults[0].is_excusable
+        and not after.faults
+    ):
+        return []  # an invalid graph was mended
+    old = (before.interface if before else None) or of_rows.get(after.model)
+    return interface_changes(old, after.interface) if old else []
 
 
 def _time_changes(before: Cell, after: Cell, limit: float) -> Iterator[tuple[Section, str]]:

@@ -61,6 +61,7 @@ def properties(cells: Sequence[Cell]) -> Iterator[tuple[str, str]]:
             "blame": cell.diagnosis and cell.diagnosis.blame,
             "reason": "; ".join(cell.reasons) or None,
             "unchecked": "; ".join(cell.unchecked) or None,
+            "warnings": "; ".join(cell.warnings) or None,
             "max_scaled_error": largest_error(cell),
             "transform": cell.transform,
             **dict(_measurements(cell)),

@@ -18,7 +18,7 @@ def remarks(matrix: Matrix, rows: Sequence[MatrixRow]) -> dict[str, list[str]]:
         "skipped": lambda c: [c.message] if c.status is Status.SKIP and not c.lacks_backend else (),
         "unchecked (*)": lambda cell: cell.unchecked if cell.is_starred else (),
         "notes": lambda cell: () if cell.status is Status.FAIL else cell.notes,
-        "against the baseline": lambda cell: cell.warnings,
+        "changes": lambda cell: cell.warnings,
     }
     found = {
         heading: [remark for row in rows for remark in _of_row(matrix, row, texts_of)]

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from ..core.changes import without_axis_names
 from ..core.files import BadFile, read_json, write_atomically
 from ..core.result import (
     EXPORTERS,
@@ -19,6 +20,7 @@ from ..core.result import (
     Cause,
     Cell,
     Fault,
+    Interface,
     Stage,
     Status,
     Symptom,
@@ -29,10 +31,11 @@ from ..core.text import natural_order
 from .stars import gist
 
 FORMAT = 2
-GROWTH = 10  # an error that grows by this factor is worth a warning
+GROWTH = 10  # an error that grows by this factor is worth a warning, and fails a strict run
 # Smaller errors vary with the order of additions, so they are all recorded as this value.
 _ROUNDING = 1e-6
 Key = tuple[str, str, str]  # row, backend, runtime distribution
+GraphKey = tuple[str, str | None]  # row, and the backend if the graph is only for that one
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,8 @@ class Entry:
     transform: str | None = None
     metrics: Mapping[str, float] | None = None  # only the metrics that have a limit
     exporter: str | None = None  # only one of the user's own, and only where it is part of `model`
+    seed: int | None = None  # beside metrics, which another seed may move by more than 1%
+    placement: Mapping[str, int] | None = None
 
     @property
     def row(self) -> Row:
@@ -100,6 +105,17 @@ class Entry:
     def key(self) -> Key:
         return self.model, self.backend, self.runtime
 
+    @property
+    def stages(self) -> set[Stage | None]:
+        """Those at which it fails."""
+        return {self.stage, *(failure.stage for failure in self.failures)}
+
+
+@dataclass(frozen=True)
+class _StoredInterface:
+    model: str
+    interface: Interface
+
 
 @dataclass(frozen=True)
 class Baseline:
@@ -107,6 +123,7 @@ class Baseline:
     # The package versions that each runtime's entries were last recorded with. A pinned column has
     # its own, under a key such as "onnxruntime (ort==1.20.*)".
     versions: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    interfaces: Mapping[GraphKey, Interface] = field(default_factory=dict)
 
     @cached_property
     def checked_cells(self) -> set[tuple[str, str]]:
@@ -119,6 +136,11 @@ class Baseline:
 
     def entry_for(self, cell: Cell) -> Entry | None:
         return self.entries.get((cell.model, cell.backend, cell.runtime or ""))
+
+    def interface_for(self, cell: Cell) -> Interface | None:
+        """A test may have begun to ask for its backend since, or have ceased to."""
+        keys = (cell.model, cell.backend), (cell.model, None)
+        return next(filter(None, map(self.interfaces.get, keys)), None)
 
     def changed_versions(self, cells: Iterable[Cell]) -> list[str]:
         changes = {change for cell in cells for change in self.changes_for(cell)}
@@ -145,7 +167,21 @@ class Baseline:
         in_use = {
             key for e in entries.values() for key in (e.runtime, f"{e.runtime} ({e.backend})")
         }
-        return Baseline(entries, {name: versions[name] for name in versions if name in in_use})
+        versions = {name: versions[name] for name in versions if name in in_use}
+        return Baseline(entries, versions, self._updated_interfaces(cells, entries))
+
+    def _updated_interfaces(
+        self, cells: Iterable[Cell], entries: Collection[Key]
+    ) -> dict[GraphKey, Interface]:
+        seen = {
+            (cell.model, cell.interface.only_for): without_axis_names(cell.interface)
+            for cell in cells
+            if cell.interface and cell.runtime
+        }
+        # What a row has for all of its backends takes the place of what it had for each.
+        kept = {key: old for key, old in self.interfaces.items() if (key[0], None) not in seen}
+        in_use = {(model, scope) for model, backend, _ in entries for scope in (backend, None)}
+        return {key: interface for key, interface in (kept | seen).items() if key in in_use}
 
 
 def worsening(before: Iterable[Failure], now: Iterable[Failure]) -> str | None:
@@ -161,8 +197,9 @@ def grown_error(before: float | None, now: float | None) -> bool:
 
 
 def has_run(entry: Entry) -> bool:
-    stages = {entry.stage, *(failure.stage for failure in entry.failures)}
-    return entry.status in (Status.PASS, Status.RAN) or bool(stages & {Stage.RUN, Stage.COMPARE})
+    return entry.status in (Status.PASS, Status.RAN) or bool(
+        entry.stages & {Stage.RUN, Stage.COMPARE}
+    )
 
 
 def read_baseline(path: Path) -> Baseline:
@@ -182,9 +219,27 @@ def parse_baseline(document: Mapping[str, Any], path: Path) -> Baseline:
                 raise ValueError(f"entry {number}: {error}") from None
             if entries.setdefault(entry.key, entry) != entry:
                 raise ValueError(f"it has two entries for {entry.model} on {entry.backend}")
-        return replace(msgspec.convert({**document, "entries": {}}, Baseline), entries=entries)
+        head = msgspec.convert({**document, "entries": {}, "interfaces": {}}, Baseline)
+        return replace(
+            head, entries=entries, interfaces=_interfaces(document.get("interfaces", []))
+        )
     except ValueError as error:
         raise BadFile(f"{path} is not a valid baseline: {error}") from None
+
+
+def _interfaces(plain: object) -> dict[GraphKey, Interface]:
+    found: dict[GraphKey, Interface] = {}
+    try:
+        listed = msgspec.convert(plain, list[_StoredInterface])
+    except ValueError as error:
+        raise ValueError(f"interfaces: {error}") from None
+    for each in listed:
+        if (
+            found.setdefault((each.model, each.interface.only_for), each.interface)
+            != each.interface
+        ):
+            raise ValueError(f"it has two interfaces for {each.model}")
+    return found
 
 
 def write_baseline(path: Path, baseline: Baseline) -> None:
@@ -200,7 +255,11 @@ def baseline_text(baseline: Baseline) -> str:
     ]
     lines = [f"  {json.dumps(_without_blanks(msgspec.to_builtins(entry)))}" for entry in entries]
     head = ["{", f' "format": {FORMAT},', ' "versions": {', ",\n".join(versions), " },"]
-    return "\n".join([*head, ' "entries": [', ",\n".join(lines), " ]", "}", ""])
+    keys = sorted(baseline.interfaces, key=lambda key: (natural_order(key[0]), key[1] or ""))
+    stored = (_StoredInterface(key[0], baseline.interfaces[key]) for key in keys)
+    interfaces = [f"  {json.dumps(_without_blanks(msgspec.to_builtins(s)))}" for s in stored]
+    tail = [' "interfaces": [', ",\n".join(interfaces), " ]", "}", ""]
+    return "\n".join([*head, ' "entries": [', ",\n".join(lines), " ],", *tail])
 
 
 def _entry(cell: Cell, before: Entry | None) -> Entry | None:
@@ -212,7 +271,13 @@ def _entry(cell: Cell, before: Entry | None) -> Entry | None:
     entry = Entry(cell.model, cell.backend, cell.runtime, cell.status, transform=cell.transform)
     if (exporter := Row.of(cell).exporter) not in EXPORTERS:
         entry = replace(entry, exporter=exporter)
-    entry = replace(entry, metrics=_stable_metrics(cell, before) or None)
+    if metrics := _stable_metrics(cell, before):
+        entry = replace(entry, metrics=metrics, seed=cell.seed or None)
+    # Where a metric decides, as for int8, the error of single elements is large and meaningless.
+    elif all(fault.about == UNCHECKED for fault in cell.faults):
+        error = largest_error(cell, near_example=True)
+        entry = replace(entry, error=_stable(error, before.error if before else None))
+    entry = replace(entry, placement=dict(sorted(cell.placement.items())) or None)
     if cell.cannot_run and before and has_run(before) and was_built(cell):
         return None
     if cell.faults:
@@ -225,9 +290,7 @@ def _entry(cell: Cell, before: Entry | None) -> Entry | None:
         status = Status.FAIL if failures else Status.GAP
         stage = None if failures else cell.stage
         return replace(entry, status=status, stage=stage, failures=tuple(sorted(failures, key=str)))
-    # Where a metric decides, as for int8, the error of single elements is large and meaningless.
-    error = None if entry.metrics else largest_error(cell, near_example=True)
-    return replace(entry, error=_stable(error, before.error if before else None))
+    return entry
 
 
 def limited_metrics(cell: Cell) -> dict[str, float]:
@@ -235,11 +298,12 @@ def limited_metrics(cell: Cell) -> dict[str, float]:
 
 
 def changed_metrics(before: Mapping[str, float], now: Mapping[str, float]) -> dict[str, str]:
-    """A phrase for each metric that changed by more than 1%."""
+    """A phrase for each metric that changed by more than 1%, and by more than rounding."""
     return {
         name: f"{name} went from {before[name]:.4g} to {value:.4g}"
         for name, value in now.items()
-        if name in before and not math.isclose(before[name], value, rel_tol=0.01)
+        if name in before
+        and not math.isclose(before[name], value, rel_tol=0.01, abs_tol=GROWTH * _ROUNDING)
     }
 
 
@@ -285,6 +349,8 @@ def _versions(cells: Iterable[Cell]) -> dict[str, dict[str, str]]:
 def _without_blanks(plain: Any) -> Any:
     if isinstance(plain, dict):
         return {
-            key: _without_blanks(value) for key, value in plain.items() if value not in (None, ())
+            key: _without_blanks(value)
+            for key, value in plain.items()
+            if value not in (None, (), {}) or key in ("inputs", "opsets", "dtype", "shape")
         }
     return list(map(_without_blanks, plain)) if isinstance(plain, tuple) else plain

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from ..core.result import UNCHECKED, Cell, Fault, Stage, Status, largest_error
+from ..core.changes import findings, interface_changes
+from ..core.outcome import Outcome
+from ..core.result import UNCHECKED, Cause, Cell, Fault, Stage, Status, largest_error
 from .baseline import (
     Baseline,
     Entry,
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from ..core.recording import Origin
 
 REASON = "recorded in the baseline"
+_CPU = "CPUExecutionProvider"
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,32 @@ class Expectations:
         entry = None if self.is_updating else self.baseline.entries.get(key)
         return entry.failures if entry else ()
 
+    def changes(self, cell: Cell, outcome: Outcome, is_strict: bool) -> Outcome:
+        """Faults and warnings for what is right by itself, but is not what the baseline has."""
+        found = Outcome()
+        if self.is_updating or not cell.runtime:
+            return found
+        entry = self.baseline.entry_for(cell)
+        if cell.interface and (before := self.baseline.interface_for(cell)):
+            changes = interface_changes(before, cell.interface)
+            was_invalid = entry and Stage.VALIDATE in entry.stages
+            if was_invalid and not any(fault.stage is Stage.VALIDATE for fault in outcome.faults):
+                changes = [replace(change, breaks=False) for change in changes]  # they mend it
+            found += findings(changes, "the baseline")
+        if entry and not (outcome.faults or outcome.skipped):
+            for about, loss, is_certain in _losses(entry, cell, outcome.rounding):
+                if is_strict and is_certain:
+                    message = f"it is within its tolerance, but {loss} since the baseline"
+                    fault = Fault(Stage.COMPARE, Cause.MISMATCH, message, about=about)
+                    found += Outcome(faults=(fault,))
+                else:
+                    found += Outcome(warnings=(f"it still passes, but {loss}",))
+        if entry and entry.placement:
+            old, new = entry.placement.get(_CPU, 0), cell.placement.get(_CPU, 0)
+            text = f"the nodes that fall back to the CPU went from {old} to {new}"
+            found += Outcome(warnings=(text,) if new > old else ())
+        return replace(found, faults=tuple(replace(f, is_change=True) for f in found.faults))
+
     def with_remarks(self, cell: Cell) -> Cell:
         """Add warnings and notes on how the cell differs from its entry. Its status stays."""
         if self.is_updating:
@@ -77,16 +106,22 @@ class Expectations:
         return replace(cell, warnings=(*cell.warnings, *filter(None, [_warning(entry, cell)])))
 
 
+def _losses(entry: Entry, cell: Cell, rounding: float) -> Iterator[tuple[str, str, bool]]:
+    """Each figure that has got worse, a phrase for that, and whether it cannot be chance."""
+    error = largest_error(cell, near_example=True) or 0
+    # In 16 bits, a result that is exact on one processor is a step or two off on the next.
+    if grown_error(entry.error, error) and error > 2 * rounding:
+        yield "grown error", f"its error grew from {entry.error:.0e} to {error:.0e}", True
+    before, now = entry.metrics or {}, limited_metrics(cell)
+    is_alike = cell.seed == (entry.seed or 0)
+    for name, change in changed_metrics(before, now).items():
+        if now[name] < before[name]:
+            yield f"fallen {name}", change if is_alike else f"{change}, on another seed", is_alike
+
+
 def _warning(entry: Entry, cell: Cell) -> str | None:
     if cell.status is Status.BUILT and has_run(entry):
         return "it used to run, and is now only built"
-    error = largest_error(cell, near_example=True)
-    if cell.status is Status.PASS and grown_error(entry.error, error):
-        return f"it still passes, but its error grew from {entry.error:.0e} to {error:.0e}"
-    before, now = entry.metrics or {}, limited_metrics(cell)
-    for name, change in changed_metrics(before, now).items():
-        if cell.status is Status.PASS and now[name] < before[name]:
-            return f"it still passes, but {change}"
     if any(failure.about == UNCHECKED and not failure.star for failure in entry.failures):
         return "its entry covers any star: update the baseline, so that it names the known ones"
     gone = set(entry.failures) - set(map(Failure.of, cell.faults))

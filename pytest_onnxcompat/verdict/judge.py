@@ -14,6 +14,7 @@ from .expectations import REASON, Expectations
 from .gaps import Gap
 
 _STRICT = "without {}strict this is a pass*. Nothing that was compared is wrong"
+_INTENDED = "if that change is intended, record it with {}baseline-update"
 
 
 @dataclass(frozen=True)
@@ -39,20 +40,22 @@ class Judge:
 
     def cell(self, outcome: Outcome, success: Status = Status.PASS) -> Cell:
         cell = self._facts(outcome)
+        changes = self.expectations.changes(cell, outcome, self.is_strict)
         is_compared = bool(outcome.outputs) and not outcome.skipped
         if self.is_strict and is_compared and not outcome.faults:
             outcome = replace(outcome, faults=tuple(self._strict_faults(outcome)))
         faults, unexpected, reasons = self._sorted_faults(outcome)
         idle = self._idle_gaps(outcome)
         mended = [gap for gap in idle if gap.strict and _is_disproved(gap, outcome)]
-        status, message = self._settle(outcome, bool(unexpected), mended, success)
+        status, message = self._settle(outcome, bool(changes.faults or unexpected), mended, success)
         if status is Status.FIXED:
             reasons = [gap.reason for gap in mended] or [REASON]
         if unexpected:
             notes = self._near_misses(unexpected[0], outcome)
         else:
             notes = [] if mended else [f"{_label(gap)} did not occur" for gap in idle]
-        shown = [] if status is Status.FIXED else unexpected or faults
+        shown = [] if status is Status.FIXED else [*changes.faults, *unexpected] or faults
+        notes += [_INTENDED.format(self.dashes)] if changes.faults else []
         cell = replace(
             cell,
             status=status,
@@ -62,6 +65,7 @@ class Judge:
             faults=tuple(shown),
             reasons=tuple(dict.fromkeys(reasons)),
             notes=(*cell.notes, *notes),
+            warnings=(*cell.warnings, *changes.warnings),
             cannot_run=cell.cannot_run if outcome.runtime or faults else outcome.skipped,
         )
         return self.expectations.with_remarks(cell)
@@ -152,7 +156,9 @@ class Judge:
         return gap.unmet_requirement(outcome.runtime, self.distributions, self.recorded_packages)
 
     def _facts(self, outcome: Outcome) -> Cell:
-        runtime = outcome.runtime
+        runtime, interface = outcome.runtime, outcome.interface
+        if interface and self.has_own_graph:
+            interface = replace(interface, only_for=self.backend)
         return Cell(
             self.row.key,
             self.backend,
@@ -177,7 +183,7 @@ class Judge:
             metrics=outcome.metrics,
             seconds={stage: round(spent, 4) for stage, spent in outcome.seconds.items()},
             latency=outcome.latency,
-            interface=outcome.interface,
+            interface=interface,
             placement=outcome.placement,
             options=outcome.options,
         )

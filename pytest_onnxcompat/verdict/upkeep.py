@@ -10,7 +10,7 @@ from ..core.files import BadFile, locked
 from ..core.result import Cell, Status
 from ..core.row import Row
 from ..core.text import plural, printable
-from .baseline import Baseline, Key, has_run, read_baseline, write_baseline
+from .baseline import Baseline, GraphKey, Key, has_run, read_baseline, write_baseline
 
 _LISTED = 10
 
@@ -52,6 +52,7 @@ def conclude(
     cells: Sequence[Cell],
     gone: Collection[Key],
     rewrite: Path | None,
+    update_flag: str,
     without_file: Collection[Key] = (),
 ) -> Iterator[str]:
     """Yields the lines to show below the matrix, and updates the file `rewrite` if there is one."""
@@ -61,6 +62,10 @@ def conclude(
         yield from update(rewrite, baseline, cells, gone, without_file)
     else:
         yield from _listing("in the baseline, but its test is gone", gone)
+        known = [cell for cell in cells if cell.interface and baseline.entry_for(cell)]
+        if rows := {cell.model for cell in known if not baseline.interface_for(cell)}:
+            which = f" for {plural(len(rows), 'row')}" if baseline.interfaces else ""
+            yield f"the baseline holds no interfaces yet{which}: record them with {update_flag}"
 
 
 def bisections(
@@ -103,6 +108,10 @@ def update(
             write_baseline(path, after)
     changed = sum(before.entries.get(key) != entry for key, entry in after.entries.items())
     failures = sum(entry.status is Status.FAIL for entry in after.entries.values())
+    altered = [
+        key for key, new in after.interfaces.items() if before.interfaces.get(key, new) != new
+    ]
+    yield from _listing("its new interface is now in the baseline", altered)
     yield from _listing("removed from the baseline, since its test is gone", removed)
     yield (
         f"baseline {path.name}: {changed} of {plural(len(after.entries), 'cell')} "
@@ -110,7 +119,7 @@ def update(
     )
 
 
-def _listing(what: str, keys: Collection[Key]) -> Iterator[str]:
+def _listing(what: str, keys: Collection[Key | GraphKey]) -> Iterator[str]:
     models = list(dict.fromkeys(key[0] for key in keys))
     yield from (f"{what}: {model}" for model in models[:_LISTED])
     if len(models) > _LISTED:
