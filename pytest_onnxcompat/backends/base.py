@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = "NDArray[Any]"  # quoted, so that loading a backend does not import NumPy
 Feed = Mapping[str, "Array"]
+# By provider, the preferred one first: the name and the operator of each node that it took.
+Placement = Mapping[str, Sequence[tuple[str, str]]]
 
 
 class BrokenInstallation(Exception):
@@ -90,8 +92,20 @@ class Backend(ABC):
         """The only shapes that it takes, if the user has limited them."""
         return ()
 
+    def _lack_of_device(self) -> str | None:
+        """Why it can do nothing here although it is installed, so that "all" leaves it out."""
+        return None
+
+    def _conflicts(self) -> list[str]:
+        """What is wrong with the installed packages, for `doctor`."""
+        return []
+
     def _load_with_cache(self, path: Path, cache: EngineCache) -> Any:
         return self.load(path)
+
+    def _placement(self, engine: Any) -> Placement:
+        """Empty, unless the runtime shares a graph out among providers and can tell how."""
+        return {}
 
     def _parsed_types(self, loaded: Any) -> Sequence[TensorInfo]:
         """The graph's inputs and outputs as the runtime understood them, if it can tell."""

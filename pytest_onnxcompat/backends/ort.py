@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,11 +16,11 @@ from typing import Any
 from ..core.environment import installed_version
 from ..core.result import BackendUnavailable, Cause, Cell, Fault, Runtime, Stage
 from ..core.text import quoted, unknown_name
-from .base import Array, BrokenInstallation, Feed, Refusal
-from .builtin import SLOWER, Alternative, BuiltinBackend
-from .gpu import describe_gpu
+from .base import Array, BrokenInstallation, Feed, Placement, Refusal
+from .builtin import SLOWER, Alternative, BuiltinBackend, is_pinned
+from .gpu import NoGpu, describe_gpu, visible_gpus
 
-_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # Each provider of TensorRT, with the module in which pip installs the libraries that it needs.
 _TENSORRT = {
     "TensorrtExecutionProvider": "tensorrt_libs",
@@ -57,10 +57,12 @@ _TOO_NEW = {
 class OrtBackend(BuiltinBackend):
     """onnxruntime, on the CPU unless other providers are named."""
 
-    providers: Sequence[str | tuple[str, Mapping[str, Any]]] = (_CPU,)
+    providers: Sequence[str | tuple[str, Mapping[str, Any]]] = (CPU,)
     optimization: str = "all"
     custom_op_libraries: Sequence[str | os.PathLike[str]] = ()
     tf32: bool = False
+    # Whether to skip without the provider or a GPU. One that a user has named must be there.
+    _is_optional: bool = field(default=False, compare=False, repr=False)
 
     # The special builds come first: this plugin's own dependency installs the plain one too.
     distributions = (
@@ -69,7 +71,6 @@ class OrtBackend(BuiltinBackend):
         "onnxruntime-openvino",
         "onnxruntime",
     )
-    install_hint = "pip install onnxruntime"
     _modules = ("onnxruntime",)
 
     def __post_init__(self) -> None:
@@ -79,9 +80,29 @@ class OrtBackend(BuiltinBackend):
         if isinstance(self.providers, str) or not self.providers:
             raise ValueError("providers must be a list, such as ['CUDAExecutionProvider']")
 
+    @property
+    def install_hint(self) -> str:
+        if not self._nvidia_options:
+            return "pip install onnxruntime"
+        # The two share one folder, and this plugin's own dependency installs the first.
+        return (
+            "pip uninstall -y onnxruntime onnxruntime-gpu && "
+            'pip install "onnxruntime-gpu[cuda,cudnn]"'
+        )
+
+    def is_installed(self) -> bool:
+        if self._is_optional and not is_pinned(self):
+            return bool(installed_version("onnxruntime-gpu")) or _has_cuda_library()
+        return super().is_installed()
+
     def start(self) -> Runtime:
         onnxruntime = _start(self._provider_names, self._environment)
-        self._require_providers(onnxruntime.get_available_providers(), "this onnxruntime has")
+        available = onnxruntime.get_available_providers()
+        if self._is_optional and CUDA not in available:
+            raise BackendUnavailable(f"this onnxruntime has no {CUDA}; {self.install_hint}")
+        if lack := self._lack_of_device():
+            raise BackendUnavailable(f"{CUDA} needs an NVIDIA GPU ({lack})")
+        self._require_providers(available, "this onnxruntime has")
         nvidia = self._nvidia_options
         gpu = describe_gpu(int(nvidia[0].get("device_id", 0))) if nvidia else None
         self._session_options()  # a library that does not load is no fault of any model
@@ -96,14 +117,12 @@ class OrtBackend(BuiltinBackend):
             raise _refusal(error) from error
         # A provider whose libraries do not load is dropped with a mere warning.
         self._require_providers(session.get_providers(), "the session could start only")
-        if self._accelerators and hasattr(session, "get_provider_graph_assignment_info"):
-            used = {part.ep_name for part in session.get_provider_graph_assignment_info()}
-            if used == {_CPU}:
-                raise Refusal(
-                    f"provider {quoted(self._accelerators)} takes none of the graph's nodes, "
-                    "so it would run wholly on the CPU",
-                    about="provider",
-                )
+        if self._accelerators and [p for p, n in self._placement(session).items() if n] == [CPU]:
+            raise Refusal(
+                f"provider {quoted(self._accelerators)} takes none of the graph's nodes, "
+                "so it would run wholly on the CPU",
+                about="provider",
+            )
         return session
 
     def run(self, engine: Any, feed: Feed) -> Sequence[Array]:
@@ -134,19 +153,44 @@ class OrtBackend(BuiltinBackend):
     def _alternatives(self, fault: Fault, is_dynamic: bool) -> Iterator[Alternative]:
         return less_optimised(self.optimization, fault)
 
+    def _lack_of_device(self) -> str | None:
+        try:
+            if self._is_optional:
+                visible_gpus()
+        except NoGpu as reason:
+            return str(reason)
+        return None
+
+    def _conflicts(self) -> list[str]:
+        builds = [name for name in OrtBackend.distributions if installed_version(name)]
+        overlap = (
+            f"{' and '.join(builds)} are installed over each other, and share one folder: "
+            f"pip uninstall -y {' '.join(builds)} && pip install {' '.join(builds[:1])}"
+        )
+        return [overlap] if builds[1:] else []
+
+    def _placement(self, engine: Any) -> Placement:
+        can_tell = hasattr(engine, "get_provider_graph_assignment_info")
+        if self._provider_names == [CPU] or not can_tell:
+            return {}
+        taken: dict[str, list[tuple[str, str]]] = {name: [] for name in self._provider_names}
+        for part in engine.get_provider_graph_assignment_info():
+            taken.setdefault(part.ep_name, []).extend((n.name, n.op_type) for n in part.get_nodes())
+        return taken
+
     def _session_options(self) -> Any:
         options = _options(self.optimization, self.custom_op_libraries)
         options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS", "0").split(",")[0])
         # Idle threads that spin would take the cores from the next export.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if self._accelerators:
+        if self._provider_names != [CPU]:
             options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         return options
 
     @property
     def _providers(self) -> list[tuple[str, dict[str, Any]]]:
         """Names with options. CUDA's own default, TF32, is too coarse for our tolerance."""
-        defaults = {_CUDA: {"use_tf32": str(int(self.tf32))}}
+        defaults = {CUDA: {"use_tf32": str(int(self.tf32))}}
         pairs = [(entry, {}) if isinstance(entry, str) else entry for entry in self.providers]
         return [(name, {**defaults.get(name, {}), **options}) for name, options in pairs]
 
@@ -165,7 +209,7 @@ class OrtBackend(BuiltinBackend):
 
     @property
     def _nvidia_options(self) -> list[dict[str, Any]]:
-        return [options for name, options in self._providers if name in (_CUDA, *_TENSORRT)]
+        return [options for name, options in self._providers if name in (CUDA, *_TENSORRT)]
 
     @property
     def _takes_any_gpu(self) -> bool:
@@ -175,13 +219,20 @@ class OrtBackend(BuiltinBackend):
     @property
     def _accelerators(self) -> list[str]:
         """The providers that are preferred to the CPU."""
-        return list(itertools.takewhile(lambda name: name != _CPU, self._provider_names))
+        return list(itertools.takewhile(lambda name: name != CPU, self._provider_names))
 
     def _require_providers(self, present: Sequence[str], what: str) -> None:
         if missing := [name for name in self._provider_names if name not in present]:
             raise BrokenInstallation(
                 f"provider {quoted(missing)} is missing: {what} {quoted(present)}"
             )
+
+
+def _has_cuda_library() -> bool:
+    """As in a build from conda or for a Jetson, which may have any name."""
+    spec = find_spec("onnxruntime")
+    folders = spec.submodule_search_locations or () if spec else ()
+    return any(any(Path(folder).glob("capi/*onnxruntime_providers_cuda.*")) for folder in folders)
 
 
 def less_optimised(optimization: str, fault: Fault) -> Iterator[Alternative]:
@@ -198,7 +249,7 @@ def _start(providers: Sequence[str], environment: Mapping[str, str]) -> Any:
     import onnxruntime
 
     # Or it misses the CUDA, cuDNN and TensorRT that pip has installed.
-    if {_CUDA, *_TENSORRT} & {*providers} and hasattr(onnxruntime, "preload_dlls"):  # since 1.21
+    if {CUDA, *_TENSORRT} & {*providers} and hasattr(onnxruntime, "preload_dlls"):  # since 1.21
         onnxruntime.preload_dlls()
     for name in providers:
         if name in _TENSORRT and find_spec(_TENSORRT[name]):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import Any, Self
 
 from ..cache.disk import EngineCache
 from ..core.settings import Settings
@@ -12,6 +14,7 @@ from .base import Backend
 from .builtin import BuiltinBackend, alike_but_for_release, interpreter_for, is_pinned
 from .evaluator import EvaluatorBackend
 from .isolation.worker import Worker
+from .options import with_options
 from .ort import OrtBackend
 from .tensorrt.backend import TrtBackend
 from .tvm import TvmBackend
@@ -55,11 +58,12 @@ def backend_names(text: str, backends: Mapping[str, Backend]) -> tuple[str, ...]
 
 
 def expand_all(names: Iterable[str], backends: Mapping[str, Backend]) -> tuple[str, ...]:
-    """Replace "all" with the installed backends, or with "ort", which then says what is missing."""
+    """Replace "all" with those that work here, or with "ort", which then says what is missing."""
     expanded = []
     for name in names:
         if name == "all":
-            expanded += [n for n, backend in backends.items() if backend.is_installed()] or ["ort"]
+            able = [n for n, b in backends.items() if b.is_installed() and not b._lack_of_device()]
+            expanded += able or ["ort"]
         else:
             expanded.append(name)
     return tuple(dict.fromkeys(expanded))
@@ -69,22 +73,16 @@ class WorkerPool:
     def __init__(
         self, backends: Mapping[str, Backend], settings: Settings, cache: EngineCache | None = None
     ) -> None:
-        self._names, timeout = expand_all(settings.backends, backends), settings.timeout
+        self.names, timeout = expand_all(settings.backends, backends), settings.timeout
         self.workers: dict[str, Worker] = {}
-        for name in dict.fromkeys([*backends, *(name for name in self._names if "==" in name)]):
+        for name in dict.fromkeys([*backends, *(name for name in self.names if "==" in name)]):
             backend = backend_named(name, backends)
             if isinstance(backend, BuiltinBackend) and backend.version:
                 backend = replace(backend, _environments=settings.environments)
             self.workers[name] = Worker(backend, timeout, cache, name, settings.dashes)
         self.witnesses = {name: Worker(b, timeout, name=name) for name, b in _WITNESSES.items()}
         self.literal = self.witnesses["unoptimised onnxruntime"]  # computes each node as it stands
-        # Only its own release can tell whether a pinned onnxruntime's optimiser is at fault.
-        self._unoptimised = {
-            worker: Worker(replace(own, optimization="none"), timeout, name=f"unoptimised {name}")
-            for name, worker in self.workers.items()
-            if type(own := worker.backend) is OrtBackend and is_pinned(own)
-            if own.optimization != "none"
-        }
+        self._variants: list[Worker] = []
         self.for_transforms = Worker(EvaluatorBackend(), timeout)
 
     @property
@@ -92,8 +90,29 @@ class WorkerPool:
         return {
             name: worker
             for name, worker in self.workers.items()
-            if name in self._names and worker.backend.is_installed()
+            if name in self.names and worker.backend.is_installed()
         }
+
+    def with_options(self, options: Mapping[str, Mapping[str, Any]]) -> Self:
+        """The pool as one test sees it, given each backend's options. Raises ValueError."""
+        pool = copy.copy(self)
+        pool.workers = dict(self.workers)
+        for name, own in options.items():
+            worker = self.workers[name]
+            pool.workers[name] = self._variant(worker, name, own) if own else worker
+        return pool
+
+    def _variant(self, worker: Worker, name: str, options: Mapping[str, Any]) -> Worker:
+        """Only the latest of a name keeps its process, since each test may have other options."""
+        backend, found = with_options(worker.backend, options), None
+        for other in (other for other in self._variants if other.name == name):
+            if (other.backend, other.options) == (backend, options):
+                found = other
+            else:
+                other.stop()
+        if found is None:
+            self._variants.append(found := worker.variant(name, backend, options))
+        return found
 
     def install(self, report: Callable[[str], None]) -> None:
         """Install the selected releases that are not there yet. Raises CannotInstall.
@@ -110,13 +129,17 @@ class WorkerPool:
             for name, other in self.workers.items()
             if (backend := other.backend) != worker.backend and backend.is_installed()
             if alike_but_for_release(backend, worker.backend)
-            if name in self._names or not is_pinned(backend)
+            if name in self.names or not is_pinned(backend)
         ]
 
     def others(self, worker: Worker) -> tuple[list[Worker], list[Worker]]:
         """Who can give a second opinion: our own witnesses, and the run's other backends."""
         known = [worker.backend, *(witness.backend for witness in self.witnesses.values())]
-        witnesses = [*self.witnesses.values(), *filter(None, [self._unoptimised.get(worker)])]
+        own, witnesses = worker.backend, [*self.witnesses.values()]
+        # Only its own release can tell whether a pinned onnxruntime's optimiser is at fault.
+        if type(own) is OrtBackend and is_pinned(own):
+            name = f"unoptimised {worker.name}"
+            witnesses.append(self._variant(worker, name, {"optimization": "none"}))
         return (
             [witness for witness in witnesses if witness.backend != worker.backend],
             [other for other in self.selected.values() if other.backend not in known],
@@ -132,8 +155,8 @@ class WorkerPool:
 
     @property
     def _all(self) -> list[Worker]:
-        witnesses = [*self.witnesses.values(), *self._unoptimised.values()]
-        return [*self.workers.values(), *witnesses, self.for_transforms]
+        own = [*self.workers.values(), *self._variants]
+        return [*own, *self.witnesses.values(), self.for_transforms]
 
 
 def family_of(worker: Worker) -> object:

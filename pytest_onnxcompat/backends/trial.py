@@ -5,10 +5,9 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
-from .base import Backend
+from .base import Backend, BrokenInstallation
 
 OPSET, IR_VERSION = 13, 7  # old enough for every runtime
-SQUARES = [1.0, 4.0]
 # `square (float[2] x) => (float[2] y) {y = Mul(x, x)}` as a field of a ModelProto. It is spelt out
 # because a worker need not have onnx, which is slow to import besides.
 _GRAPH = (
@@ -22,12 +21,15 @@ def square_model(opset: int = OPSET, ir_version: int = IR_VERSION) -> bytes:
     return b"\x08%c%bB\x04\n\x00\x10%c" % (ir_version, _GRAPH, opset)
 
 
-def square(backend: Backend, model: bytes, can_run: bool) -> list[float] | None:
-    """What the backend makes of [1, -2], or None where it can only build."""
+def square(backend: Backend, model: bytes, can_run: bool) -> None:
+    """Build the graph and, if the backend can, see that it squares [1, -2]."""
     import numpy as np
 
     feed = {"x": np.array([1, -2], np.float32)}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         (path := Path(folder, "square.onnx")).write_bytes(model)
         engine = backend.compile(backend.load(path), [feed])
-        return np.ravel(backend.run(engine, feed)[0]).tolist() if can_run else None
+        if can_run and (result := np.ravel(backend.run(engine, feed)[0]).tolist()) != [1, 4]:
+            raise BrokenInstallation(
+                f"even a graph of one node is wrong: it squares [1, -2] to {result}"
+            )

@@ -19,11 +19,10 @@ from ..backends import trial
 from ..backends.builtin import is_pinned
 from ..backends.gpu import NoGpu, visible_gpus
 from ..backends.isolation.worker import Worker
-from ..backends.ort import OrtBackend
 from ..backends.pool import WorkerPool
 from ..core.environment import installed_version
 from ..core.progress import show_progress
-from ..core.result import BackendUnavailable, Cause, Fault, Stage, StageError
+from ..core.result import BackendUnavailable, Stage, StageError
 from ..core.settings import Settings
 from ..core.text import describe_error, one_line
 from ..execute.witnesses import attempt
@@ -97,8 +96,7 @@ def _backend(worker: Worker, folder: Path, exported: _Versions | None) -> _Findi
     name, backend = worker.name, worker.backend
     if not backend.is_installed():
         return _Finding(f"{name}: not installed", [f"to install it: {backend.install_hint}"])
-    is_installed_ort = isinstance(backend, OrtBackend) and not is_pinned(backend)
-    finding = _Finding(f"{name}:", problems=overlapping_builds() if is_installed_ort else [])
+    finding = _Finding(f"{name}:", problems=[] if is_pinned(backend) else backend._conflicts())
     try:
         runtime = worker.runtime()
         finding.subject += f" {runtime.distribution} {runtime.version}"
@@ -149,9 +147,7 @@ def _newest(worker: Worker, version: str, newest_known: int) -> int:
 
 def _square(worker: Worker, versions: _Versions = _SAFE) -> None:
     model = trial.square_model(*versions)
-    result = worker.call(Stage.RUN, worker.timeout, model, method="trial")
-    if result not in (None, trial.SQUARES):
-        raise StageError(Fault(Stage.COMPARE, Cause.MISMATCH, f"it squares [1, -2] to {result}"))
+    worker.call(Stage.RUN, worker.timeout, model, method="trial")
 
 
 def _limits(worker: Worker, folder: Path) -> list[str]:
@@ -161,13 +157,3 @@ def _limits(worker: Worker, folder: Path) -> list[str]:
     onnx.save(onnx.parser.parse_model(f"{header} {text}"), path := folder / "product.onnx")
     tried = attempt(worker, path, [{"x": np.eye(2, dtype="f4")}], until=Stage.COMPILE)
     return [] if tried.has_succeeded else [f"takes no float32 matrix product: {tried.obstacle}"]
-
-
-def overlapping_builds() -> list[str]:
-    builds = [name for name in OrtBackend.distributions if installed_version(name)]
-    if len(builds) < 2:
-        return []
-    return [
-        f"{' and '.join(builds)} are installed over each other, and share one folder: "
-        f"pip uninstall -y {' '.join(builds)} && pip install {builds[0]}"
-    ]

@@ -21,6 +21,7 @@ from ..verdict.judge import Judge
 from .calls import Calls
 from .carried import Carried
 from .pieces import FollowUp, check_pieces
+from .placement import with_placement
 from .timing import time_example
 
 
@@ -81,6 +82,9 @@ def execute(
     bench = Bench(worker, timeout, is_cached=not timeout)
     with tracker or Tracker() as tracker:
         tracker.outcome = prepared.outcome + recorded_facts(comparer)
+        if options := worker.options:
+            given = ", ".join(f"{name}={value!r}" for name, value in options.items())
+            tracker.add(options=options, notes=(f"the test gives the backend {given}",))
         tracker.add(runtime=(runtime := worker.runtime()))  # it has been starting meanwhile
         if comparer is None or tracker.outcome.faults:
             return Executed(tracker.outcome)
@@ -143,6 +147,8 @@ def build(session: Session, recording: Recording, tracker: Tracker) -> Sequence[
             if (wanted := declared.get(info.name)) not in (None, info.dtype):
                 note = f"the runtime silently changed '{info.name}' from {wanted} to {info.dtype}"
                 tracker.add(notes=(note,))
+        if placement := session.placement():
+            tracker.outcome = with_placement(tracker.outcome, placement, graph)
         with tracker.stage(Stage.COMPILE):
             session.compile([feed for feed in recording.feeds() if not misfit(graph, feed)])
     except StageError as error:

@@ -66,6 +66,7 @@ class Cells:
         )
 
     def add(self, cell: Cell) -> Cell:
+        cell = replace(cell, options=self._worker.options)
         self._by_key[cell.model], self.unfinished = cell, None
         self.on_change(self.all)
         return cell

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+import operator
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
@@ -10,6 +13,8 @@ from typing import Any
 import pytest
 from packaging.requirements import InvalidRequirement, Requirement
 
+from ..backends.base import Backend
+from ..backends.options import with_options
 from ..core.result import Cause, Stage
 from ..core.text import name_matches, unknown_name
 from ..core.tolerance import Tolerance
@@ -17,12 +22,13 @@ from ..verdict.gaps import Gap
 from ..verdict.markers import Marker
 
 
-def markers_of(item: pytest.Item, known: Collection[str]) -> list[Marker]:
+def markers_of(item: pytest.Item, known: Mapping[str, Backend]) -> list[Marker]:
     """The item's markers for all backends, the closest first. Raises ValueError for a bad one."""
     kinds: dict[str, tuple[str, Callable[[Mapping[str, Any]], Any]]] = {
         "onnx_gap": ("gap", _gap),
         "onnx_tolerance": ("tolerance", _tolerance),
         "onnx_skip": ("skip_reason", _skip_reason),
+        "onnx_options": ("options", _options),
     }
     found = []
     for node in reversed(item.listchain()):
@@ -34,6 +40,7 @@ def markers_of(item: pytest.Item, known: Collection[str]) -> list[Marker]:
             try:
                 _check_backends(mark.args, known)
                 found.append(Marker(tuple(mark.args), **{field: parse(mark.kwargs)}))
+                _check_options(found[-1], known)
             except ValueError as error:
                 raise ValueError(f"{mark.name}: {error}") from None
     return found
@@ -91,6 +98,32 @@ def _tolerance(keywords: Mapping[str, Any]) -> Tolerance:
 def _skip_reason(keywords: Mapping[str, Any]) -> str:
     _check_keywords(keywords, ["reason"])
     return _reason(keywords)
+
+
+def _options(keywords: Mapping[str, Any]) -> Any:
+    """As a replay will read them."""
+    if not keywords:
+        raise ValueError("give at least one option, such as static_shapes=True")
+    try:
+        return json.loads(json.dumps(keywords, allow_nan=False, default=_plain))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"an option must be numbers, text, lists or dicts: {error}") from None
+
+
+def _plain(value: Any) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else operator.index(value)
+
+
+def _check_options(marker: Marker, known: Mapping[str, Backend]) -> None:
+    if marker.options and not marker.backends:
+        raise ValueError('name the backend first, as in onnx_options("tvm", static_shapes=True)')
+    patterns = [pattern.partition("==")[0] for pattern in marker.backends]
+    for name, backend in known.items() if marker.options else ():
+        try:
+            if any(name_matches(name, pattern) for pattern in patterns):
+                with_options(backend, marker.options or {})
+        except ValueError as error:
+            raise ValueError(f"for '{name}': {error}") from None
 
 
 def _reason(keywords: Mapping[str, Any]) -> str:

@@ -80,9 +80,12 @@ def replay_test(
     replayed = []
     for _, group in itertools.groupby(rows, lambda row: row.manifest.item):
         own = list(group)
-        items = [
-            _Item(own[0].manifest, name, resources, keep) for name in resources.settings.backends
-        ]
+        manifest = own[0].manifest
+        try:
+            of_test = resources.for_test(manifest.markers)
+        except ValueError as error:
+            raise BadFile(f"the recording of {manifest.item.test}: onnx_options: {error}") from None
+        items = [_Item(manifest, name, of_test, keep) for name in resources.settings.backends]
         for row in own:
             with row.unpacked():
                 for item in items:

@@ -1,6 +1,7 @@
 """What onnxruntime's backend adds to onnxruntime."""
 
 import os
+from collections import OrderedDict
 from unittest import mock
 
 import ml_dtypes
@@ -8,10 +9,13 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 
 from pytest_onnxcompat import OrtBackend
 from pytest_onnxcompat.backends.base import Refusal
-from tests.helpers import graph
+from tests.backends.misbehaving import TanhProvider
+from tests.harness import open_resources
+from tests.helpers import TS, graph
 
 CPU, IDLE = "CPUExecutionProvider", "AzureExecutionProvider"  # the latter takes no standard node
 CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
@@ -88,3 +92,22 @@ def test_tf32_is_off_unless_asked_for(monkeypatch, options, use_tf32, override):
 def test_text_goes_in(run):
     text = "g (string[2] x) => (string[2] y) {y = StringConcat(x, x)}"
     assert run(text, np.array(["a", "é"], object)).tolist() == ["aa", "éé"]
+
+
+@tells_providers
+def test_cell_counts_the_nodes_of_each_provider(check):
+    with open_resources({"two": OrtBackend(providers=[CPU, IDLE])}) as resources:
+        cell = check(torch.neg, torch.ones(2), exporter=TS, backend="two", resources=resources)
+    assert (cell.placement, cell.notes) == ({CPU: 1}, ())
+    assert check(torch.neg, torch.ones(2), exporter=TS).placement == {}
+
+
+@tells_providers
+def test_nodes_that_fall_back_are_named_with_their_modules(check):
+    model = torch.nn.Sequential(OrderedDict(a=torch.nn.Tanh(), head=torch.nn.Softsign()))
+    with open_resources({"split": TanhProvider(providers=[IDLE, CPU])}) as resources:
+        cell = check(model, torch.ones(2), exporter=TS, backend="split", resources=resources)
+    assert (cell.status, cell.placement) == ("pass", {IDLE: 1, CPU: 3})
+    [note] = cell.notes
+    assert "3 of 4 nodes" in note
+    assert "1 Div in head" in note

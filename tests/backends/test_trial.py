@@ -2,8 +2,12 @@
 
 import onnx
 import onnx.parser
+import torch
 
 from pytest_onnxcompat.backends.trial import square_model
+from tests.backends.misbehaving import ZeroOrt
+from tests.harness import open_resources
+from tests.helpers import TS
 
 # onnxruntime-gpu lists the provider whether or not TensorRT is there, and fails with each session.
 GPU_BUILD = """
@@ -57,3 +61,11 @@ def test_tensorrt_provider_gets_pips_libraries_and_no_gap_covers_their_lack(proj
     assert "in other terms" not in result.text
     project.pytester.makepyfile(tensorrt_libs="")
     assert project.run("--onnx-backends=gpu").statuses == {("test_a", "gpu"): "pass"}
+
+
+def test_wrong_result_at_start_up_is_no_fault_of_the_model(check):
+    with open_resources({"wrong": ZeroOrt()}) as resources:
+        cell = check(torch.neg, torch.ones(1), exporter=TS, backend="wrong", resources=resources)
+    assert "could not start" in cell.message
+    assert "[0.0, 0.0]" in cell.message
+    assert not cell.faults[0].is_excusable

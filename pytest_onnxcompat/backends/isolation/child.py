@@ -27,7 +27,7 @@ from ...core.machine import gc_paused, own_share
 from ...core.result import BackendUnavailable, Cause, Fault, Latency, Runtime, Stage, TensorInfo
 from ...core.stopwatch import latency_of, sample
 from ...core.text import describe_error, excerpt, gist_of
-from ..base import Backend, BrokenInstallation, Feed, Refusal
+from ..base import Backend, BrokenInstallation, Feed, Placement, Refusal
 from ..builtin import BuiltinBackend, is_pinned
 from ..gpu import NoGpu, claim_gpu
 from ..trial import square, square_model
@@ -90,8 +90,8 @@ class _Server:
         gc.freeze()  # what has been imported stays for good, and need never be walked
         return self.runtime
 
-    def trial(self, model: bytes) -> list[float] | None:
-        return square(self.backend, model, not self.runtime.cannot_run)
+    def trial(self, model: bytes) -> None:
+        square(self.backend, model, not self.runtime.cannot_run)
 
     def load(self, handle: int, path: Path, cache: EngineCache | None) -> Sequence[TensorInfo]:
         backend = self.backend
@@ -112,6 +112,9 @@ class _Server:
                 f"of the graph's outputs, not {type(outputs).__name__}"
             )
         return [np.asarray(output) for output in outputs]
+
+    def placement(self, handle: int) -> Placement:
+        return self.backend._placement(self.models[handle])
 
     def transform(self, job: bytes) -> Any:
         """Work on a graph that needs no backend, only a process that may be lost."""

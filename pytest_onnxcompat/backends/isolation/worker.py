@@ -7,7 +7,7 @@ import io
 import itertools
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +30,7 @@ from ...core.result import (
 from ...core.stopwatch import longest_sampling
 from ...core.text import describe_error, excerpt, gist_of, one_line
 from ...releases.folders import CannotInstall
-from ..base import Array, Backend, Feed
+from ..base import Array, Backend, Feed, Placement
 from ..builtin import interpreter_for, is_our_own, is_pinned
 from . import wire
 from .child import Reply, Trouble
@@ -52,6 +52,7 @@ class Worker:
         self.name = name
         self.cache = cache
         self.backend = backend
+        self.options: Mapping[str, Any] = {}  # those of its backend that a test has set
         self.timeout = timeout
         self._dashes = dashes  # as in `Settings`
         self.log = ""  # what the runtime printed during the last request
@@ -61,6 +62,11 @@ class Worker:
         self._starting: Future[Reply] | None = None
         self._runtime: Runtime | None = None
         self._start_error: Exception | None = None
+
+    def variant(self, name: str, backend: Backend, options: Mapping[str, Any]) -> Worker:
+        worker = Worker(backend, self.timeout, self.cache, name, self._dashes)
+        worker.options, worker._environment = options, self._environment
+        return worker
 
     def launch(self, report: Callable[[str], None] = lambda _: None) -> None:
         """Start the process in the background, if need be after installing its release."""
@@ -237,6 +243,12 @@ class Session:
         self._revive()
         outputs: list[Array] = self._call(Stage.RUN, feed)
         return outputs
+
+    def placement(self) -> Placement:
+        found: Placement = self.worker.call(
+            Stage.LOAD, self._timeout(), self._handle, method="placement"
+        )
+        return found
 
     def time(self, feed: Feed) -> Latency:
         self._revive()
