@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 INPUT = "input"  # the `operator` of a step that is one of the model's inputs
+LOOKUPS = ("embedding", "gather", "index", "Gather")  # how the operators that read a table begin
 SAMPLE = 64  # elements of a tensor, by which its equal is looked for
 
 
@@ -78,6 +79,9 @@ class Trace(Protocol):
 
     @property
     def outputs(self) -> Mapping[str, int]: ...
+
+    def needed(self, steps: Collection[int], given: Collection[int]) -> list[int]:
+        """These steps and those before them, back to the given ones, in order."""
 
     def values(self, steps: Collection[int]) -> dict[int, Array]:
         """What these steps were in the traced call."""

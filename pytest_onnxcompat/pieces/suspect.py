@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +15,8 @@ import numpy as np
 from ..backends.isolation.worker import Session
 from ..core.recording import Array, Arrays
 from ..core.result import BackendUnavailable, StageError
-from ..model.eager.replay import TorchTrace
-from .bounds import ANY, PICKING, Bounds, Range
+from ..core.trace import LOOKUPS, Trace
+from .bounds import ANY, Bounds, Range
 from .comparing import Bench, Difference, compare_pieces, differing
 from .cutting import Piece
 from .distinct import Distinct, join
@@ -33,13 +33,14 @@ class Suspect:
     difference: Difference
     bounds: Bounds
     bench: Bench
+    complex_steps: Collection[int] = ()
     _sessions: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     _engines: dict[Path, Session] = field(default_factory=dict)
     _whole: dict[Piece, tuple[Drawn, Path] | None] = field(default_factory=dict)
 
     @property
-    def trace(self) -> TorchTrace:
-        return self.bounds.trace
+    def trace(self) -> Trace:
+        return self.distinct.drawer.sides.trace
 
     @cached_property
     def targets(self) -> list[Target]:
@@ -162,7 +163,7 @@ class Suspect:
         """A table's row, or a product with one weight, is the same in every runtime."""
         found = set[int]()
         for number, step in enumerate(self.trace.steps):
-            is_exact = step.is_elementwise or step.operator in PICKING
+            is_exact = step.is_elementwise or step.operator.startswith(LOOKUPS)
             if (step.weights > 1 and not is_exact) or not found.isdisjoint(step.parents):
                 found.add(number)
         return found
@@ -175,7 +176,7 @@ class Suspect:
     @property
     def _is_complex(self) -> bool:
         piece = self.distinct.kinds[self.output].drawn.piece
-        return any(self.trace.dtypes[cut.step].is_complex for cut in (*piece.inputs, piece.end))
+        return any(cut.step in self.complex_steps for cut in (*piece.inputs, piece.end))
 
     def _is_at_a_jump(self, target: Target) -> bool:
         drawn, (actual, wrong) = self._possible

@@ -51,7 +51,7 @@ class Target:
         )
 
     def __str__(self) -> str:
-        return f"For {self.given} it gives {self.actual:.6g}, and eager torch {self.expected:.6g}"
+        return f"For {self.given} it gives {self.actual:.6g}, and the model {self.expected:.6g}"
 
 
 def listed(values: Sequence[float]) -> str:

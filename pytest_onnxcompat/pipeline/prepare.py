@@ -22,7 +22,7 @@ from ..model.padding import LEFT_OUT
 from ..model.reference import Reference
 from ..model.request import Request
 from ..model.sampling import sampling_of, with_sampling
-from ..probes.automatic import Task, find_probes, follow_up
+from ..probes.eager.task import EagerTask
 from ..steps.taking import Steps, take_steps
 from ..transforms.applying import audited, read_in_order, run_audit, transformed
 from ..transforms.chain import Transform, chain_name
@@ -178,10 +178,10 @@ class _Preparation:
         to_cut: Recording | None = None,
     ) -> Recording:
         witness = self._context.resources.pool.literal
-        task = Task(self.reference, exported, stays_in_range, to_cut or exported, witness)
+        task = EagerTask(exported, stays_in_range, to_cut or exported, witness, self.reference)
         shared = self._after_transform if to_cut else self.shared
-        probes = shared.obtain(f"probes {stays_in_range}", partial(find_probes, task))
-        self.follow_up = partial(follow_up, task, probes)
+        probes = shared.obtain(f"probes {stays_in_range}", task.probes)
+        self.follow_up = partial(task.follow_up, probes)
         return replace(
             exported,
             cases=(*exported.cases, *data, *probes.cases),

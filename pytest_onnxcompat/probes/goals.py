@@ -36,15 +36,19 @@ NO_CANDIDATE = Refusal(
 NOT_FOUND = Refusal(Why.NOT_FOUND, "no input that was tried gets there")
 UNSTEADY = Refusal(
     Why.UNSTEADY,
-    "eager torch takes such input, but its own result then depends on rounding or on how ties are "
+    "the model takes such input, but its own result then depends on rounding or on how ties are "
     "broken, so a correct graph might differ from it too",
 )
 SPENT = Refusal(Why.SPENT, "the search had spent its calls of the model, which are limited")
 
 
-def stopped(reason: Exception) -> Refusal:
+def rejected(error: str) -> Refusal:
+    return Refusal(Why.REJECTED, f"the model rejects it ({error[:120]})")
+
+
+def stopped(reason: Exception | str) -> Refusal:
     advice = "A larger effort= allows more"
-    return Refusal(Why.STOPPED, f"eager torch was stopped on it, as {reason}. {advice}")
+    return Refusal(Why.STOPPED, f"the model was stopped on it, as {reason}. {advice}")
 
 
 def too_costly(effort: float, largest: float) -> Refusal:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -17,40 +19,65 @@ from ..core.exhaustion import exhaustion
 from ..core.recording import Case, PieceGoal, Pieces, Recording
 from ..core.result import BackendUnavailable, Goal, StageError
 from ..core.text import describe_error
+from ..core.trace import Trace
 from ..graph.cutting import Cutter
-from ..model.eager.hooks import Args
-from ..model.eager.replay import Call, TorchTrace
-from ..model.eager.trace import record_trace
 from ..pieces.bounds import ANY, Bounds, Range
 from ..pieces.comparing import Bench, Difference, compare_pieces, coverage
-from ..pieces.cutting import Sides
+from ..pieces.cutting import Piece, Sides
 from ..pieces.distinct import Distinct, distinct_pieces, join
 from ..pieces.drawn import Drawer
+from ..pieces.steering import Conformed, Steering
 from ..pieces.suspect import Suspect
 from ..pieces.thresholds import gaps
 from ..pieces.witness import sample_values
 from .domains.integers import Integers
 from .domains.kinds import Causal, Complex, Domain, Floats, Mask
 from .generate.reaching import Reaching
-from .observe.limits import limits_of
 from .observe.observation import Decision
 from .search import Search
 
 _MOST_WORK = 2e8  # elements that a call makes, all of which the witness holds at once
-_NAN_TESTS = ("isnan", "nan_to_num", "isfinite")
 
 
 @dataclass
-class Piecewise:
+class Piecewise(ABC):
+    """Enter it, so that whatever its search and its trace have loaded is let go in the end."""
+
     search: Search
     recording: Recording  # with the graph to cut, which may be a transformed one
     witness: Worker
     folder: Path
-    first_round: Sequence[Case]  # the example first
+    probes: Sequence[Case] | None  # of the first round, unless the search is to make them
     has_dynamic_axes: bool
     obstacle: str | None = None  # why there are no pieces
+    loaded: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     _goals: list[PieceGoal] = field(default_factory=list)
     _crossed: dict[int, set[tuple[bool, float | None]]] = field(default_factory=dict)  # by step
+
+    @property
+    @abstractmethod
+    def trace(self) -> Trace:
+        """Of `case`."""
+
+    @property
+    @abstractmethod
+    def bounds(self) -> Bounds: ...
+
+    @abstractmethod
+    def steering(self, piece: Piece, conformed: Conformed) -> Steering: ...
+
+    @abstractmethod
+    def tests_for_nan(self, step: int) -> bool: ...
+
+    @property
+    def complex_steps(self) -> set[int]:
+        return set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.loaded.close()
 
     def compare(self) -> None:
         """Compare the pieces on the witness. The search keeps the probes that reach any."""
@@ -112,7 +139,7 @@ class Piecewise:
             return "no output is computed from it"
         if not steps or any(trace.steps[step].parents[1:] for step in steps):
             return None
-        ranges = [self._bounds.of(trace.steps[step].parents[0]) for step in steps]
+        ranges = [self.bounds.of(trace.steps[step].parents[0]) for step in steps]
         low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
         is_out = high <= limit.against if limit.is_upper else low >= limit.against
         return f"the values there stay from {low:.4g} to {high:.4g}" if is_out else None
@@ -144,18 +171,12 @@ class Piecewise:
         except Exception as error:
             if exhaustion(error):
                 raise
-            self.search.reference.eager.watcher_errors.append(describe_error(error, lines=1))
-
-    @cached_property
-    def trace(self) -> TorchTrace:
-        trace = record_trace(self.search.reference.eager, self.search.reference.tensors(self._case))
-        trace.watcher = self._note_limits
-        return trace
+            self.search.errors.append(describe_error(error, lines=1))
 
     @cached_property
     def sides(self) -> Sides | None:
         search, graph = self.search, self.recording.graph
-        if not search.reference.request.auto_probes:
+        if not search.is_on:
             return None
         if graph.precision:
             self.obstacle = f"the graph is {graph.precision}"
@@ -165,7 +186,7 @@ class Piecewise:
             self.obstacle = "the model fails while it is watched"
         if self.obstacle:
             return None
-        cutter, feed = Cutter(graph), self.recording.feed(self._case)
+        cutter, feed = Cutter(graph), self.recording.feed(self.case)
         try:
             [samples] = sample_values(self.witness, cutter, [feed])
         except (StageError, BackendUnavailable):
@@ -182,19 +203,25 @@ class Piecewise:
         trace, legal = self.trace, {}
         for name, domain in self.search.domains.items():
             if domain.is_pinned or not isinstance(domain, Floats | Integers | Complex):
-                values = (case.inputs[name] for case in (self._case, *self.first_round))
+                values = (case.inputs[name] for case in (self.case, *self.first_round))
                 legal[trace.inputs[name]] = [
-                    x for x in values if x.shape == self._case.inputs[name].shape
+                    x for x in values if x.shape == self.case.inputs[name].shape
                 ]
         used = trace.needed(trace.outputs.values(), ())
-        tests = [step for step in used if _tests_for_nan(trace.results[step][0])]
+        tests = [step for step in used if self.tests_for_nan(step)]
         drawer = Drawer(sides, self.search.effort, legal, frozenset(trace.needed(tests, ())))
         with self._carefully():
             return distinct_pieces(drawer, Bench(self.witness), self.folder)
         return None
 
     @cached_property
-    def _case(self) -> Case:
+    def first_round(self) -> list[Case]:
+        """The example, and its probes."""
+        probes = [t.case for t in self.search.trials] if self.probes is None else self.probes
+        return [self.search.given[0], *(c for c in probes if c.origin and not c.origin.goal)]
+
+    @cached_property
+    def case(self) -> Case:
         """The one to cut on. A dummy of zeros or ones would make many values equal."""
         example, domains = self.first_round[0], self.search.domains.items()
         varying = [n for n, d in domains if isinstance(d, Floats | Integers) and not d.is_pinned]
@@ -204,47 +231,27 @@ class Piecewise:
                 return -1
             return sum(bool((x := case.inputs[n].ravel()[:999]).max() > x.min()) for n in varying)
 
-        return max(
-            (case for case in self.first_round if case.origin or case is example), key=variety
-        )
+        return max(self.first_round, key=variety)
 
-    @cached_property
-    def _bounds(self) -> Bounds:
-        ranges = {name: _range_of(domain) for name, domain in self.search.domains.items()}
-        weights = {tensor.untyped_storage() for tensor in self.search.reference.eager.state.tensors}
-        if self.has_dynamic_axes and self.sides:
-            return Bounds(self.trace, ranges, weights, self.sides.varying_numbers)
-        return Bounds(self.trace, ranges, None)
+    @property
+    def ranges(self) -> dict[str, Range]:
+        return {name: _range_of(domain) for name, domain in self.search.domains.items()}
 
     def _follow(
         self, goal: PieceGoal, difference: Difference, bench: Bench, known: Sequence[Case]
     ) -> Goal | None:
         assert self._distinct is not None
-        suspect = Suspect(self._distinct, goal.output, difference, self._bounds, bench)
-        start = self.search.reference.tensors(self._case)
+        suspect = Suspect(
+            self._distinct, goal.output, difference, self.bounds, bench, self.complex_steps
+        )
         with self._carefully():
-            return Reaching(self.search, self.recording, suspect, goal.goal, start, known).outcome()
+            search, recording = self.search, self.recording
+            return Reaching(search, recording, suspect, goal.goal, self.steering, known).outcome()
         return None
-
-    def _note_limits(self, step: int, call: Call, args: Args) -> None:
-        varying = [
-            x for x, o in zip(args, call.args, strict=True) if getattr(o, "step", None) is not None
-        ]
-        for limit in limits_of(call.name, args, lambda value: any(value is x for x in varying)):
-            if limit.is_crossed_by(limit.margin()):
-                against = limit.against if limit.bounds is None else None
-                self._crossed.setdefault(step, set()).add((limit.is_upper, against))
 
     def _has_limit(self, step: int, source: str | None, limit: Decision) -> bool:
         own = self.trace.steps[step]
         return (own.place.source, own.operator) == (source, limit.operator)
-
-
-def _tests_for_nan(call: Call | None) -> bool:
-    if call is None:
-        return False
-    steps = [operand.step for operand in call.operands]
-    return call.name in _NAN_TESTS or (call.name in ("eq", "ne") and steps[1:] == steps[:1])
 
 
 def _range_of(domain: Domain) -> Range:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 
+from ..model.arguments.arrays import to_tensor
 from ..model.arguments.call import Tensors
 from ..model.reference import Reference
 from ..probes.domains.integers import Integers
 from ..probes.domains.kinds import Domain, Draw, Floats, Mask
-from ..probes.observe.observation import Observation
-from ..probes.observe.observer import observe
-from ..probes.search import domain_of
+from ..probes.eager.inputs import TorchRandom, example_domains
 
 
 class StepDrawer:
@@ -18,12 +18,11 @@ class StepDrawer:
 
     def __init__(self, reference: Reference) -> None:
         self._eager = reference.eager
-        seen = observe(reference.eager, reference.call.tensors) or Observation()
-        drawn = [name for name in reference.call.tensors if name not in reference.carry]
-        self._domains = {name: domain_of(reference, name, seen) for name in drawn}
+        domains = example_domains(reference)
+        self._domains = {name: domains[name] for name in domains if name not in reference.carry}
 
     def next(self, step: str, last: Tensors, state: Tensors) -> Tensors:
-        generator = self._eager.generator(step)
+        generator = TorchRandom(self._eager.generator(step))
         # A cache that went from 5 tokens to 6 gives {6: 1}: a mask of length 6 is to grow by 1.
         growth = {
             now: now - before
@@ -46,21 +45,21 @@ class StepDrawer:
         return {**drawn, **advanced}
 
     def _drawn(
-        self, name: str, last: torch.Tensor, growth: dict[int, int], generator: torch.Generator
+        self, name: str, last: torch.Tensor, growth: dict[int, int], generator: TorchRandom
     ) -> torch.Tensor:
         domain, draw = self._domains[name], Draw(tuple(last.shape), generator)
         if isinstance(domain, Mask) and (more := growth.get(last.shape[-1])):
             return torch.cat([last, last.new_full((*last.shape[:-1], more), domain.kept)], -1)
         if isinstance(domain, Floats) and domain.is_constant and last.numel() > 1:
             low, high = domain.declared or (domain.span[0] - 1, domain.span[1] + 1)
-            return domain.cast(low + (high - low) * draw.uniform())
+            return to_tensor(domain.cast(low + (high - low) * draw.uniform()), last)
         drawn = None if isinstance(domain, Mask) else domain.like_example(draw)
-        return last if drawn is None else drawn
+        return last if drawn is None else to_tensor(drawn, last)
 
 
 def _advanced(domain: Domain, last: torch.Tensor, growth: dict[int, int]) -> torch.Tensor | None:
     """The next positions, if the input counts up along its last axis and its range goes on."""
-    if not isinstance(domain, Integers) or not (torch.atleast_1d(domain.example).diff() == 1).all():
+    if not isinstance(domain, Integers) or not (np.diff(np.atleast_1d(domain.example)) == 1).all():
         return None
     width = last.shape[-1] if last.dim() else 1
     later = last + width

@@ -20,7 +20,7 @@ from ..core.recording import Case
 from ..model.arguments.arrays import output_arrays
 from ..model.arguments.call import Tensors
 from ..model.reference import Reference
-from ..probes.admission import rounding_allowance
+from ..probes.steadiness import rounding_allowance
 
 # In units of the dtype's epsilon. A runtime's tanh or exp is off by a few, and biased by about one.
 _SCATTER, _BIAS = 3.0, 1.0

@@ -19,9 +19,7 @@ from ..model.eager.state import Variable
 from ..model.eager.tensors import is_same
 from ..model.reference import Reference
 from ..probes.domains.kinds import UNLIMITED, Causal, Mask
-from ..probes.observe.observation import Observation
-from ..probes.observe.observer import observe
-from ..probes.search import domain_of
+from ..probes.eager.inputs import example_domains
 from .argument_state import differ, filled_containers, written_inputs
 
 _CALLS = 4  # in a row, since a window or a warm-up may take a few to show
@@ -107,8 +105,7 @@ def _count_writes(reference: Reference) -> int:
 def _extreme_inputs(reference: Reference) -> Iterator[Tensors]:
     """Floats far above the example's and far below, where the model takes them. No masks."""
     example = reference.call.tensors
-    seen = observe(reference.eager, example) or Observation()
-    masks = {n for n in example if isinstance(domain_of(reference, n, seen), Mask | Causal)}
+    masks = {n for n, d in example_domains(reference).items() if isinstance(d, Mask | Causal)}
     for sign in (1, -1):
         far = {
             name: (sign * _FAR * (tensor.abs() + 1)).clamp(*reference.ranges.get(name, UNLIMITED))

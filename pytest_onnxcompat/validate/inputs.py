@@ -15,7 +15,7 @@ from ..graph.validate import misfit
 from ..model.arguments.arrays import output_arrays
 from ..model.arguments.axes import Axis
 from ..model.reference import Reference
-from ..probes.automatic import varying_in_eager
+from ..probes.eager.task import varying_in_eager
 from ..probes.generate.axis_groups import is_fixed
 from .hidden_state import lost_state
 

@@ -143,7 +143,7 @@ def mask_taken_for_a_span():
     return lambda x, mask: x * kept(mask), (torch.randn(2, 6), torch.ones(2, 6, dtype=torch.int64))
 
 
-@listed(STARRED, "its declared maximum: eager torch takes such input, but")
+@listed(STARRED, "its declared maximum: the model takes such input, but")
 def maximum_at_which_rounding_decides():
     shapes = ({1: Dim("time", max=512)},)
     return lambda x: (x.cumsum(1) * 50).sin(), torch.rand(2, 4), {"dynamic_shapes": shapes}

@@ -102,7 +102,7 @@ def test_output_that_the_graph_has_as_a_constant(check):
 def test_star_has_the_operator_the_line_the_values_and_the_nearest(check):
     arguments = STARRED["epsilon_lost_where_no_input_gets"][0]()
     [star] = check(**arguments).unchecked
-    for fact in ("rsqrt at tests/blind_spots/pieces.py:", "Sqrt", "eager torch", "the nearest"):
+    for fact in ("rsqrt at tests/blind_spots/pieces.py:", "Sqrt", "the model", "the nearest"):
         assert fact in star
     arguments["model"].table.weight.data[37] *= 1e-4
     assert verdict(check(**arguments)) == "fail compare mismatch"

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from pytest_onnxcompat.model.arguments.call import Call
 from pytest_onnxcompat.model.eager.runs import Eager
 from pytest_onnxcompat.model.eager.trace import record_trace
-from pytest_onnxcompat.pieces.bounds import Bounds
+from pytest_onnxcompat.pieces.eager.bounds import TorchBounds
 
 
 def through_a_view(x):
@@ -92,7 +92,7 @@ def test_bounds_hold_and_say_something(function):
         return function(norm(first(x)))
 
     trace = traced(model, torch.rand(4, 6))
-    low, high = Bounds(trace, {"x": (-3, 5)}, None).of(*trace.outputs.values())
+    low, high = TorchBounds(trace, {"x": (-3, 5)}, None).of(*trace.outputs.values())
     corners = torch.randint(2, (500, 6)) * 8.0 - 3
     results = model(torch.cat([corners, torch.rand(5000, 6) * 8 - 3]))
     assert -np.inf < low <= results.min()

@@ -8,10 +8,10 @@ from torch.nn import functional
 from pytest_onnxcompat.model.arguments.call import Call
 from pytest_onnxcompat.model.eager import allocation, perturbation
 from pytest_onnxcompat.model.eager.runs import Eager
-from pytest_onnxcompat.model.eager.tensors import LARGE, is_same, tensor_digest
+from pytest_onnxcompat.model.eager.tensors import LARGE, is_same
+from pytest_onnxcompat.probes.eager.search import EagerSearch as Search
 from pytest_onnxcompat.probes.generate import far_sizes, sizes
 from pytest_onnxcompat.probes.observe import observer
-from pytest_onnxcompat.probes.search import Search
 from tests.helpers import TS, module, verdict
 
 
@@ -21,7 +21,7 @@ def observed(monkeypatch):
     inputs, run = [], Search._observed
 
     def noting(search, tensors, **until):
-        inputs.extend((tensor.shape, tensor_digest(tensor)) for tensor in tensors.values())
+        inputs.extend((tensor.shape, tensor.tobytes()) for tensor in tensors.values())
         return run(search, tensors, **until)
 
     monkeypatch.setattr(Search, "_observed", noting)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-import torch
+import numpy as np
 
+from ...core.recording import Array
 from .integers import Integers
 from .kinds import Context, Draw
 
@@ -24,12 +25,12 @@ class Fields(Integers):
         lows, highs = zip(*(field.whole_range(draw) for field in self.fields), strict=True)
         return int(max(min(lows), self.limits[0])), int(min(max(highs), self.limits[1]))
 
-    def like_example(self, draw: Draw) -> torch.Tensor | None:
+    def like_example(self, draw: Draw) -> Array | None:
         return self._stacked(field.like_example(self._for_one(draw)) for field in self.fields)
 
     def between(
         self, draw: Draw, low: int, high: int, end: int = -1, *, has_ends: bool = True
-    ) -> torch.Tensor | None:
+    ) -> Array | None:
         ranges = (field.whole_range(draw) for field in self.fields)
         return self._stacked(
             field.between(
@@ -38,19 +39,19 @@ class Fields(Integers):
             for field, (least, most) in zip(self.fields, ranges, strict=True)
         )
 
-    def conformed(self, values: torch.Tensor) -> torch.Tensor | None:
-        pairs = zip(self.fields, values.unbind(self.axis), strict=True)
+    def conformed(self, values: Array) -> Array | None:
+        pairs = zip(self.fields, _columns(values, self.axis), strict=True)
         return self._stacked(field.conformed(column) for field, column in pairs)
 
     def _for_one(self, draw: Draw) -> Draw:
         return replace(draw, shape=draw.shape[: self.axis] + draw.shape[self.axis + 1 :])
 
-    def _stacked(self, columns: Iterable[torch.Tensor | None]) -> torch.Tensor | None:
+    def _stacked(self, columns: Iterable[Array | None]) -> Array | None:
         made = [column for column in columns if column is not None]
-        return self.cast(torch.stack(made, self.axis)) if len(made) == len(self.fields) else None
+        return self.cast(np.stack(made, self.axis)) if len(made) == len(self.fields) else None
 
 
-def as_fields(example: torch.Tensor, context: Context) -> Fields | None:
+def as_fields(example: Array, context: Context) -> Fields | None:
     """None unless the columns index different tables."""
     axes = {lookup.column.axis if lookup.column else None for lookup in context.lookups}
     if len(axes) != 1 or (axis := axes.pop()) is None or axis in context.dynamic:
@@ -68,6 +69,10 @@ def as_fields(example: torch.Tensor, context: Context) -> Fields | None:
             None if lookups else context.declared,
             context=replace(context, lookups=lookups, dynamic=dynamic),
         )
-        for column, lookups in zip(example.unbind(axis), tables, strict=True)
+        for column, lookups in zip(_columns(example, axis), tables, strict=True)
     )
     return Fields(example, context.declared, context=context, axis=axis, fields=fields)
+
+
+def _columns(values: Array, axis: int) -> list[Array]:
+    return [np.asarray(column) for column in np.moveaxis(values, axis, 0)]

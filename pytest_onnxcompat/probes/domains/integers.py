@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
+import numpy as np
 
-from .kinds import Context, Domain, Draw, order_of, row_axis
+from ...core.recording import Array
+from .kinds import Context, Domain, Draw, clamped, in_order, is_integer, order_of, row_axis
 
-_SAMPLE_TYPES = (torch.uint8, torch.int8, torch.int16)  # pixels and sound use their whole range
+_SAMPLE_TYPES = (np.uint8, np.int8, np.int16)  # pixels and sound use their whole range
 _FAR = 2**31 - 1
 _EXACT = 2**53  # float64 holds every whole number up to this
 
@@ -21,11 +22,9 @@ class Integers(Domain):
     context: Context
 
     @cached_property
-    def rows(self) -> torch.Tensor:
+    def rows(self) -> Array:
         """The example as a matrix. Structure, such as an order, is looked for within each row."""
-        rows: torch.Tensor = torch.atleast_1d(self.example.cpu().long()).movedim(
-            self.axis_of_rows, -1
-        )
+        rows = np.moveaxis(np.atleast_1d(self.example.astype(np.int64)), self.axis_of_rows, -1)
         return rows.reshape(-1, rows.shape[-1])
 
     @cached_property
@@ -50,23 +49,23 @@ class Integers(Domain):
             low = min(low, max(-shift for _, shift, _ in self.context.lookups))
             high = min(moved.get(n, n) - 1 - shift for n, shift, _ in self.context.lookups)
         elif self.example.dtype in _SAMPLE_TYPES:
-            low, high = torch.iinfo(self.example.dtype).min, torch.iinfo(self.example.dtype).max
+            low, high = np.iinfo(self.example.dtype).min, np.iinfo(self.example.dtype).max
         elif self.is_consecutive:
             high += 0 if self._starts_at_a_size else 3
         else:
             # These may be lengths. Nothing shows that larger ones are legal, but smaller ones are.
             low, high = min(low, 1), moved.get(high, self._fitted(high, draw))
             # A single 0 or 1 is likely a placeholder for a step or an offset, so allow one more.
-            high += self.example.numel() == 1 and low == self.span[1] == high
+            high += self.example.size == 1 and low == self.span[1] == high
         if self.declared:
             low = math.ceil(self.declared[0]) if math.isfinite(self.declared[0]) else low
             if math.isfinite(self.declared[1]):
                 most = math.floor(self.declared[1])
                 high = min(most, high) if moved and high != self.span[1] else most
-        limits = torch.iinfo(self.example.dtype)
+        limits = np.iinfo(self.example.dtype)
         return max(low, limits.min), min(high, limits.max)
 
-    def like_example(self, draw: Draw) -> torch.Tensor | None:
+    def like_example(self, draw: Draw) -> Array | None:
         (low, high), most = self.span, self.whole_range(draw)[1]
         if self.is_consecutive:
             moved = draw.moved if self._starts_at_a_size else {}
@@ -77,7 +76,7 @@ class Integers(Domain):
 
     def between(
         self, draw: Draw, low: int, high: int, end: int = -1, *, has_ends: bool = True
-    ) -> torch.Tensor | None:
+    ) -> Array | None:
         """Random values that include both ends. If only one fits, `end` is -1 (high) or 0."""
         count, width = self._count_and_width(draw)
         if low > high:
@@ -88,7 +87,7 @@ class Integers(Domain):
         if (total := self._total) is not None:
             return self._split_sizes(draw, draw.moved.get(total, total))
         if self.is_distinct and high - low + 1 >= width:
-            rows = torch.stack([_distinct(draw, low, high, width) for _ in range(count)])
+            rows = np.stack([_distinct(draw, low, high, width) for _ in range(count)])
         elif self.is_distinct and self._are_offsets:
             return None
         else:
@@ -98,40 +97,38 @@ class Integers(Domain):
             if has_ends and not (rows == value).any():
                 rows[place, place] = value
         if self._are_offsets:
-            rows.scatter_(1, rows.argmin(1, keepdim=True), 0)
+            np.put_along_axis(rows, rows.argmin(1, keepdims=True), 0, 1)
         if self._ends_at_a_size:
-            rows.scatter_(1, rows.argmax(1, keepdim=True), high)
-        return self._shaped(self._ordered(rows), draw)
+            np.put_along_axis(rows, rows.argmax(1, keepdims=True), high, 1)
+        return self._shaped(in_order(rows, self.order), draw)
 
-    def planted(self, new: Sequence[int]) -> torch.Tensor | None:
+    def planted(self, new: Sequence[int]) -> Array | None:
         """The example with these in the middle of its first row, sparing start and end tokens."""
-        values = self.example.cpu().long().flatten().clone()
+        values = self.example.astype(np.int64).flatten()
         start, new = max(0, (self.rows.shape[1] - len(new)) // 2), new[: len(values)]
-        values[start : start + len(new)] = torch.tensor(new)
-        return self.conformed(values.view(self.example.shape))
+        values[start : start + len(new)] = new
+        return self.conformed(values.reshape(self.example.shape))
 
-    def conformed(self, values: torch.Tensor) -> torch.Tensor | None:
+    def conformed(self, values: Array) -> Array | None:
         if self.is_consecutive or self._are_offsets or self._total is not None:
             return None
         low, high = self.whole_range() if self.is_bounded else (-_FAR, _FAR)
-        if values.is_floating_point():
-            values = values.double().nan_to_num().round().clamp(-_EXACT, _EXACT)
-        return self.ordered(values.cpu().long().clamp(low, high))
+        if not is_integer(values):
+            values = np.nan_to_num(values.astype(float)).round().clip(-_EXACT, _EXACT)
+        return self.ordered(clamped(values, low, high))
 
-    def repeats_in(self, values: torch.Tensor) -> torch.Tensor:
+    def repeats_in(self, values: Array) -> Array:
         """Where a value has come before in its row."""
         axis = self.axis_of_rows
-        # As int64, since torch cannot subtract wide unsigned numbers.
-        ordered, places = values.long().sort(dim=axis, stable=True)
-        first = ordered.narrow(axis, 0, min(1, ordered.shape[axis]))
-        is_repeat = ordered.diff(1, axis, prepend=first - 1) == 0
-        return is_repeat.scatter(axis, places, is_repeat)
+        rows = np.moveaxis(values, axis, -1)
+        places, is_repeat = rows.argsort(kind="stable"), np.zeros(rows.shape, bool)
+        steps = np.diff(np.take_along_axis(rows, places, -1))
+        np.put_along_axis(is_repeat, places[..., 1:], steps == 0, -1)
+        return np.moveaxis(is_repeat, -1, axis)
 
-    def ordered(self, values: torch.Tensor) -> torch.Tensor:
+    def ordered(self, values: Array) -> Array:
         """The values sorted as the example is, if it is."""
-        if values.dim() and self.order:
-            values = values.sort(self.axis_of_rows, descending=self.order < 0).values
-        return self.cast(values)
+        return self.cast(in_order(values, self.order, self.axis_of_rows))
 
     @property
     def axis_of_rows(self) -> int:
@@ -139,14 +136,14 @@ class Integers(Domain):
 
     @property
     def _starts(self) -> list[int]:
-        return self.rows[:, 0].tolist()
+        return list(map(int, self.rows[:, 0]))
 
     @cached_property
     def is_consecutive(self) -> bool:
         """Whether the values are positions, each one more than the last."""
         width = self.rows.shape[1]
         is_likely = width > 2 or (width == 2 and (self.span[0] == 0 or self._starts_at_a_size))
-        return is_likely and bool((self.rows.diff() == 1).all())
+        return is_likely and bool((np.diff(self.rows) == 1).all())
 
     @cached_property
     def _starts_at_a_size(self) -> bool:
@@ -155,7 +152,7 @@ class Integers(Domain):
 
     @cached_property
     def is_distinct(self) -> bool:
-        return self.rows.shape[1] > 1 and bool(self.rows.sort().values.diff().all())
+        return self.rows.shape[1] > 1 and bool(np.diff(np.sort(self.rows)).all())
 
     @cached_property
     def order(self) -> int:
@@ -168,7 +165,7 @@ class Integers(Domain):
     @cached_property
     def _ends_at_a_size(self) -> bool:
         """Whether each row's maximum is another input's size, as with lengths or offsets."""
-        is_shared = (self.rows.amax(1) == self.span[1]).all() and self.rows.shape[1] > 1
+        is_shared = (self.rows.max(1) == self.span[1]).all() and self.rows.shape[1] > 1
         is_bound = self.span[1] == self.whole_range()[1]
         return bool(is_shared) and is_bound and self.span[1] in self.context.other_sizes
 
@@ -189,39 +186,35 @@ class Integers(Domain):
         width = draw.shape[self.axis_of_rows] if draw.shape else 1
         return math.prod(draw.shape) // width, width
 
-    def _consecutive(self, draw: Draw, starts: list[int]) -> torch.Tensor:
+    def _consecutive(self, draw: Draw, starts: list[int]) -> Array:
         count, width = self._count_and_width(draw)
-        firsts = torch.tensor(starts).repeat(count)[:count, None]
-        return self._shaped(firsts + torch.arange(width), draw)
+        return self._shaped(np.resize(starts, (count, 1)) + np.arange(width), draw)
 
-    def _split_sizes(self, draw: Draw, total: int) -> torch.Tensor | None:
+    def _split_sizes(self, draw: Draw, total: int) -> Array | None:
         count, width = self._count_and_width(draw)
         if total < width:
             return None
-        cuts = draw.uniform(count, max(total - 1, 1)).argsort()[:, : width - 1].sort().values + 1
-        edges = torch.cat([cuts.new_zeros(count, 1), cuts, cuts.new_full((count, 1), total)], 1)
-        return self._shaped(self._ordered(edges.diff()), draw)
+        cuts = np.sort(draw.uniform(count, max(total - 1, 1)).argsort()[:, : width - 1]) + 1
+        return self._shaped(in_order(np.diff(cuts, prepend=0, append=total), self.order), draw)
 
-    def _ordered(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows.sort(descending=self.order < 0).values if self.order else rows
-
-    def _shaped(self, rows: torch.Tensor, draw: Draw) -> torch.Tensor:
+    def _shaped(self, rows: Array, draw: Draw) -> Array:
         if draw.shape:
             shape = list(draw.shape)
             width = shape.pop(self.axis_of_rows)
-            rows = rows.reshape(*shape, width).movedim(-1, self.axis_of_rows)
-        return rows.reshape(draw.shape).to(self.example).contiguous()
+            rows = np.moveaxis(rows.reshape(*shape, width), -1, self.axis_of_rows)
+        return rows.reshape(draw.shape).astype(self.example.dtype, order="C")
 
 
-def _distinct(draw: Draw, low: int, high: int, count: int) -> torch.Tensor:
-    """Distinct random values. Unlike `randperm`, this takes no memory for a wide range."""
-    values = _spread(draw.uniform(count), low, high + 1 - count).sort().values
-    return (values + torch.arange(count))[draw.uniform(count).argsort()]
+def _distinct(draw: Draw, low: int, high: int, count: int) -> Array:
+    """Distinct random values. Unlike a permutation, this takes no memory for a wide range."""
+    values = np.sort(_spread(draw.uniform(count), low, high + 1 - count))
+    return np.asarray(values + np.arange(count))[draw.uniform(count).argsort()]
 
 
-def _spread(shares: torch.Tensor, low: int, high: int) -> torch.Tensor:
+def _spread(shares: Array, low: int, high: int) -> Array:
     """Maps 0 to 1 onto the range. That of all int64 has more values than int64 can count."""
     if high - low < _EXACT:
-        return low + (shares * (high - low + 1)).long().clamp(max=high - low)
-    half = (shares * float((high - low) // 2 - 2048)).long()  # less what rounding could add
+        return low + clamped(shares * (high - low + 1), 0, high - low)
+    most = float((high - low) // 2 - 2048)  # less what rounding could add
+    half = (shares * most).astype(np.int64)
     return low + half + half

@@ -6,10 +6,12 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, Protocol
 
-import torch
+import numpy as np
 
-from ...model.eager.tensors import is_integer
+from ...compare.outputs import is_float
+from ...core.recording import Array
 from ..observe.observation import Lookup, Use
 
 Range = tuple[float, float]
@@ -17,26 +19,34 @@ UNLIMITED: Range = (-math.inf, math.inf)
 _FILL_FOR_NEW_MASKS = -1e4  # for an additive mask of all zeros; twice this still fits float16
 
 
+class Random(Protocol):
+    """As much of NumPy's generator as the probes use. Both methods give float64."""
+
+    def random(self, size: tuple[int, ...], /) -> Array: ...
+
+    def standard_normal(self, size: tuple[int, ...], /) -> Array: ...
+
+
 @dataclass(frozen=True)
 class Draw:
     """What it takes to draw one input of a probe."""
 
     shape: tuple[int, ...]
-    generator: torch.Generator
+    generator: Random
     moved: Mapping[int, int] = field(default_factory=dict)  # {size in the example: size here}
 
-    def uniform(self, *shape: int) -> torch.Tensor:
-        return torch.rand(shape or self.shape, generator=self.generator, dtype=torch.float64)
+    def uniform(self, *shape: int) -> Array:
+        return self.generator.random(shape or self.shape)
 
-    def normal(self) -> torch.Tensor:
-        return torch.randn(self.shape, generator=self.generator, dtype=torch.float64)
+    def normal(self) -> Array:
+        return self.generator.standard_normal(self.shape)
 
 
 @dataclass(frozen=True)
 class Domain:
     """The base class. It also serves an empty example, which gives nothing to go by."""
 
-    example: torch.Tensor
+    example: Array
     declared: Range | None = None
 
     @property
@@ -46,24 +56,23 @@ class Domain:
     @property
     def is_pinned(self) -> bool:
         """Whether the input can have no other values at the example's size."""
-        return self.limits[0] == self.limits[1] or not self.example.numel()
+        return self.limits[0] == self.limits[1] or not self.example.size
 
-    def like_example(self, draw: Draw) -> torch.Tensor | None:
+    def like_example(self, draw: Draw) -> Array | None:
         """Other values within the example's range. None if its structure allows none."""
-        values = draw.normal() if self.example.is_floating_point() else torch.zeros(draw.shape)
-        return self.cast(values)
+        return self.cast(draw.normal() if is_float(self.example) else np.zeros(draw.shape))
 
-    def conformed(self, values: torch.Tensor) -> torch.Tensor | None:
+    def conformed(self, values: Array) -> Array | None:
         """The values made to fit the structure: sorted, say, if the example is. None if not."""
         return None
 
-    def cast(self, values: torch.Tensor) -> torch.Tensor:
+    def cast(self, values: Any) -> Array:
+        values = np.asarray(values)
         if self.declared and is_integer(values) and is_integer(self.example):
-            low, high = (end if math.isfinite(end) else None for end in self.declared)
-            values = values.long().clamp(low, high) if (low, high) != (None, None) else values
+            values = clamped(values, *self.declared)
         elif self.declared:
-            values = values.double().clamp(*self.declared)
-        return values.to(self.example.device, self.example.dtype).contiguous()
+            values = values.astype(float).clip(*self.declared)
+        return np.asarray(values).astype(self.example.dtype, order="C", copy=False)
 
 
 class Complex(Domain):
@@ -71,31 +80,35 @@ class Complex(Domain):
     def parts(self) -> tuple[Floats, Floats]:
         return Floats(self.example.real), Floats(self.example.imag)
 
-    def like_example(self, draw: Draw) -> torch.Tensor:
-        return torch.complex(*(part.like_example(draw) for part in self.parts))
+    def like_example(self, draw: Draw) -> Array:
+        return self.of(*(part.like_example(draw) for part in self.parts))
+
+    def of(self, real: Array, imaginary: Array) -> Array:
+        return np.stack([real, imaginary], -1).view(self.example.dtype)[..., 0]
 
 
 class Flag(Domain):
     """A single boolean."""
 
-    def like_example(self, draw: Draw) -> torch.Tensor:
+    def like_example(self, draw: Draw) -> Array:
         return self.example
 
-    def conformed(self, values: torch.Tensor) -> torch.Tensor:
+    def conformed(self, values: Array) -> Array:
         return self.cast(values > 0)
 
 
 class Floats(Domain):
     @cached_property
-    def values(self) -> torch.Tensor:
-        return self.example.cpu().double()
+    def values(self) -> Array:
+        return self.example.astype(float)
 
     @cached_property
     def span(self) -> Range:
-        low, high = map(float, self.example.aminmax()) if self.example.numel() else (0, 0)
+        example = self.example
+        low, high = (float(example.min()), float(example.max())) if example.size else (0, 0)
         if math.isfinite(low) and math.isfinite(high):  # the usual case needs no float64 copy
             return low, high
-        finite = self.values[self.values.isfinite()]
+        finite = self.values[np.isfinite(self.values)]
         return (float(finite.min()), float(finite.max())) if len(finite) else (0, 0)
 
     @property
@@ -106,20 +119,20 @@ class Floats(Domain):
     def is_constant(self) -> bool:
         return self.span[0] == self.span[1]
 
-    def like_example(self, draw: Draw) -> torch.Tensor:
+    def like_example(self, draw: Draw) -> Array:
         (low, high), share = self.span, draw.uniform()
-        return self.conformed((1 - share).mul_(low).add_(share.mul_(high)).clamp_(low, high))
+        return self.conformed(((1 - share) * low + share * high).clip(low, high))
 
-    def conformed(self, values: torch.Tensor) -> torch.Tensor:
-        values = values.cpu().double()
-        if self.example.dim() and not self.is_constant:
+    def conformed(self, values: Array) -> Array:
+        values = np.asarray(values, float)
+        if self.example.ndim and not self.is_constant:
             if self.order:
-                values = values.sort(descending=self.order < 0).values
+                values = in_order(values, self.order)
             elif self.are_boxes and values.shape[-1] == 4:
-                values = values.unflatten(-1, (2, 2)).sort(-2).values.flatten(-2)
+                values = np.sort(values.reshape(-1, 2, 2), -2).reshape(values.shape)
             if self.norm:
-                values = values.abs() if self.span[0] >= 0 else values
-                values = values / values.norm(self.norm, -1, keepdim=True)
+                values = np.abs(values) if self.span[0] >= 0 else values
+                values = values / np.linalg.norm(values, self.norm, -1, keepdims=True)
         return self.cast(values)
 
     @cached_property
@@ -134,7 +147,7 @@ class Floats(Domain):
     @cached_property
     def norm(self) -> int | None:
         """1 if each row sums to one, like probabilities. 2 if each has unit length."""
-        is_unit = {p: ((self.values.norm(p, -1) - 1).abs() < 1e-6).all() for p in (1, 2)}
+        is_unit = {p: (abs(np.linalg.norm(self.values, p, -1) - 1) < 1e-6).all() for p in (1, 2)}
         return next((p for p in is_unit if is_unit[p] and self.values.shape[-1] > 1), None)
 
 
@@ -144,14 +157,14 @@ class Mask(Domain):
     hidden: float
     may_be_weights: bool = False  # whether only its use as a factor says that it is a mask
 
-    def like_example(self, draw: Draw) -> torch.Tensor:
-        is_kept = self.example.cpu() == self.kept
+    def like_example(self, draw: Draw) -> Array:
+        is_kept = self.example == self.kept
         if is_kept.all():
-            return self.of(torch.ones(draw.shape, dtype=torch.bool))
+            return self.of(np.ones(draw.shape, bool))
         axis = row_axis(is_kept.shape)
-        if order := order_of(is_kept.movedim(axis, -1).int(), 2):
+        if order := order_of(np.moveaxis(is_kept, axis, -1), 2):
             return self.padded(draw, on_left=order > 0, axis=axis)
-        drawn = draw.uniform() < is_kept.double().mean()
+        drawn = draw.uniform() < is_kept.mean()
         # Attention is undefined for a row that is all masked. So a value that occurs in every row
         # of the example is put into every row here.
         common = [value for value in (True, False) if (is_kept == value).any(-1).all()]
@@ -159,21 +172,20 @@ class Mask(Domain):
             drawn[..., column] = value
         return self.of(drawn)
 
-    def padded(self, draw: Draw, *, on_left: bool, axis: int | None = None) -> torch.Tensor:
+    def padded(self, draw: Draw, *, on_left: bool, axis: int | None = None) -> Array:
         """Rows of random lengths, none empty. Of several, the first is full, as in a batch."""
         axis = row_axis(draw.shape) if axis is None else axis
         shape = list(draw.shape)
         width, shape[axis] = shape[axis], 1
-        lengths = (draw.uniform(*shape) * (width - 1)).long() + 1
-        if lengths.numel() > 1:
-            lengths.view(-1)[0] = width
+        lengths = (draw.uniform(*shape) * (width - 1)).astype(np.int64) + 1
+        if lengths.size > 1:
+            lengths.flat[0] = width
         shape = [width if other == axis % len(shape) else 1 for other in range(len(shape))]
-        is_kept = torch.arange(width).view(shape) < lengths
-        return self.of(is_kept.flip(axis) if on_left else is_kept)
+        is_kept = np.arange(width).reshape(shape) < lengths
+        return self.of(np.flip(is_kept, axis) if on_left else is_kept)
 
-    def of(self, is_kept: torch.Tensor) -> torch.Tensor:
-        values = torch.tensor([self.hidden, self.kept], dtype=torch.float64)
-        return self.cast(values[is_kept.long()])
+    def of(self, is_kept: Array) -> Array:
+        return self.cast(np.where(is_kept, float(self.kept), float(self.hidden)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,12 +200,14 @@ class Causal(Domain):
     def is_pinned(self) -> bool:
         return True
 
-    def like_example(self, draw: Draw) -> torch.Tensor:
-        values = torch.tensor([self.above, self.below], dtype=torch.float64)
-        return self.cast(values[_triangle(draw.shape, self.diagonal).long()])
+    def like_example(self, draw: Draw) -> Array:
+        return self._of_shape(draw.shape)
 
-    def fits(self, mask: torch.Tensor) -> bool:
-        return torch.equal(mask, self.like_example(Draw(tuple(mask.shape), torch.Generator())))
+    def fits(self, mask: Array) -> bool:
+        return np.array_equal(mask, self._of_shape(mask.shape))
+
+    def _of_shape(self, shape: Sequence[int]) -> Array:
+        return self.cast(np.where(_triangle(shape, self.diagonal), self.below, self.above))
 
 
 @dataclass(frozen=True)
@@ -207,51 +221,69 @@ class Context:
     uses: Collection[Use] = ()
 
 
-def as_mask(example: torch.Tensor, context: Context) -> Domain | None:
+def as_mask(example: Array, context: Context) -> Domain | None:
     """The domain of a mask, if the example is one."""
-    if len(example.flatten()[:64].cpu().double().unique()) > 2:  # a quick no, without a copy
+    if len(np.unique(example.flat[:64].astype(float))) > 2:  # a quick no, without a copy
         return None
-    values = example.cpu().double()
+    values = example.astype(float)
     low, high = float(values.min()), float(values.max())
-    if not example.dim() or not ((values == low) | (values == high)).all():
+    if not example.ndim or not ((values == low) | (values == high)).all():
         return None
     is_binary = {low, high} <= {0, 1}
-    if low != high and example.dim() > 1 and min(example.shape[-2:]) > 1:
+    if low != high and example.ndim > 1 and min(example.shape[-2:]) > 1:
         below, above = float(values[..., -1, 0].max()), float(values[..., 0, -1].max())
         for diagonal in (0, -1):
-            is_causal = values == torch.where(_triangle(values.shape, diagonal), below, above)
+            is_causal = values == np.where(_triangle(values.shape, diagonal), below, above)
             # [[1, 1, 0], [1, 1, 1]] is triangular, but is more likely a padded batch.
-            if is_causal.all() and (values.shape[-2] > 2 or _is_square(values) or values.dim() > 2):
+            if is_causal.all() and (values.shape[-2] > 2 or _is_square(values) or values.ndim > 2):
                 return Causal(example, below=below, above=above, diagonal=diagonal)
     is_used = Use.SWITCH in context.uses or (Use.FACTOR in context.uses and low == 1)
-    is_used = is_used and Use.DATA not in context.uses and (values.numel() > 1 or values.dim() > 1)
-    if example.is_floating_point() and not is_used:
+    is_used = is_used and Use.DATA not in context.uses and (values.size > 1 or values.ndim > 1)
+    if is_float(example) and not is_used:
         # Any tensor of two elements has two values. It is a mask only if they are whole numbers.
-        if low == high or (values.numel() == 2 and values.nan_to_num(0, 0, 0).frac().any()):
+        if low == high or (values.size == 2 and (values[np.isfinite(values)] % 1).any()):
             return None
     elif is_integer(example):
-        is_dummy = values.numel() == 1 or _is_blank_image(example)
+        is_dummy = values.size == 1 or _is_blank_image(example)
         if not is_binary or context.lookups or (is_dummy and not is_used):
             return None
-    if context.declared and context.declared[1] > 1 and is_binary and example.dtype != torch.bool:
+    if context.declared and context.declared[1] > 1 and is_binary and example.dtype != bool:
         return None
     if low == high:
-        hidden = _FILL_FOR_NEW_MASKS if example.is_floating_point() and not low else 1 - low
-        is_unsure = example.is_floating_point() and Use.SWITCH not in context.uses
+        hidden = _FILL_FOR_NEW_MASKS if is_float(example) and not low else 1 - low
+        is_unsure = is_float(example) and Use.SWITCH not in context.uses
         return Mask(example, context.declared, kept=low, hidden=hidden, may_be_weights=is_unsure)
     # In torch's own padding masks, true means hidden. Then some row is all zeros, none all ones.
-    rows = values.movedim(row_axis(values.shape), -1)
+    rows = np.moveaxis(values, row_axis(values.shape), -1)
     keeps_low = (rows == low).all(-1).any() and not (rows == high).all(-1).any()
     kept, hidden = (low, high) if keeps_low and is_binary else (high, low)
     return Mask(example, context.declared, kept=kept, hidden=hidden)
 
 
-def order_of(rows: torch.Tensor, least: int) -> int:
+def is_integer(values: Array) -> bool:
+    return values.dtype.kind in "iu"
+
+
+def clamped(values: Array, low: float, high: float) -> Array:
+    """As int64, with no detour through floats, which would round large numbers."""
+    limits = np.iinfo(np.int64)
+    low, high = int(max(low, limits.min)), int(min(high, limits.max))
+    return np.asarray(np.asarray(values).astype(np.int64).clip(low, high))
+
+
+def order_of(rows: Array, least: int) -> int:
     """1 if every row rises, -1 if every row falls, else 0. Too short a row may do so by chance."""
     if rows.shape[-1] < least:
         return 0
     rises, falls = (rows[..., 1:] >= rows[..., :-1]).all(), (rows[..., 1:] <= rows[..., :-1]).all()
     return int(rises) - int(falls)
+
+
+def in_order(values: Array, order: int, axis: int = -1) -> Array:
+    """Sorted as `order_of` says."""
+    if not (order and values.ndim):
+        return values
+    return np.sort(values, axis) if order > 0 else np.flip(np.sort(values, axis), axis)
 
 
 def row_axis(shape: Sequence[int], dynamic: Collection[int] = ()) -> int:
@@ -260,13 +292,13 @@ def row_axis(shape: Sequence[int], dynamic: Collection[int] = ()) -> int:
     return long[-1] if long else -1
 
 
-def _triangle(shape: Sequence[int], diagonal: int) -> torch.Tensor:
-    return torch.ones(tuple(shape), dtype=torch.bool).tril(shape[-1] - shape[-2] + diagonal)
+def _triangle(shape: Sequence[int], diagonal: int) -> Array:
+    return np.tril(np.ones(tuple(shape), bool), shape[-1] - shape[-2] + diagonal)
 
 
-def _is_square(values: torch.Tensor) -> bool:
-    return values.dim() > 1 and values.shape[-1] == values.shape[-2] > 1
+def _is_square(values: Array) -> bool:
+    return values.ndim > 1 and values.shape[-1] == values.shape[-2] > 1
 
 
-def _is_blank_image(example: torch.Tensor) -> bool:
-    return example.dtype == torch.uint8 and example.dim() > 2 and len(example.unique()) == 1
+def _is_blank_image(example: Array) -> bool:
+    return example.dtype == np.uint8 and example.ndim > 2 and example.min() == example.max()

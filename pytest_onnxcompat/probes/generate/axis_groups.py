@@ -8,9 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ...core.recording import Recording
-from ...model.arguments.axes import Axis
-from ...model.arguments.call import Tensors
+from ...core.recording import Arrays, Recording
+from ...graph.axes import Axis
 
 _LINEAR = re.compile(r"(?:(\d+)\*)?([A-Za-z_]\w*)(?: ?([+-]) ?(\d+))?")  # as "2*n + 1"
 
@@ -47,7 +46,7 @@ class AxisGroup:
     def allows(self, n: int) -> bool:
         return n >= self.least and (self.most is None or n <= self.most)
 
-    def n_in(self, tensors: Tensors) -> int | None:
+    def n_in(self, tensors: Arrays) -> int | None:
         axis = self.axes[0]
         sizes = tensors[axis.input].shape[axis.index :]
         return (sizes[0] - axis.offset) // axis.factor if sizes else None

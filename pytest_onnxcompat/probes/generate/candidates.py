@@ -6,17 +6,18 @@ import math
 from collections.abc import Callable, Generator
 from dataclasses import replace
 
-import torch
+import numpy as np
 
+from ...core.recording import Array
 from ..domains.integers import Integers
-from ..domains.kinds import Floats, Mask, row_axis
+from ..domains.kinds import Complex, Floats, Mask, row_axis
 from ..observe.observation import DecisionPoint, Kind
 from ..search import Search, Trial
 
 _SECANT_STEPS = 4
 _SEED = "fork"  # part of the seed of the random candidates, so changing it changes the probes
 # Yields values for one input, and is sent the margin that each of them gave.
-_Candidates = Generator[torch.Tensor | None, float | None, None]
+_Candidates = Generator[Array | None, float | None, None]
 
 
 def guided(search: Search, point: DecisionPoint, start: Trial, name: str) -> _Candidates:
@@ -27,26 +28,25 @@ def guided(search: Search, point: DecisionPoint, start: Trial, name: str) -> _Ca
         return
     if not math.isfinite(margin + against):
         return
-    values = tensor.cpu().double()
-    own, size = margin + against, float(values.abs().nan_to_num(0, 0, 0).max()) or 1.0
+    values = tensor.astype(float)
+    own, size = margin + against, float(np.abs(values[np.isfinite(values)]).max(initial=0)) or 1.0
     if own and against:
         stretch = against / own * (0.8 if abs(own) > abs(against) else 1.25) - 1
         yield from _secant(lambda t: domain.conformed(values * (1 + t)), margin, against, stretch)
     shift = -1.25 * margin or size / 10
     yield from _secant(lambda t: domain.conformed(values + t), margin, against, shift)
-    planted = values.clone()
-    planted.view(-1)[values.numel() // 2] = against
-    for candidate in (planted, *(torch.full_like(values, against + by) for by in (0, 1, -1))):
+    planted = values.copy()
+    planted.flat[values.size // 2] = against
+    for candidate in (planted, *(np.full_like(values, against + by) for by in (0, 1, -1))):
         yield domain.conformed(candidate)
-    # A model may map ids beyond its table back into it. Try those on a CPU only: on a GPU, an index
-    # out of range is an error that the process does not recover from.
-    if isinstance(domain, Integers) and against >= domain.whole_range()[1] and tensor.is_cpu:
+    # A model may map ids beyond its table back into it.
+    if isinstance(domain, Integers) and against >= domain.whole_range()[1]:
         unbounded = replace(domain, context=replace(domain.context, lookups=()))
         yield unbounded.planted([int(against), int(against) + 1, 2 * int(against) + 1])
 
 
 def _secant(
-    moved: Callable[[float], torch.Tensor | None], margin: float, against: float, step: float
+    moved: Callable[[float], Array | None], margin: float, against: float, step: float
 ) -> _Candidates:
     """The secant method, for a `step` at which the margin has the other sign."""
     # Aim far enough past the threshold to be safe from rounding, but not past a second one.
@@ -61,18 +61,18 @@ def _secant(
 def unguided(search: Search, point: DecisionPoint, start: Trial, name: str) -> _Candidates:
     """Values that often change a decision: another input's, extremes, and random ones."""
     tensor, before, kind = start.tensors[name], start.seen.decisions[point], point.kind
-    if tensor.is_complex():
+    if isinstance(domain := search.domains[name], Complex):
         return
-    domain, values = search.domains[name], tensor.cpu().double()
+    values = tensor.astype(float)
     for other in sorted(before.inputs - {name}) if kind is Kind.BRANCH else ():
         equal = start.tensors[other]  # the question may be whether the two are equal
         if (equal.shape, equal.dtype) == (tensor.shape, tensor.dtype):
             yield domain.conformed(equal)
     if isinstance(domain, Mask):
-        ones = torch.ones(tensor.shape, dtype=torch.bool)
+        ones = np.ones(tensor.shape, bool)
         yield domain.of(ones)
         draw = replace(search.draws(_SEED, name)[name], shape=tuple(tensor.shape))
-        if tensor.numel() > 1:
+        if tensor.size > 1:
             yield domain.padded(draw, on_left=True)
         if kind is not Kind.LIMIT:  # a model that asks whether a mask is empty expects one
             yield domain.of(ones.cumsum(row_axis(tensor.shape)) == 1)
@@ -81,11 +81,11 @@ def unguided(search: Search, point: DecisionPoint, start: Trial, name: str) -> _
         low, high = domain.whole_range()
         sought = sorted(start.seen.sought.get(name, ()))
         for value in dict.fromkeys([*sought, low, high, (low + high) // 2, high - 1, low + 1]):
-            yield domain.conformed(torch.full_like(values, value))
+            yield domain.conformed(np.full_like(values, value))
     else:
         for factor in (0, -1, 1e-3, 1e3, -1e3):
             yield domain.conformed(values * factor)
-        for changed in (values.abs(), -values.abs(), values + 1, values - 1):
+        for changed in (np.abs(values), -np.abs(values), values + 1, values - 1):
             yield domain.conformed(changed)
     for number in range(8 if tensor.shape == domain.example.shape else 0):
         draw = search.draws(_SEED, name, number)[name]

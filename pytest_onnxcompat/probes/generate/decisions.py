@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 from collections.abc import Collection
 from dataclasses import replace
 
-import torch
-
-from ...core.recording import Origin
+from ...core.recording import Array, Arrays, Origin
 from ...core.text import some_of
-from ...model.arguments.call import Tensors
-from ...model.eager.tensors import tensor_digest
 from ..domains.integers import Integers
 from ..domains.kinds import Floats
 from ..goals import NO_CANDIDATE, NOT_FOUND, SPENT, Refusal, Why
-from ..observe.observation import Decision, DecisionPoint, Kind
+from ..observe.observation import Decision, DecisionPoint, Kind, OtherSide
 from ..piecewise import Piecewise
 from ..search import Search, Trial, repeats
 from .candidates import guided, unguided
-from .forcing import OtherSide, other_side
 
 # For each kind: the probe's name, what is special about it, and the most such probes in the first
 # round, for a light model and for a heavy one.
@@ -96,7 +92,7 @@ def probe_decisions(search: Search, pieces: Piecewise | None = None) -> None:
             if (point := next((p for p in points if p not in search.pursued), None)) is None:
                 break
             tried += 1
-            if other_side(search, point, points[point]) is OtherSide.RAISES:
+            if search.other_side(point, points[point]) is OtherSide.RAISES:
                 search.pursued[point] = _RAISES
             elif _pursue(search, point, points[point], search.free_name(label)):
                 search.pursued[point], kept = NOT_FOUND, kept + 1
@@ -105,7 +101,7 @@ def probe_decisions(search: Search, pieces: Piecewise | None = None) -> None:
 
 
 def settle_decisions(search: Search, pieces: Piecewise) -> None:
-    goals, is_on = search.goals, search.reference.request.auto_probes
+    goals, is_on = search.goals, search.is_on
     for kind in _GOALS if is_on else _BAKED:
         still_open = _by_values(search, kind)
         but_for_zeros = _by_values(search, kind, zeros_count=False) if kind is Kind.BRANCH else {}
@@ -159,7 +155,7 @@ def _settle_number(
 ) -> None:
     source, baked = next(iter(points)).source, search.recording.graph.baked_at
     # Dynamo and a script keep a plain number in the graph. A trace says where it does not.
-    may_be_baked = source in baked or search.reference.request.exporter is None
+    may_be_baked = source in baked or search.exporter is None
     lost = [
         decision
         for decision in points.values()
@@ -207,12 +203,11 @@ def _settle_baked(
         elif _raises(search, point, trial.seen.decisions[point]):
             goals.rule_out(goal, _RAISES.reason)
         else:
-            if (other := other_side(search, point, trial)) is not OtherSide.DIFFERS:
+            if (other := search.other_side(point, trial)) is not OtherSide.DIFFERS:
                 deed = "raises an exception" if other is OtherSide.RAISES else "computes the same"
                 goals.rule_out(goal, f"the other side {deed}")
                 return
-            is_on = search.reference.request.auto_probes
-            refusal = search.pursued.get(point, SPENT if is_on else NOT_FOUND)
+            refusal = search.pursued.get(point, SPENT if search.is_on else NOT_FOUND)
             star, advice = words or _BAKED[point.kind]
             if refusal is SPENT or refusal.why is Why.UNSTEADY:
                 goals.miss(goal, f"{goal} {star}", refusal)
@@ -265,7 +260,7 @@ def _by_values(search: Search, kind: Kind, *, zeros_count: bool = True) -> _Poin
     }
 
 
-def _are_zeros(tensors: Tensors, names: Collection[str]) -> bool:
+def _are_zeros(tensors: Arrays, names: Collection[str]) -> bool:
     return bool(names) and not any(tensors[name].any() for name in names)
 
 
@@ -273,7 +268,7 @@ def _is_asked_again(point: DecisionPoint, trial: Trial) -> bool:
     """Whether a probe has decided the same earlier, as with `if a:` inside another `if a:`."""
     decisions, own = trial.seen.decisions, trial.seen.decisions[point]
     # Two tests of a tensor may just happen to agree. An equal margin shows that they are one.
-    is_telling = own.margin is not None or all(trial.tensors[n].numel() == 1 for n in own.inputs)
+    is_telling = own.margin is not None or all(trial.tensors[n].size == 1 for n in own.inputs)
     earlier = itertools.takewhile(lambda other: other != point, decisions)
     return bool(trial.case.origin and is_telling) and any(
         other.kind is point.kind and decisions[other] == own for other in earlier
@@ -288,16 +283,16 @@ def _is_ruled_out(search: Search, decision: Decision) -> bool:
 
 def _pursue(search: Search, point: DecisionPoint, start: Trial, probe: str) -> bool:
     """Change one input of `start` at a time, until a probe is kept that decides otherwise."""
-    before, eager = start.seen.decisions[point], search.reference.eager
+    before = start.seen.decisions[point]
     names = [n for n in start.tensors if n in before.inputs and not search.domains[n].is_pinned]
-    names.sort(key=lambda name: start.tensors[name].numel())
-    last_call, search.refusal = eager.calls + search.calls_for_one, NO_CANDIDATE
+    names.sort(key=lambda name: start.tensors[name].size)
+    last_call, search.refusal = search.calls + search.calls_for_one, NO_CANDIDATE
     needs_more_than_zeros = point not in open_points(search, point.kind)
     effect = _goal(point, before, _GOALS[point.kind][1])
     for strategy, name in itertools.product([guided, unguided], names):
         special = f"{some_of([name])} {effect}"
         candidates, margin = strategy(search, point, start, name), None
-        while search.has_calls_left and eager.calls < last_call:
+        while search.has_calls_left and search.calls < last_call:
             try:
                 tensor, margin = candidates.send(margin), None
             except StopIteration:
@@ -310,7 +305,8 @@ def _pursue(search: Search, point: DecisionPoint, start: Trial, probe: str) -> b
                 continue
             # Most guided values serve this point alone, so their run is of no use beyond it.
             until = (point, before.outcome) if strategy is guided else None
-            seen = search.observe(tensors, (id(start.seen), name, tensor_digest(tensor)), until)
+            key = (id(start.seen), name, hashlib.sha256(tensor.tobytes()).digest())
+            seen = search.observe(tensors, key, until)
             if not seen or not (now := seen.decisions.get(point)):
                 continue
             margin = now.margin
@@ -323,7 +319,7 @@ def _pursue(search: Search, point: DecisionPoint, start: Trial, probe: str) -> b
     return False
 
 
-def _is_allowed(search: Search, name: str, tensor: torch.Tensor) -> bool:
+def _is_allowed(search: Search, name: str, tensor: Array) -> bool:
     domain = search.domains[name]
     if search.may_leave_range(name) or not isinstance(domain, Floats | Integers):
         return True

@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
+import numpy as np
 
-from ...core.recording import Origin
+from ...core.recording import Array, Origin
 from ...core.text import some_of
-from ...model.eager.hazards import NO_KEYS
 from ..domains.fields import Fields
 from ..domains.integers import Integers
 from ..domains.kinds import Causal, Domain, Floats, Mask, row_axis
@@ -29,8 +28,8 @@ _Ranges = tuple[tuple[int, int], tuple[int, int]]  # with and without what is do
 
 class _Doubt(NamedTuple):
     what: str
-    tensors: Sequence[torch.Tensor]
-    is_in: Callable[[torch.Tensor], object]  # whether a tensor has what is doubted
+    tensors: Sequence[Array]
+    is_in: Callable[[Array], object]  # whether a tensor has what is doubted
     ranges: _Ranges | None = None
 
 
@@ -38,14 +37,16 @@ def probe_doubts(search: Search) -> None:
     alike: dict[str, dict[str, _Doubt]] = {}
     for name, in_graph in search.recording.inputs.items():
         domain = search.domains[name]
-        if in_graph not in search.recording.graph.values_read or not domain.example.numel():
+        if in_graph not in search.recording.graph.values_read or not domain.example.size:
             continue
         for doubt in _doubts(domain) if domain.limits[0] != domain.limits[1] else ():
             goal, (example, *others) = f"{doubt.what} in '{name}'", search.trials
             given = [trial.tensors[name] for trial in others if not trial.case.origin]
-            if any(t.tensors[name].numel() and doubt.is_in(t.tensors[name]) for t in others):
+            if any(t.tensors[name].size and doubt.is_in(t.tensors[name]) for t in others):
                 search.goals.meet(goal)
-            elif not doubt.ranges and any(not torch.equal(t, example.tensors[name]) for t in given):
+            elif not doubt.ranges and any(
+                not np.array_equal(t, example.tensors[name]) for t in given
+            ):
                 search.goals.rule_out(goal, "all of the test's inputs have the example's structure")
                 search.assumed.add(name)
             else:
@@ -53,7 +54,7 @@ def probe_doubts(search: Search) -> None:
     for doubts in alike.values():
         for names in [list(doubts)] if len(doubts) > _ALONE else [[name] for name in doubts]:
             is_empty = doubts[names[0]].what == _EMPTY_ROW
-            with search.allowing(NO_KEYS) if is_empty else contextlib.nullcontext():
+            with search.allowing_empty_rows() if is_empty else contextlib.nullcontext():
                 _probe(search, {name: doubts[name] for name in names})
 
 
@@ -102,14 +103,13 @@ def how_to_settle(ranges: Mapping[str, _Ranges]) -> str:
 
 
 def _doubts(domain: Domain) -> Iterator[_Doubt]:
-    # On a GPU, an index out of range is an error that the process does not recover from.
-    if isinstance(domain, Integers) and domain.example.is_cpu:
+    if isinstance(domain, Integers):
         yield from _of_range(domain)
         yield from _of_rows(domain) if not isinstance(domain, Fields) else ()
-    elif isinstance(domain, Floats) and domain.example.dim() and not domain.is_constant:
+    elif isinstance(domain, Floats) and domain.example.ndim and not domain.is_constant:
         yield from _of_floats(domain)
     elif isinstance(domain, Causal):
-        full = torch.full_like(domain.example, domain.below)
+        full = np.full_like(domain.example, domain.below)
         yield _Doubt("a mask that is not triangular", [full], lambda t: not domain.fits(t))
     elif isinstance(domain, Mask):
         yield from _of_mask(domain)
@@ -117,25 +117,26 @@ def _doubts(domain: Domain) -> Iterator[_Doubt]:
 
 def _of_range(domain: Integers) -> Iterator[_Doubt]:
     example, (low, high) = domain.example, domain.span
-    if domain.declared or not example.dtype.is_signed:
+    if domain.declared or example.dtype.kind == "u":
         return
     most = max(high, domain.whole_range()[1])
     if low >= 0:
         # Every other value stays, so that both signs meet. A small dummy gets some variety first.
-        places = torch.arange(example.numel()).view(example.shape)
-        mirrored = (-1 - example - (places // 2 % 4 if high < 4 else 0)).clamp(
-            min=-1 - max(most, 3)
-        )
-        mixed = domain.ordered(mirrored.where(places % 2 == 0, example))
+        places = np.arange(example.size).reshape(example.shape)
+        mirrored = -1 - example.astype(np.int64) - (places // 2 % 4 if high < 4 else 0)
+        mirrored = np.maximum(mirrored, -1 - max(most, 3))
+        mixed = domain.ordered(np.where(places % 2 == 0, mirrored, example))
         ranges = (min(int(mixed.min()), -most), most), (0, most)
         yield _Doubt("negative values", [mixed], lambda t: (t < 0).any(), ranges)
-    if not domain.is_bounded and high < torch.iinfo(example.dtype).max:
+    if not domain.is_bounded and high < np.iinfo(example.dtype).max:
         # A bound that a trace baked in, such as the longest length, is harmless for smaller ones.
-        raised, ranges = example + (example == high), ((low, high + 1), (low, high))
+        raised, ranges = domain.cast(example + (example == high)), ((low, high + 1), (low, high))
         yield _Doubt("slightly larger values", [raised], lambda t: (t > high).any(), ranges)
     if not domain.is_bounded and high < _FAR:
         ranges = (low, high + _FAR), (low, most)
-        yield _Doubt("far larger values", [example + _FAR], lambda t: (t >= _FAR).any(), ranges)
+        yield _Doubt(
+            "far larger values", [domain.cast(example + _FAR)], lambda t: (t >= _FAR).any(), ranges
+        )
 
 
 def _of_rows(domain: Integers) -> Iterator[_Doubt]:
@@ -143,7 +144,7 @@ def _of_rows(domain: Integers) -> Iterator[_Doubt]:
 
     if domain.is_distinct:
         width = example.shape[axis]
-        pairs = example.index_select(axis, torch.arange(width) // 2 * 2)
+        pairs = example.take(np.arange(width) // 2 * 2, axis)
         yield _Doubt("repeated values", [pairs], lambda t: domain.repeats_in(t).any())
     yield from _of_order(example, axis, domain.order)
 
@@ -152,7 +153,7 @@ def _of_floats(domain: Floats) -> Iterator[_Doubt]:
     example = domain.example
     yield from _of_order(example, -1, domain.order)
     if domain.are_boxes and not domain.order:
-        swapped = example.roll(2, -1)
+        swapped = np.roll(example, 2, -1)
         yield _Doubt("swapped corners", [swapped], lambda t: (t[..., -2:] < t[..., :2]).any())
     if domain.norm:
         halved = domain.cast(example / 2)
@@ -160,35 +161,32 @@ def _of_floats(domain: Floats) -> Iterator[_Doubt]:
         yield _Doubt(what, [halved], lambda t: t.shape[-1] > 1 and not Floats(t).norm)
 
 
-def _of_order(example: torch.Tensor, axis: int, order: int) -> Iterator[_Doubt]:
-    def is_unsorted(tensor: torch.Tensor) -> bool:
-        return bool((tensor.double().diff(1, axis) * order < 0).any())
+def _of_order(example: Array, axis: int, order: int) -> Iterator[_Doubt]:
+    def is_unsorted(tensor: Array) -> bool:
+        return bool((np.diff(tensor.astype(float), 1, axis) * order < 0).any())
 
     if order:  # a reversed row is still monotonic, and a rotated one is not
-        places = torch.arange(example.shape[axis], device=example.device)
-        # By index, since torch cannot flip wide unsigned numbers.
-        unsorted = [example.index_select(axis, at) for at in (places.flip(0), places.roll(1))]
+        unsorted = [np.flip(example, axis).copy(), np.roll(example, 1, axis)]
         yield _Doubt("unsorted values", unsorted, is_unsorted)
 
 
 def _of_mask(domain: Mask) -> Iterator[_Doubt]:
     example, axis = domain.example, row_axis(domain.example.shape)
 
-    def has_holes(tensor: torch.Tensor) -> bool:
-        return bool(((tensor == domain.kept).int().diff(1, axis).abs().sum(axis) > 1).any())
+    def has_holes(tensor: Array) -> bool:
+        return bool((np.diff(tensor == domain.kept, 1, axis).sum(axis) > 1).any())
 
-    def has_an_empty_row(tensor: torch.Tensor) -> bool:
+    def has_an_empty_row(tensor: Array) -> bool:
         return bool((tensor != domain.kept).all(axis).any())
 
     if example.shape[axis] > 2 and not has_holes(example):
-        is_kept = torch.ones(example.shape, dtype=torch.bool).index_fill(
-            axis, torch.tensor(1), False
-        )
+        is_kept = np.ones(example.shape, bool)
+        np.moveaxis(is_kept, axis, -1)[..., 1] = False
         yield _Doubt("holes", [domain.of(is_kept)], has_holes)
     if example.shape[axis] > 1 and not has_an_empty_row(example):
-        is_kept = example.cpu() == domain.kept
-        is_kept.movedim(axis, -1)[(-1,) * (example.dim() - 1)] = False
+        is_kept = example == domain.kept
+        np.moveaxis(is_kept, axis, -1)[(-1,) * (example.ndim - 1)] = False
         yield _Doubt(_EMPTY_ROW, [domain.of(is_kept)], has_an_empty_row)
     if domain.may_be_weights:
-        shares = torch.linspace(0.25, 2, example.numel()).view(example.shape)
-        yield _Doubt("values other than 0 and 1", [domain.cast(shares)], lambda t: t.frac().any())
+        shares = np.linspace(0.25, 2, example.size).reshape(example.shape)
+        yield _Doubt("values other than 0 and 1", [domain.cast(shares)], lambda t: (t % 1).any())

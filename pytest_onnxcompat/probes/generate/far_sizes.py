@@ -7,19 +7,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...model.eager.limits import ALWAYS_ALLOWED
 from ...pieces.thresholds import closing_size
 from ..domains.kinds import Mask
 from ..goals import NOT_FOUND, SPENT, Why, too_costly
-from ..observe.observation import Decision, DecisionPoint, Kind
+from ..observe.observation import Decision, DecisionPoint, Kind, OtherSide
 from ..piecewise import Piecewise
 from ..search import Search
 from .axis_groups import AxisGroup
 from .decisions import open_points
-from .forcing import OtherSide, other_side
 from .sizes import AFFORDABLE, FAR_PROBES, SizeProbes
 
 _PRODUCTION = 2e8  # elements that one call may make for a goal: about BERT-base's on 512 tokens
+_OPERATORS = 20_000  # that one call may run for a goal
 _NO_LIMIT = 2**24  # a threshold beyond this is there to catch overflow
 _KERNELS_END = 2**30  # elements. A guard about a tensor of this order is on the width of an index
 _CORRECTIONS = 3  # of an estimated size, where a stride or a curve makes the first one fall short
@@ -115,9 +114,7 @@ def reach_thresholds(sizes: SizeProbes, pieces: Piecewise) -> None:
 
 def _look_past_table(sizes: SizeProbes, group: AxisGroup, rows: int) -> None:
     """A table ends its axis, unless the model computes further rows when it needs them."""
-    search = sizes.search
-    # On a GPU, an index out of range is an error that the process does not recover from.
-    if rows in sizes.visited(group) and not search.reference.eager.is_on_gpu(search.example):
+    if rows in sizes.visited(group):
         _reach(sizes, group, _Target(rows + 1, "past the end of its table"))
     if max(sizes.visited(group)) <= rows:
         sizes.table_ends[group] = rows
@@ -231,12 +228,12 @@ def _is_harmless(search: Search, point: DecisionPoint) -> bool:
     if point.kind not in (Kind.SIZE, Kind.BRANCH):
         return False
     trial = next(trial for trial in search.trials if point in trial.seen.decisions)
-    return search.is_dynamo or other_side(search, point, trial) is not OtherSide.DIFFERS
+    return search.is_dynamo or search.other_side(point, trial) is not OtherSide.DIFFERS
 
 
 def _is_legal(search: Search, target: _Target) -> bool:
     trial = next(trial for trial in search.trials if target.point in trial.seen.decisions)
-    return not target.point or other_side(search, target.point, trial) is not OtherSide.RAISES
+    return not target.point or search.other_side(target.point, trial) is not OtherSide.RAISES
 
 
 def _effort(sizes: SizeProbes, group: AxisGroup, n: int, allowance: float) -> float:
@@ -244,7 +241,7 @@ def _effort(sizes: SizeProbes, group: AxisGroup, n: int, allowance: float) -> fl
     if n <= max(sizes.along[group]):
         return 0
     work, operators, _ = sizes.cost(group, n)
-    return max(work / allowance, operators / ALWAYS_ALLOWED.operators) / sizes.search.effort
+    return max(work / allowance, operators / _OPERATORS) / sizes.search.effort
 
 
 def _smallest_others(sizes: SizeProbes, group: AxisGroup) -> tuple[dict[AxisGroup, int], float]:

@@ -4,29 +4,22 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-import torch
 
 from ...compare.cases import Comparer
-from ...compare.outputs import is_float
-from ...compare.probes import largest_difference
-from ...core.recording import Array, Case, Origin, Recording
+from ...core.recording import Array, Arrays, Case, Origin, Recording
 from ...core.result import Goal, GoalState
-from ...model.arguments.arrays import output_arrays, to_array
-from ...model.arguments.call import Tensors
-from ...model.eager.runs import tolerating_failure
-from ...model.eager.tensors import is_same
-from ...model.eager.trace import record_trace
-from ...pieces.steering import Steering
+from ...pieces.cutting import Piece
+from ...pieces.steering import Conformed, Steering
 from ...pieces.suspect import Suspect
 from ...pieces.targets import Target, listed
 from ...verdict.stars import with_code
-from ..admission import rounding_allowance
 from ..domains.integers import Integers
-from ..domains.kinds import Complex, Floats
+from ..domains.kinds import Complex, Floats, clamped
 from ..goals import NO_CANDIDATE, UNSTEADY
 from ..search import Search
 from .doubts import how_to_settle
@@ -35,9 +28,8 @@ _TARGETS, _PLACES = 4, 3  # the most that are aimed at for one kind of piece
 _CLEARLY = 10  # times the tolerance. A smaller error might not show on every machine
 _TRIES = 300  # inputs for one kind of piece, or a tenth as many for a heavy model
 _REDRAWS = 12
-_Changes = Mapping[str, torch.Tensor]
 # Gives changes to the inputs, each with whether it is doubtful.
-_Candidates = Callable[[Steering, Sequence[Target]], Iterator[tuple[_Changes, bool]]]
+_Candidates = Callable[[Steering, Sequence[Target]], Iterator[tuple[Arrays, bool]]]
 
 
 @dataclass
@@ -46,7 +38,7 @@ class Reaching:
     recording: Recording  # with the graph that the pieces are from
     suspect: Suspect
     goal: str
-    start: Tensors  # the inputs that the pieces were cut on
+    steering: Callable[[Piece, Conformed], Steering]
     known: Sequence[Case]  # the probes so far
     _nearest: tuple[float, Sequence[float]] = (math.inf, ())
     _arriving: Sequence[Array] = ()  # what the piece got for the last input that was tried
@@ -74,7 +66,7 @@ class Reaching:
         if not self._hidden and self._nearest[1]:
             how_near += f", and the nearest gives it {listed(self._nearest[1])}"
         star = (
-            f"the graph differs from eager torch on {with_code(self.goal)}, where it has "
+            f"the graph differs from the model on {with_code(self.goal)}, where it has "
             f"{self.suspect.operators}. {targets[0]}, but {how_near}. To check it, give such an "
             "input in probes="
         )
@@ -83,8 +75,8 @@ class Reaching:
     def _is_shown_by(self, *, doubtful: bool) -> bool:
         """If a known probe gets there, another would only give the same fault a second name."""
         known = (c for c in self.known if bool(c.origin and c.origin.doubt) == doubtful)
-        for case, steering in itertools.product(known, self._steerings()):
-            tensors = self.search.reference.tensors(case)
+        for case, steering in itertools.product(known, self._steerings):
+            tensors = self.search.inputs_of(case)
             is_alike = all(tensor.shape == self.start[n].shape for n, tensor in tensors.items())
             if is_alike and self._gets_there(steering, tensors) and self._excess(case) > 1:
                 return True
@@ -92,7 +84,7 @@ class Reaching:
 
     def _is_reached(self, targets: Sequence[Target], candidates_for: _Candidates) -> bool:
         tries = int(_TRIES * self.search.effort / (10 if self.search.is_heavy else 1))
-        steerings, weak = self._steerings(), list[tuple[float, Tensors, Target, bool]]()
+        steerings, weak = self._steerings, list[tuple[float, Arrays, Target, bool]]()
         for steering in steerings:
             candidates = candidates_for(steering, targets)
             for changes, is_doubtful in itertools.islice(candidates, tries // len(steerings)):
@@ -103,9 +95,10 @@ class Reaching:
                 ):
                     continue
                 target = min(targets, key=lambda t: t.nearest(self._arriving)[0])
-                if excess > 1 and (excess < _CLEARLY or self._rests_on_rounding(tensors)):
+                if excess > 1 and (excess < _CLEARLY or self.search.rests_on_rounding(tensors)):
                     weak.append((excess, tensors, target, is_doubtful))
-                elif excess <= 1 and self._is_as_traced(steering, tensors):
+                # Where the steps say nothing of these inputs, the whole model has the last word.
+                elif excess <= 1 and (self._hidden or steering.is_as_traced(tensors)):
                     self._hidden = (
                         "on the inputs that get there, later operators hide the difference"
                     )
@@ -119,13 +112,13 @@ class Reaching:
         return any(
             changes.keys() & self.search.assumed
             and self._gets_there(steering, {**self.start, **changes})
-            for steering in self._steerings()
+            for steering in self._steerings
             for changes in steering.planted(targets)
         )
 
     def _legal(
         self, steering: Steering, targets: Sequence[Target]
-    ) -> Iterator[tuple[_Changes, bool]]:
+    ) -> Iterator[tuple[Arrays, bool]]:
         """The cheap ones first."""
         shifts = {
             n: {x.size: x.shift for x in d.context.lookups} for n, d in self._integers.items()
@@ -135,10 +128,10 @@ class Reaching:
             *ways, self._redrawn(steering), steering.descending(targets)
         ):
             legal = {n: x for n in changes if (x := self._conformed(n, changes[n])) is not None}
-            if any(not is_same(tensor, self.start[name]) for name, tensor in legal.items()):
+            if any(not _is_same(tensor, self.start[name]) for name, tensor in legal.items()):
                 yield legal, False
 
-    def _redrawn(self, steering: Steering) -> Iterator[_Changes]:
+    def _redrawn(self, steering: Steering) -> Iterator[Arrays]:
         """Large floats of both signs, and few integers, whose repeats make counts and ties."""
         for number in range(_REDRAWS):
             draws, changes = self.search.draws("reaching", attempt=number), {}
@@ -154,74 +147,60 @@ class Reaching:
 
     def _doubtful(
         self, steering: Steering, targets: Sequence[Target]
-    ) -> Iterator[tuple[_Changes, bool]]:
+    ) -> Iterator[tuple[Arrays, bool]]:
         """Integers beyond those that the example shows to be legal."""
         for changes in steering.planted(targets):
             free = {n: d for n, d in self._integers.items() if n in changes and not d.is_bounded}
-            if free and all(domain.example.is_cpu for domain in free.values()):
+            if free:
                 yield {name: domain.cast(changes[name]) for name, domain in free.items()}, True
 
     @property
     def _integers(self) -> dict[str, Integers]:
         return {n: d for n, d in self.search.domains.items() if isinstance(d, Integers)}
 
-    def _conformed(self, name: str, values: torch.Tensor) -> torch.Tensor | None:
+    def _conformed(self, name: str, values: Array) -> Array | None:
         domain, may_leave = self.search.domains[name], self.search.may_leave_range(name)
         if isinstance(domain, Complex):
-            return values.to(domain.example.dtype) if may_leave else None
+            return domain.cast(values) if may_leave else None
         if domain.is_pinned or not isinstance(domain, Floats | Integers):
             return None
         if isinstance(domain, Integers):
-            values = values.long().clamp(*domain.whole_range() if may_leave else domain.span)
+            values = clamped(values, *domain.whole_range() if may_leave else domain.span)
             return self._without_doubted_repeats(name, domain.conformed(values))
-        return domain.conformed(values if may_leave else values.clamp(*domain.span))
+        return domain.conformed(values if may_leave else values.clip(*domain.span))
 
-    def _without_doubted_repeats(
-        self, name: str, values: torch.Tensor | None
-    ) -> torch.Tensor | None:
+    def _without_doubted_repeats(self, name: str, values: Array | None) -> Array | None:
         """Where all legal inputs have distinct values, as indices may, repeats earn only a star."""
         domain, legal = self._integers[name], (trial.tensors[name] for trial in self.search.trials)
         if values is None or not domain.is_distinct or not domain.repeats_in(values).any():
             return values
         if any(domain.repeats_in(tensor).any() for tensor in legal):
             return values
-        values = domain.ordered(self.start[name].where(domain.repeats_in(values), values))
+        values = domain.ordered(np.where(domain.repeats_in(values), self.start[name], values))
         return None if domain.repeats_in(values).any() else values
 
+    @cached_property
     def _steerings(self) -> list[Steering]:
-        pieces = self.suspect.pieces[:_PLACES]
-        return [Steering(self.suspect.trace, p, self.start, self._conformed) for p in pieces]
+        return [self.steering(piece, self._conformed) for piece in self.suspect.pieces[:_PLACES]]
 
-    def _gets_there(self, steering: Steering, tensors: Tensors) -> bool:
+    @property
+    def start(self) -> Arrays:
+        """The inputs that the pieces were cut on."""
+        return self._steerings[0].start
+
+    def _gets_there(self, steering: Steering, tensors: Arrays) -> bool:
         if (arriving := steering.arriving(tensors)) is None:
             return False
-        self._arriving = [to_array(tensor) for tensor in arriving]
+        self._arriving = arriving
         self._nearest = min(self._nearest, self.suspect.targets[0].nearest(self._arriving))
         return self.suspect.differs_on(steering.piece, self._arriving)
 
-    def _try(self, tensors: Tensors) -> float | None:
+    def _try(self, tensors: Arrays) -> float | None:
         """How wrong the whole graph is on these inputs, in multiples of the tolerance."""
-        reference = self.search.reference
-        with tolerating_failure():  # the user's postprocess may reject them too
-            case = reference.case("", tensors, reference.eager.run_bounded(tensors))
+        if case := self.search.case_for(tensors):
             return self._excess(case)
-        self._hidden = self._hidden or "eager torch rejects the inputs that get there"
+        self._hidden = self._hidden or "the model rejects the inputs that get there"
         return None
-
-    def _is_as_traced(self, steering: Steering, tensors: Tensors) -> bool:
-        """False where a kernel has chosen its operators by values, as one for packed sequences.
-
-        The piece's steps then say nothing of these inputs, and the whole model has the last word.
-        """
-        if self._hidden:  # one look is enough
-            return True
-        end, eager = steering.piece.end.step, self.search.reference.eager
-        then, now = (
-            trace.steps[: end + 1] for trace in (steering.trace, record_trace(eager, tensors))
-        )
-        return [(s.settings, s.sample.shape) for s in then] == [
-            (s.settings, s.sample.shape) for s in now
-        ]
 
     def _excess(self, case: Case) -> float:
         """By the outputs themselves, since `postprocess` is the backend's to be judged by."""
@@ -234,9 +213,9 @@ class Reaching:
         shares = (r.share_of_limit or math.inf for r in found.results if r.name in wrong)
         return max(shares, default=0)
 
-    def _keep(self, tensors: Tensors, target: Target, is_doubtful: bool) -> bool:
+    def _keep(self, tensors: Arrays, target: Target, is_doubtful: bool) -> bool:
         search = self.search
-        changed = [name for name in tensors if not is_same(tensors[name], search.example[name])]
+        changed = [name for name in tensors if not _is_same(tensors[name], search.example[name])]
         what = self.goal.removeprefix("edge values for ")
         special = f"{what} gets {target.given}, for which its piece of the graph differs"
         origin = Origin(special, leaves_range=True, changed=(*changed,), goal=self.goal)
@@ -247,7 +226,7 @@ class Reaching:
         taken = [case.name for case in self.known]
         name = search.free_name(self.suspect.label(target), taken)
         search.refusal = NO_CANDIDATE
-        if self.suspect.is_behind_weights and self._rests_on_rounding(tensors):
+        if self.suspect.is_behind_weights and search.rests_on_rounding(tensors):
             search.refusal = UNSTEADY
         elif (seen := search.observe(tensors)) and search.keep(name, origin, tensors, seen):
             return True
@@ -256,24 +235,17 @@ class Reaching:
         )
         return False
 
-    def _rests_on_rounding(self, tensors: Tensors) -> bool:
-        """As for a sum steered to zero, or a product rounded to a half. Perturbing misses that."""
-        eager = self.search.reference.eager
-        with tolerating_failure():
-            own = output_arrays(eager.run_bounded(tensors))
-            exact = output_arrays(eager.run_in_float64(tensors, eager.limit_for(tensors)))
-            return any(
-                largest_difference(exact[name].astype(x.dtype), x)
-                > (rounding_allowance(x) if is_float(x) else 0)
-                for name, x in own.items()
-            )
-        return False
-
-    def _how_to_settle(self, tensors: Tensors, names: Sequence[str]) -> str:
+    def _how_to_settle(self, tensors: Arrays, names: Sequence[str]) -> str:
         ranges = {}
         for name in names:
-            domain, ends = self.search.domains[name], to_array(tensors[name])
+            domain, ends = self.search.domains[name], tensors[name]
             assert isinstance(domain, Integers)
             low, high = domain.span
             ranges[name] = (min(low, int(np.min(ends))), max(high, int(np.max(ends)))), (low, high)
         return how_to_settle(ranges)
+
+
+def _is_same(one: Array, other: Array) -> bool:
+    return one.shape == other.shape and bool(
+        ((one == other) | (one != one) & (other != other)).all()
+    )

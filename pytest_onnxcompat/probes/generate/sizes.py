@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
+import numpy as np
 
-from ...core.recording import Origin
+from ...compare.outputs import is_float
+from ...core.recording import Array, Arrays, Origin
 from ...core.result import TAKES_ONE_SIZE
-from ...model.arguments.axes import Axis
-from ...model.arguments.call import Tensors
+from ...graph.axes import Axis
 from ..domains.kinds import Causal, Draw, Mask
 from ..goals import NO_CANDIDATE, SPENT, Refusal, Why
-from ..observe.observation import DecisionPoint, Kind
+from ..observe.observation import DecisionPoint, Kind, OtherSide
 from ..search import Search, Trial
 from .axis_groups import AxisGroup, layout_of
 from .decisions import open_points
-from .forcing import OtherSide, other_side
 
 AFFORDABLE = 3e7  # elements made by one call: about a ResNet-50's, and seconds on a slow backend
 FAR_PROBES = 3  # the most for one axis in the first round, not counting its maximum
 # Further groups move in crowds. A probe for each of them would take quadratic time.
 _ALONE = 16
-_BACKSTOP = 8  # times the limit on other calls
 Moved = Mapping[AxisGroup, int]
 
 
@@ -39,7 +36,7 @@ class SizeProbes:
     def __init__(self, search: Search, axes: Sequence[Axis]) -> None:
         masks = {n for n, domain in search.domains.items() if isinstance(domain, Mask | Causal)}
         self.search, self.layout = search, layout_of(axes, search.recording, masks)
-        #: For each group that eager torch let grow, the groups that move when it does.
+        #: For each group that the model let grow, the groups that move when it does.
         self.moving_with: dict[AxisGroup, Sequence[AxisGroup]] = {}
         #: For each group, the probes in which nothing but its own movers changed, by its size.
         self.along: dict[AxisGroup, dict[int, Trial]] = {g: {} for g in self.layout.free}
@@ -104,7 +101,7 @@ class SizeProbes:
                 return None
             text = f"{group.label} is {n}, {special or f'and {group.n} in the example'}"
             origin = Origin(text, is_wide=bool(special), resizes=True, goal=goal)
-            with self._vouching():
+            with self.search.vouching():
                 trial = self.search.first_of(name, origin, self._attempts(name, sizes))
             self._made[name], self._others[name] = trial or self.search.refusal, others
         made = self._made[name]
@@ -135,17 +132,17 @@ class SizeProbes:
                 break
             choices = self._joint_choices(point, trial)
             is_open = choices and point in open_points(search, Kind.SIZE)
-            if is_open and other_side(search, point, trial) is not OtherSide.RAISES:
+            if is_open and search.other_side(point, trial) is not OtherSide.RAISES:
                 special = f"the branch at {point.source} goes the other way"
                 kept += any(self._probe_at(moved, special, (point, trial)) for moved in choices)
 
     def settle(self, axes: Sequence[Axis]) -> Iterator[str]:
         """Settle the goal that each axis varies at all. Yields notes on those that need not."""
-        goals, is_on = self.search.goals, self.search.reference.request.auto_probes
+        goals, is_on = self.search.goals, self.search.is_on
         for axis in (axis for axis in axes if not axis.is_understood):
             goals.miss(
                 str(axis),
-                f"{axis} was not probed: torch {torch.__version__} hides the range of its Dim from "
+                f"{axis} was not probed: this release of torch hides the range of its Dim from "
                 "this pytest-onnxcompat. Upgrade that, or give other sizes in probes=",
             )
         for group in self.layout.free:
@@ -161,7 +158,7 @@ class SizeProbes:
             # Dim.AUTO does not claim that an axis varies, even if the graph leaves it dynamic.
             elif all(axis.may_be_fixed for axis in group.axes):
                 goals.rule_out(goal, stuck.reason)
-                yield f"{star}, since eager torch takes no other size"
+                yield f"{star}, since the model takes no other size"
             else:
                 advice = "Give an input of another size in probes="
                 goals.miss(goal, f"{star}: {TAKES_ONE_SIZE}. {advice}")
@@ -188,7 +185,7 @@ class SizeProbes:
         operators = len(after) * (n / size if len(before) != len(after) else 1)
         if len(before) != len(after) or not after:
             before, after = [sum(before)], [sum(after)]
-        work = [sum(tensor.numel() for tensor in larger.tensors.values()) * n / size]
+        work = [sum(tensor.size for tensor in larger.tensors.values()) * n / size]
         for old, new in zip(before, after, strict=True):
             is_known = old and new and group.n
             power = math.log(new / old) / math.log(size / group.n) if is_known else 1
@@ -198,16 +195,6 @@ class SizeProbes:
         return Cost(
             sum(work), operators, max(work) / (1 if after is larger.seen.work else operators or 1)
         )
-
-    @contextlib.contextmanager
-    def _vouching(self) -> Iterator[None]:
-        """The cost of a size has been estimated, so the limit on a call is only a backstop."""
-        eager = self.search.reference.eager
-        before, eager.effort = eager.effort, eager.effort * _BACKSTOP
-        try:
-            yield
-        finally:
-            eager.effort = before
 
     def _joint_choices(self, point: DecisionPoint, trial: Trial) -> list[dict[AxisGroup, int]]:
         """Sizes past the threshold: for the axes of the compared size, then for all but batch."""
@@ -245,21 +232,20 @@ class SizeProbes:
                 return self.search.keep(name, origin, tensors, seen) is not None
         return False
 
-    def _attempts(self, label: str, sizes: Mapping[tuple[str, int], int]) -> Iterator[Tensors]:
+    def _attempts(self, label: str, sizes: Mapping[tuple[str, int], int]) -> Iterator[Arrays]:
         search = self.search
         moved = {search.example[name].shape[axis]: new for (name, axis), new in sizes.items()}
         # Lengths and ids follow an axis that is as long as their bound. That may be chance, so the
         # last attempt lets nothing follow.
         for number, following in enumerate((moved, moved, {})):
-            tensors: dict[str, torch.Tensor | None] = {}
+            tensors: dict[str, Array | None] = {}
             for name, draw in search.draws(label, attempt=number).items():
                 domain = search.domains[name]
                 shape = tuple(sizes.get((name, axis), n) for axis, n in enumerate(draw.shape))
-                is_float = domain.example.is_floating_point()
-                if shape == draw.shape and not is_float and number == 2:
+                if shape == draw.shape and not is_float(domain.example) and number == 2:
                     tensors[name] = domain.example
                 elif not math.prod(shape):
-                    tensors[name] = domain.example.new_zeros(shape)
+                    tensors[name] = np.zeros(shape, domain.example.dtype)
                 else:
                     tensors[name] = domain.like_example(Draw(shape, draw.generator, following))
             made = {name: tensor for name, tensor in tensors.items() if tensor is not None}
@@ -272,7 +258,7 @@ class SizeProbes:
         limits = [group.most] if group.most is not None and group.most < 2 * n + 3 else []
         sizes = dict.fromkeys([2 * n + 1, 2 * n + 3, 2 * n, *limits, n + 2, n + 1, 3 * n, n - 1])
         # A size that another axis has would hide a mix-up of the two.
-        given = self.search.reference.given
+        given = self.search.given
         seen = {size for case in given for array in case.inputs.values() for size in array.shape}
         return sorted((size for size in sizes if size > 1), key=lambda c: (c < n, c in seen))
 

@@ -11,8 +11,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
 from ...core.text import plural
 from ..goals import Why
 from ..observe.observation import Kind
@@ -46,7 +44,7 @@ def sweep(sizes: SizeProbes) -> None:
     del search.trials[start:]
     counts = Counter(group for group, _ in swept)
     # A backend stops at the first size that fails, and the smallest is the easiest to understand.
-    swept.sort(key=lambda pair: sum(map(torch.numel, pair[1].tensors.values())))
+    swept.sort(key=lambda pair: sum(x.size for x in pair[1].tensors.values()))
     for group, trial in swept:
         _put_back(search, trial, f"{group.label} at {plural(counts[group], 'further size')}")
 

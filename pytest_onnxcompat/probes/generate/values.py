@@ -9,20 +9,20 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-import torch
+import numpy as np
 
-from ...core.recording import Origin
+from ...compare.outputs import is_float
+from ...core.recording import Array, Arrays, Origin
 from ...core.text import some_of
-from ...model.arguments.call import Tensors
 from ..domains.integers import Integers
 from ..domains.kinds import UNLIMITED, Complex, Domain, Draw, Floats, Mask
 from ..goals import NO_CANDIDATE, Refusal, Why
 from ..search import Search, repeats
 
 D = TypeVar("D", bound=Domain)
-_Change = Callable[[D, Draw], torch.Tensor | None]
+_Change = Callable[[D, Draw], Array | None]
 _DRAWS = 3  # another draw is usually free of the tie that spoilt the last one
-_ALONE = 3  # how many inputs are changed one at a time, if eager torch rejects changing them all
+_ALONE = 3  # how many inputs are changed one at a time, if the model rejects changing them all
 
 
 def probe_near_example(search: Search) -> None:
@@ -30,12 +30,12 @@ def probe_near_example(search: Search) -> None:
         name: domain
         for name, domain in search.domains.items()
         if isinstance(domain, Complex | Floats | Mask)
-        and (domain.example.is_floating_point() or domain.example.is_complex())
+        and (is_float(domain.example) or isinstance(domain, Complex))
     }
     origin = Origin("other values, within the example's range", is_wide=False)
     _probe(search, "redrawn", origin, domains, [lambda d, draw: d.like_example(draw)] * _DRAWS)
     # A single number has no range to redraw from, and is what a trace bakes in with `.item()`.
-    if not search.is_dynamo:
+    if search.may_bake_numbers:
         for name in search.recording.inputs:
             origin = Origin(f"'{name}' changed a little", is_wide=False)
             nudged = ({**search.example, name: value} for value in _nudged(search.domains[name]))
@@ -51,7 +51,7 @@ def probe_widely(search: Search) -> None:
     larger = [_scaled(by, signed) for by in (30, 8, 3) for signed in (True, False)]
     kinds: dict[str, tuple[str, list[_Change[Floats]]]] = {
         "larger values": ("values many times the example's", larger),
-        "zeros": ("nothing but zeros", [lambda d, draw: _inside(d, torch.zeros(draw.shape))]),
+        "zeros": ("nothing but zeros", [lambda d, draw: _inside(d, np.zeros(draw.shape))]),
         "negated": ("values of the other sign", [_negated] * 2),
         "smaller values": ("values far below the example's", [_scaled(1e-3), _scaled(3e-2)]),
     }
@@ -107,7 +107,7 @@ def settle_values(search: Search) -> None:
             goals.rule_out(f"other values of '{name}'", "its range or its structure allows none")
         elif isinstance(domain, Floats) and domain.is_constant and not search.may_leave_range(name):
             constant.append(name)
-        elif domain.example.numel() > 1:
+        elif domain.example.size > 1:
             refused.setdefault(refusal, []).append(name)
     if constant:
         goals.miss(
@@ -122,29 +122,29 @@ def settle_values(search: Search) -> None:
 
 def _has_other_values(search: Search, name: str) -> bool:
     example = search.example[name]
-    return bool(example.numel()) and any(
+    return bool(example.size) and any(
         not repeats(example, tensor)
         if tensor.shape == example.shape
-        else bool((tensor != example.flatten()[0]).any())
+        else bool((tensor != example.flat[0]).any())
         for tensor in (trial.tensors[name] for trial in (*search.trials, *search.doubtful))
     )
 
 
-def _filled(side: int, domain: Floats, draw: Draw) -> torch.Tensor:
-    return domain.conformed(torch.full(draw.shape, domain.limits[side], dtype=torch.float64))
+def _filled(side: int, domain: Floats, draw: Draw) -> Array:
+    return domain.conformed(np.full(draw.shape, domain.limits[side], float))
 
 
 def _whole_ranges(search: Search) -> None:
     domains, spread = _ranged(search), partial(_over_range, search)
     ranges = {name: _range_to_visit(search, domain) for name, domain in domains.items()}
 
-    def planted(domain: Integers | Floats, draw: Draw) -> torch.Tensor | None:
+    def planted(domain: Integers | Floats, draw: Draw) -> Array | None:
         if isinstance(domain, Floats):
             return spread(-1, domain, draw)
         low, high = _range_to_visit(search, domain)
         return domain.planted([int(high), int(low)])
 
-    def like_example(domain: Integers | Floats, draw: Draw) -> torch.Tensor | None:
+    def like_example(domain: Integers | Floats, draw: Draw) -> Array | None:
         return domain.between(draw, *domain.span) if isinstance(domain, Integers) else None
 
     origin = Origin("values from one end of the range to the other", leaves_range=True)
@@ -160,15 +160,13 @@ def _ranged(search: Search) -> dict[str, Integers | Floats]:
     """The inputs with ends to visit: integers, and floats that are declared or constant."""
     domains: dict[str, Integers | Floats] = {**_of_kind(search, Integers)}
     for name, floats in _of_kind(search, Floats).items():
-        is_blank = floats.is_constant and floats.example.numel() > 1
+        is_blank = floats.is_constant and floats.example.size > 1
         if floats.declared or (is_blank and search.may_leave_range(name)):
             domains[name] = floats
     return domains
 
 
-def _over_range(
-    search: Search, end: int, domain: Integers | Floats, draw: Draw
-) -> torch.Tensor | None:
+def _over_range(search: Search, end: int, domain: Integers | Floats, draw: Draw) -> Array | None:
     low, high = _range_to_visit(search, domain)
     if isinstance(domain, Floats):
         return _spread(domain, draw, low, high, end)
@@ -185,9 +183,9 @@ def _known_ends(search: Search, domain: Integers | Floats) -> dict[int, float]:
 
 
 def _paddings(search: Search) -> None:
-    masks = {n: d for n, d in _of_kind(search, Mask).items() if d.example.numel() > 1}
+    masks = {n: d for n, d in _of_kind(search, Mask).items() if d.example.size > 1}
     # Real padding needs rows of unequal length. If the example has one row, use a larger probe.
-    single = [n for n, d in masks.items() if d.example.dim() > 1 and len(d.example) == 1]
+    single = [n for n, d in masks.items() if d.example.ndim > 1 and len(d.example) == 1]
     batches = (t.tensors for t in search.trials if any(len(t.tensors[n]) > 1 for n in single))
     batch = next(batches, None)
     for side in ("right", "left"):
@@ -240,17 +238,17 @@ def _probe(
     origin: Origin,
     domains: Mapping[str, D],
     changes: Sequence[_Change[D]],
-    start: Tensors | None = None,
+    start: Arrays | None = None,
 ) -> bool:
     """Try each change on all these inputs, then on fewer, and keep the first that is admitted."""
     start = start or search.example
-    by_size = sorted(domains, key=lambda name: -domains[name].example.numel())[:_ALONE]
+    by_size = sorted(domains, key=lambda name: -domains[name].example.size)[:_ALONE]
     fewer = [[n for n in domains if n != left] for left in by_size[::-1] if len(domains) > 2]
     fewer += [[name] for name in by_size if len(domains) > 1]
     rounds = [(list(domains), change) for change in changes]
     rounds += itertools.product(fewer, dict.fromkeys(changes[:2]))
 
-    def attempts() -> Iterator[Tensors]:
+    def attempts() -> Iterator[Arrays]:
         for number, (names, change) in enumerate(rounds if domains else ()):
             draws = search.draws(label, attempt=number)
             draws = {name: replace(draws[name], shape=tuple(start[name].shape)) for name in names}
@@ -259,54 +257,54 @@ def _probe(
     return search.first_of(label, origin, attempts()) is not None
 
 
-def _with(start: Tensors, changed: Mapping[str, torch.Tensor | None]) -> Tensors:
+def _with(start: Arrays, changed: Mapping[str, Array | None]) -> Arrays:
     return {**start, **{n: t for n, t in changed.items() if t is not None}}
 
 
-def _by_parts(change: _Change[Floats], domain: Floats | Complex, draw: Draw) -> torch.Tensor | None:
+def _by_parts(change: _Change[Floats], domain: Floats | Complex, draw: Draw) -> Array | None:
     if isinstance(domain, Floats):
         return change(domain, draw)
     real, imaginary = (change(part, draw) for part in domain.parts)
-    return None if real is None or imaginary is None else torch.complex(real, imaginary)
+    return None if real is None or imaginary is None else domain.of(real, imaginary)
 
 
-def _spread(domain: Floats, draw: Draw, low: float, high: float, end: int) -> torch.Tensor:
+def _spread(domain: Floats, draw: Draw, low: float, high: float, end: int) -> Array:
     share = draw.uniform()
     for place, value in [(-1, 0), (0, 1)][:: 1 if end else -1]:
-        share.view(-1)[place] = value
+        share.flat[place] = value
     return domain.conformed(low * (1 - share) + high * share)
 
 
 def _scaled(factor: float, has_both_signs: bool = False) -> _Change[Floats]:
-    def change(domain: Floats, draw: Draw) -> torch.Tensor | None:
-        values = domain.like_example(draw).cpu().double()
-        if has_both_signs and values.numel() > 1:
+    def change(domain: Floats, draw: Draw) -> Array | None:
+        values = domain.like_example(draw).astype(float)
+        if has_both_signs and values.size > 1:
             values = (2 * draw.uniform() - 1) * domain.magnitude
         return _inside(domain, values * factor)
 
     return change
 
 
-def _negated(domain: Floats, draw: Draw) -> torch.Tensor | None:
+def _negated(domain: Floats, draw: Draw) -> Array | None:
     """All negative, or all positive for a negative example. Mixed signs would show neither."""
-    values = domain.like_example(draw).cpu().double().abs()
+    values = np.abs(domain.like_example(draw).astype(float))
     return _inside(domain, values if domain.span[1] <= 0 else -values)
 
 
-def _inside(domain: Floats, values: torch.Tensor) -> torch.Tensor | None:
+def _inside(domain: Floats, values: Array) -> Array | None:
     low, high = domain.limits
     is_inside = ((values >= low) & (values <= high)).all()
     return domain.conformed(values) if is_inside else None
 
 
-def _nudged(domain: Domain) -> Iterator[torch.Tensor]:
+def _nudged(domain: Domain) -> Iterator[Array]:
     tensor = domain.example
-    if tensor.numel() != 1 or domain.is_pinned:
+    if tensor.size != 1 or domain.is_pinned:
         return
-    if tensor.dtype == torch.bool:
-        yield ~tensor
-    elif tensor.is_floating_point() or tensor.is_complex():
+    if tensor.dtype == bool:
+        yield domain.cast(~tensor)
+    elif is_float(tensor) or isinstance(domain, Complex):
         yield domain.cast(tensor * 0.75 if tensor.item() else tensor + 0.25)
     else:
-        number = tensor.long()
+        number = tensor.astype(np.int64)
         yield from (domain.cast(number + by) for by in ((-1, 1) if number > 1 else (1,)))

@@ -1,4 +1,4 @@
-"""What was seen in one eager run."""
+"""What was seen in one run of the model."""
 
 from __future__ import annotations
 
@@ -18,6 +18,15 @@ class Kind(Enum):
     TABLE = auto()  # positions, which end with their table: `table[: x.shape[1]]`
 
 
+class OtherSide(Enum):
+    """What lies on the side of a branch that an input did not take."""
+
+    RAISES = auto()  # the branch is an assertion, so no legal input goes there
+    # It only warns, perhaps. This is no proof: a crop does nothing to a short input either.
+    SAME = auto()
+    DIFFERS = auto()  # or may do so, since it could not be forced
+
+
 class Use(Enum):
     """What a model does with an input of all ones or all zeros."""
 
@@ -33,6 +42,9 @@ class DecisionPoint(NamedTuple):
     source: str | None  # "file:line", or None inside torch
     column: int | None  # tells the conditions of one line apart
     turn: int  # a line in a loop is a new point each time
+
+
+Choice = tuple[DecisionPoint, Hashable]  # a point with its outcome
 
 
 @dataclass(frozen=True)

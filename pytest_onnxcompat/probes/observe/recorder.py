@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +12,7 @@ import torch
 from ...core.attribution import Abandoned
 from ...model.arguments.call import Tensors
 from ...model.eager.taint import TaintTracker
-from .observation import Column, Decision, DecisionPoint, Kind, Lookup, Observation
-
-Choice = tuple[DecisionPoint, Hashable]  # a point with its outcome
+from .observation import Choice, Column, Decision, DecisionPoint, Kind, Lookup, Observation
 
 
 class Margins(NamedTuple):

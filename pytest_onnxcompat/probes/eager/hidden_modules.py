@@ -7,24 +7,23 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from ..core.text import some_of
-from ..model.weights import TINY
-from .domains.kinds import Floats
-from .observe.negligible import is_within
-from .search import Search, Trial
+from ...core.text import some_of
+from ...model.weights import TINY
+from ..domains.kinds import Floats
+from ..observe.negligible import is_within
+from ..search import Search, Trial
 
 
-def settle_modules(search: Search) -> None:
-    hidden = list(_hidden(search))
+def settle_modules(search: Search, root: nn.Module) -> None:
+    hidden = list(_hidden(search, root))
     for goal, problem in hidden:
         search.goals.miss(goal, f"{goal} {problem}")
     if search.weights and not hidden:
         search.goals.meet("each module has a visible effect on the outputs")
 
 
-def _hidden(search: Search) -> Iterator[tuple[str, str]]:
-    root, is_our_export = search.reference.eager.root, search.reference.request.exporter
-    remedy = "Use trained weights" + (", or redraw_weights=True" if is_our_export else "")
+def _hidden(search: Search, root: nn.Module) -> Iterator[tuple[str, str]]:
+    remedy = "Use trained weights" + (", or redraw_weights=True" if search.exporter else "")
     modules = dict(root.named_modules())
     seen = [trial.seen for trial in search.trials if _has_usual_magnitude(search, trial)]
     visible = {name for run in seen for name in run.visible}
@@ -69,7 +68,7 @@ def _has_usual_magnitude(search: Search, trial: Trial) -> bool:
     next to nothing to work on then, so its faults would still not show.
     """
     return trial.case.origin is None or all(
-        (trial.tensors[name].abs() > domain.magnitude / 10).any()
+        (abs(trial.tensors[name]) > domain.magnitude / 10).any()
         for name, domain in search.domains.items()
         if isinstance(domain, Floats) and any(domain.span)
     )

@@ -1,0 +1,1 @@
+"""What can be worked out about a piece only where the model is a torch model."""
