@@ -145,6 +145,7 @@ def _add_replay_options(parser: argparse.ArgumentParser) -> None:
     add("--baseline-update", action="store_true", help="write this run's results to --baseline")
     add("--metric", action="append", default=[], metavar="FILE.py:FUNCTION",
         help="the function that a tolerance names as its metric; may be repeated")  # fmt: skip
+    add("--save", type=Path, metavar="DIR", help="write the graph of each row that passes")
     add("--cache", type=Path, metavar="DIR", help="keep compiled engines here")
     add("-k", action="append", default=[], metavar="TEXT",
         help="only the rows with this text in their test id; may be repeated")  # fmt: skip

@@ -187,6 +187,7 @@ class Recording:
     before: Recording | None = None
     handed: Mapping[str, str] = field(default_factory=dict)
     part: str | None = None  # such as "encoder"
+    unpinned: Graph | None = None  # the user's own, where `graph` is a copy with pinned noise
     logits: str | None = None  # the output from which greedy tokens are chosen
     goals: tuple[Goal, ...] = ()
     # Probes that a backend gets only if it passes the cases, so that a known fault does not show

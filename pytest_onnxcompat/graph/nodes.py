@@ -158,23 +158,33 @@ def _classify(file: str, here: str) -> tuple[bool, str | None]:
     return True, (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
 
 
+def module_of(node: onnx.NodeProto) -> str | None:
+    """The name of the torch module, as far as the exporter has recorded it."""
+    if scopes := _callers(node, "name_scopes"):
+        module = scopes[-1]
+    elif node.name.startswith("/"):
+        module = _module_of_traced(node.name.split("/")[1:-1])
+    else:
+        return None
+    return module.removeprefix(WRAPPED).removeprefix(".")
+
+
+def _callers(node: onnx.NodeProto, key: str) -> list[str]:
+    """dynamo lists the modules that a torch operator was called in, and then that operator."""
+    metadata = {entry.key: entry.value for entry in node.metadata_props}
+    return _listed(metadata.get(f"pkg.torch.onnx.{key}"))[:-1]
+
+
 def _origin(
     node: onnx.NodeProto, modules: Mapping[str, str]
 ) -> tuple[str | None, str | None, str | None]:
     metadata = {entry.key: entry.value for entry in node.metadata_props}
-    module = module_class = None
-    # Both lists end with the torch operator, after the modules that it was called in.
-    if scopes := _listed(metadata.get("pkg.torch.onnx.name_scopes"))[:-1]:
-        module = scopes[-1]
-        if classes := _listed(metadata.get("pkg.torch.onnx.class_hierarchy"))[:-1]:
-            module_class = classes[-1].rpartition(".")[2]
-    elif node.name.startswith("/"):
-        module = _module_of_traced(node.name.split("/")[1:-1])
-    if module is not None:
-        module = module.removeprefix(WRAPPED).removeprefix(".")
-        if modules and not scopes:
-            module = _full_name(module, modules)
-            module_class = None if module is None else modules[module]
+    module, module_class = module_of(node), None
+    if classes := _callers(node, "class_hierarchy"):
+        module_class = classes[-1].rpartition(".")[2]
+    elif module is not None and modules:
+        module = _full_name(module, modules)
+        module_class = None if module is None else modules[module]
     frames = frames_in(metadata.get("pkg.torch.onnx.stack_trace", ""))
     return module, module_class, users_line(frames)
 

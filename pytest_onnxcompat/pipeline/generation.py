@@ -79,7 +79,8 @@ def _with_pinned_noise(comparer: Comparer, shared: Shared | None) -> Comparer:
     if not can_be_pinned(eager, recording.graph, kinds):
         return comparer
     graph = shared.obtain(f"pinned {recording.transform}", partial(pinned, recording.graph))
-    recording = replace(recording, graph=graph, unchecked=(*recording.unchecked, _PINNED))
+    recording = replace(recording, graph=graph, unpinned=recording.graph)
+    recording = replace(recording, unchecked=(*recording.unchecked, _PINNED))
     return replace(comparer, recording=recording, live=replace(live, is_pinned=True))
 
 

@@ -11,7 +11,7 @@ from numbers import Real
 from typing import Any
 
 from ..cache.shared import Shared
-from ..core.outcome import Outcome, Tracker
+from ..core.outcome import OWN, REDRAWN, Outcome, Tracker
 from ..core.progress import Progress
 from ..core.result import EXPORTERS, CannotGoOn, Cell, CheckFailed, StageError, Status, mistake
 from ..core.row import Row
@@ -27,7 +27,6 @@ from ..transforms.chain import chain_name, read_chain
 from ..verdict.stars import with_code
 from . import stages
 from .cells import Cells
-from .early_warning import type_warning
 from .generation import prepare_generation
 from .own_assertions import ExportedModel, OwnAssertions
 from .plan import Plan
@@ -129,7 +128,7 @@ class Item:
         resources, is_generation = self._resources, "max_new_tokens" in arguments
         with Tracker() as reading:  # a mistake in the arguments is a cell like any other
             chain = read_chain(row.transform or transform, {**BUILT_IN, **resources.transforms})
-            reading.add(transform=chain_name(chain))
+            reading.add(transform=chain_name(chain), weights=REDRAWN if redraw_weights else OWN)
             request = self._request(is_transform_optional=bool(row.transform), **arguments)
             reading.outcome += _asked(request)
             if is_generation:
@@ -149,8 +148,6 @@ class Item:
             self.plan.tolerances_for(reading.outcome.transform),
             Progress(resources.report, row.label),
         )
-        if warning := type_warning(request, resources.pool.workers[self.plan.variant.backend]):
-            resources.report(f"{row.label}: {warning}")
         stage = partial(_quoting_code, prepare_generation if is_generation else prepare)
         prepared = with_retry(stage, request, context)
         return replace(prepared, outcome=reading.outcome + prepared.outcome)

@@ -56,5 +56,7 @@ class PerturbedSteps:
             return tensor  # a count, or a mask, which every runtime gets exactly
         eps = torch.finfo(tensor.dtype).eps
         eps *= _SHARE_IN_16_BITS if tensor.element_size() == 2 else 1
-        noise = torch.randn(tensor.shape, generator=self._generator, dtype=torch.float64)
+        noise = torch.randn(
+            tensor.shape, generator=self._generator, dtype=torch.float64, device="cpu"
+        )
         return (tensor * (1 + eps * (_BIAS + _SCATTER * noise)).to(tensor.device)).to(tensor.dtype)

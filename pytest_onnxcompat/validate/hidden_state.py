@@ -123,7 +123,7 @@ def _other_inputs(reference: Reference) -> Tensors:
     moved = {}
     for name, tensor in example.items():
         if tensor.is_floating_point():
-            moved[name] = torch.rand(tensor.shape, generator=generator).to(tensor)
+            moved[name] = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
             if tensor.any():
                 moved[name].div_(2).add_(0.5).mul_(tensor)
     rolled = {name: t.roll(1, -1) for name, t in example.items() if t.dim() and name not in moved}

@@ -106,7 +106,7 @@ def _matters(reference: Reference, name: str) -> bool:
 
 def _variations(tensor: torch.Tensor, generator: torch.Generator) -> Iterator[torch.Tensor]:
     """Other values, near the example's and far from them: a threshold may be anywhere."""
-    noise = torch.randn(tensor.shape, generator=generator).to(tensor.device)
+    noise = torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor.device)
     yield torch.zeros_like(tensor)
     yield torch.ones_like(tensor)
     if tensor.dtype == torch.bool:

@@ -16,7 +16,7 @@ PACKAGE = Path(pytest_onnxcompat.__file__).parent
 # These see the functions that Python calls. All other watchers see operators.
 OF_FUNCTIONS = {"probes.observe.python_reads"}
 # They belong to no operator of aten's, and are tested by themselves below.
-NOT_ATEN = {"cond", "nms"}
+NOT_ATEN = {"cond", "while_loop", "nms"}
 NOISE = {"name", "noise", "given"}  # the parameters of the function that pins it
 # Python calls these, and no operator runs.
 READS = {"tolist", "numpy", "__array__"}
@@ -108,7 +108,7 @@ def test_name_that_torch_lacks_is_found():
 
 def test_torch_has_what_the_other_tables_name():
     import_module("torch._higher_order_ops.wrap")  # torch makes these operators only on demand
-    for name in ("cond", *program_digest._WITH_SUBGRAPHS):
+    for name in ("cond", "while_loop", *program_digest._WITH_SUBGRAPHS):
         assert getattr(torch.ops.higher_order, name).name() == name
     assert READS.issubset(functions())
     options = {*cached._PLAIN_OPTIONS, *cached._CAPTURED_OPTIONS}

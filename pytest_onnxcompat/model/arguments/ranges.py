@@ -49,7 +49,7 @@ def _held_by(dtype: torch.dtype, low: Any, high: Any) -> tuple[float, float]:
             return float(end)
         if dtype.is_floating_point:
             most = torch.finfo(dtype).max
-            return float(torch.tensor(float(max(-most, min(end, most))), dtype=dtype))
+            return float(torch.tensor(float(max(-most, min(end, most))), dtype=dtype, device="cpu"))
         # No detour through a float, which would round the largest int64 up and out of the type.
         whole = int(end) if isinstance(end, numbers.Integral) else inwards(end)
         return max(torch.iinfo(dtype).min, min(whole, torch.iinfo(dtype).max))

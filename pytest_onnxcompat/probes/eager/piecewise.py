@@ -49,10 +49,8 @@ class EagerPiecewise(Piecewise):
         return TorchSteering(self.trace, piece, start, conformed, traced)
 
     def tests_for_nan(self, step: int) -> bool:
-        if (call := self.trace.results[step][0]) is None:
-            return False
-        steps = [operand.step for operand in call.operands]
-        return call.name in _NAN_TESTS or (call.name in ("eq", "ne") and steps[1:] == steps[:1])
+        call = self.trace.results[step][0]
+        return call is not None and _tests_for_nan(call.name, call)
 
     def _note_limits(self, step: int, call: Call, args: Args) -> None:
         varying = [
@@ -62,3 +60,8 @@ class EagerPiecewise(Piecewise):
             if limit.is_crossed_by(limit.margin()):
                 against = limit.against if limit.bounds is None else None
                 self._crossed.setdefault(step, set()).add((limit.is_upper, against))
+
+
+def _tests_for_nan(name: str, call: Call) -> bool:
+    steps = [operand.step for operand in call.operands]
+    return name in _NAN_TESTS or (name in ("eq", "ne") and steps[1:] == steps[:1])
