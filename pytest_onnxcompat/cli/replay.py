@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import queue
 import shutil
+import sys
 import tempfile
 import threading
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,7 +21,8 @@ from ..core.files import check_writable, write_atomically
 from ..core.machine import machine_share
 from ..core.progress import Progress, show_progress
 from ..core.result import Cell
-from ..core.text import natural_order, plural
+from ..core.text import natural_order, one_line, plural
+from ..pipeline.plan import Variant
 from ..pipeline.resources import Resources
 from ..recordings.reading import OpenRow, StoredRow, find_rows, open_row
 from ..replay.items import Keep, Replayed, replay_test
@@ -28,6 +31,7 @@ from ..report.formats import append_step_summary, clear_report_paths
 from ..report.junit import to_junit
 from ..report.merge import gathered, has_no_backend
 from ..report.terminal import wrapped
+from ..saving.run import SavingRun, Tested
 from ..verdict import upkeep
 from ..verdict.baseline import Baseline, Key
 from . import BadInput
@@ -38,7 +42,7 @@ from .selection import report_unmet, select_backends
 def replay(options: Namespace) -> int:
     selection = select_backends(options)
     settings = read_settings(options, selection)._replace(
-        baseline=options.baseline, updates_baseline=options.baseline_update
+        baseline=options.baseline, updates_baseline=options.baseline_update, save=options.save
     )
     metrics = {text.rpartition(":")[2]: load_metric(text) for text in options.metric}
     baseline = _baseline(options)
@@ -49,6 +53,11 @@ def replay(options: Namespace) -> int:
     rows, whole_files = _recorded_rows(options.folders)
     tests = _selected_tests(rows, options.k, options.shard)
     with _published_if_interrupted(options) as keep, contextlib.ExitStack() as cleanup:
+        if saving := options.save and SavingRun(options.save):
+            cleanup.callback(saving.close)
+            chosen = [row.manifest for test in tests for row in test]
+            left_out = {row.manifest.row.key for row in rows} - {m.row.key for m in chosen}
+            saving.begin({manifest.item.key for manifest in chosen}, left_out)
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxcompat-")))
         cache = EngineCache(options.cache.absolute()) if options.cache else None
         count = min(_worker_count(options.workers), len(tests))
@@ -71,25 +80,41 @@ def replay(options: Namespace) -> int:
         for number, of_test in enumerate(replayed, 1):
             items += of_test
             progress.show(f"{number} of {plural(len(tests), 'test')} done")
+        if saving:
+            saving.finish(gathered(c for item in items for c in item.cells), _tested(items, rows))
     cells, remarks = _publish(items, options)
     is_whole = not options.k and not options.shard
     remarks += [] if tests else ["this shard has no tests"]
     gone = _gone(baseline, cells, rows, whole_files if is_whole else ())
     rewrite = options.baseline if options.baseline_update else None
     remarks += upkeep.conclude(baseline, cells, gone, rewrite, "--baseline-update")
+    remarks += saving.lines if saving else []
     for remark in remarks:
         print(*wrapped(remark, shutil.get_terminal_size().columns), sep="\n")
     command = ["onnxcompat", *options.arguments]
     # The graphs are recorded, so no other release of the exporter's packages could change them.
     for line in () if rewrite else upkeep.bisections(baseline, cells, command, but_for=EXPORTING):
         print(line)
+    unsaved = saving.errors if saving else []
+    for error in unsaved:
+        print(f"onnxcompat: {one_line(error)}", file=sys.stderr)
     if (tests and report_unmet(cells, settings.required)) or any(c.status.is_red for c in cells):
         return 1
     if has_no_backend(cells):
         raise BadInput(
             f"no selected backend is available, so nothing was checked: {cells[0].message}"
         )
-    return 0
+    return 2 if unsaved else 0
+
+
+def _tested(items: Iterable[Replayed], rows: Iterable[StoredRow]) -> dict[str, Tested]:
+    # A test's own failure is kept with one of its rows, which -k may have left out.
+    failed = {row.manifest.item.key for row in rows if row.manifest.faults}
+    tested: dict[str, Tested] = defaultdict(Tested)
+    for item in (item for item in items if item.cells):
+        key = Variant(item.cells[0].backend).test_of(item.node_id)
+        tested[key].add(item.cells, key in failed, has_ended=True)
+    return tested
 
 
 def _publish(

@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     is_strict: bool = False
     measures_latency: bool = False
     record: Path | None = None
+    save: Path | None = None
     effort: float = 1  # multiplies the work that the search for probes may spend
     # How advice begins the name of an option. The function `check` has none of its own.
     dashes: str = "pytest's --onnx-"

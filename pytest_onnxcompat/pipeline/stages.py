@@ -21,6 +21,7 @@ from ..core.recording import Precision, Recording
 from ..core.result import Cause, Cell, Stage, StageError, Status, Symptom
 from ..execute.backend import Executed, Prepared, execute
 from ..graph.interface import interface_of
+from ..saving.staging import stage
 from ..verdict.judge import Judge
 from .resources import Resources
 
@@ -45,6 +46,8 @@ def check(
             keep(_unfinished(cell))
         raise
     cell = judge.cell(executed.outcome)
+    if (root := resources.settings.save) and cell.status is Status.PASS and prepared.comparer:
+        stage(root, cell, prepared.comparer.recording, prepared.outcome.weights)
     return diagnosed(cell, prepared, executed, resources, keep), executed
 
 

@@ -124,7 +124,8 @@ class _SummaryLoader:
         self._summary: Summary | None = None
         self._ended: set[str] = set()  # node ids, also those from before the summary was needed
         settings = session.config.stash[SETTINGS]
-        if settings.reports or settings.required or settings.baseline or settings.record:
+        files = settings.reports, settings.baseline, settings.record, settings.save
+        if any(files) or settings.required:
             self._load()
             take_sigterm(session)
 
@@ -140,6 +141,9 @@ class _SummaryLoader:
         if self._summary is None:
             from .summary import Summary
 
-            self._summary = Summary(self._session, self._ended)
-            self._session.config.pluginmanager.register(self._summary, "onnxcompat-summary")
+            config = self._session.config
+            self._summary = Summary(
+                self._session, self._ended, lambda: _collection(config).selected()
+            )
+            config.pluginmanager.register(self._summary, "onnxcompat-summary")
         return self._summary

@@ -45,7 +45,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("exporters", "NAMES", "export with each of these: dynamo (default), torchscript, your own")
     add("opsets", "NUMBERS", "export at each of these opsets, such as 18,20")
     add("transforms", "NAMES", "check after each of these: none, fp16, int8, slim, ir9, your own")
-    add("strict", None, "fail a check that passed but left something unchecked (pass*)")
+    add("strict", None, "fail a pass*, and an error or a metric that is worse than the baseline's")
     add("benchmark", None, "time each backend on the example input, and eager torch too")
     add("effort", "FACTOR", "multiplies the work spent on finding further inputs (default: 1)")
     add("seed", "N", "seed for random weights and generated inputs (default: 0)")
@@ -53,6 +53,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("export_timeout", "SECONDS", f"limit for each export (default: {_DEFAULTS.export_timeout})")
     add("report", "PATH", "write a .json, .md or .html report; may be repeated", repeats=True)
     add("record", "DIR", "save graphs, inputs and expected outputs for `onnxcompat replay`")
+    add("save", "DIR", "write the graph of each row that passes, with a manifest")
     add("baseline", "PATH", "a file of known results: only a change from them fails the run")
     add("baseline_update", None, "write this run's results to the --onnx-baseline file")
     add("diagnose", "auto|off|SECONDS", "time to find each failure's cause and remedy (auto: 60+)")
@@ -99,6 +100,7 @@ def _settings(config: pytest.Config) -> Settings:
         is_strict=bool(_value(config, "strict")),
         measures_latency=bool(_value(config, "benchmark")),
         record=_optional_path(config, "record"),
+        save=_optional_path(config, "save"),
         effort=_positive(config, "effort", _DEFAULTS.effort),
         dashes=_flag(""),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Sequence, Sized
 from functools import partial
 
 import pytest
@@ -44,7 +44,9 @@ _NOT_RUNNING = (
 
 
 class Summary:
-    def __init__(self, session: pytest.Session, ended: Sized) -> None:
+    def __init__(
+        self, session: pytest.Session, ended: Sized, backends: Callable[[], Sequence[str]]
+    ) -> None:
         self._config = config = session.config
         self._ended = ended  # the tests that have run
         self._settings = config.stash[SETTINGS]
@@ -75,6 +77,12 @@ class Summary:
 
             self._recording = RecordingRun(self._settings.record, scope)
             config.pluginmanager.register(self._recording)
+        self._saving = None
+        if self._runs_tests and self._settings.save:
+            from .saving import SavingHooks
+
+            self._saving = SavingHooks(self._settings.save, scope, backends)
+            config.pluginmanager.register(self._saving)
 
     def add(self, report: pytest.TestReport) -> None:
         if cells := getattr(report, CELLS, None):
@@ -121,6 +129,10 @@ class Summary:
                 write()
             except BadFile as error:
                 self._errors.append(str(error))
+        if self._saving:
+            self._saving.finish(cells, self._reported)
+            self._remarks += self._saving.run.lines
+            self._errors += self._saving.run.errors
         self._remarks += append_step_summary(cells, why)
         if self._errors and was_green:
             session.exitstatus = status
@@ -154,7 +166,7 @@ class Summary:
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         remarks = [line for run in (self._baseline, self._recording) if run for line in run.lines]
-        if not self._cells and not self._errors and not remarks:
+        if not (self._cells or self._errors or remarks or self._saving):
             return
         writer = self._config.get_terminal_writer()
         terminalreporter.write_sep("=", "onnx compatibility")

@@ -1,0 +1,39 @@
+"""The graph behind a result of `pytest_onnxcompat.check`, which may be saved long after."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..core.files import BadFile, locked, sha256
+from ..core.result import Cell, Status
+from .graphs import write_copy
+from .manifest import manifest_of, objection
+from .place import Place
+from .staging import STAGING, staged_for
+
+
+class Held:
+    """A temporary folder for `Settings.save`, which lasts as long as this object."""
+
+    def __init__(self) -> None:
+        self.root = Path(tempfile.mkdtemp(prefix="onnxcompat-"))
+        weakref.finalize(self, shutil.rmtree, self.root, ignore_errors=True)
+        (self.root / STAGING).mkdir()
+
+    def save(self, cells: Sequence[Cell], path: Path) -> None:
+        """Raises BadFile if there is nothing to save, once an earlier graph there is removed."""
+        place = Place(manifest := path.with_suffix(".manifest.json"))
+        passed = next((cell for cell in cells if cell.status is Status.PASS), cells[0])
+        staged = staged_for(self.root, passed)
+        with locked(manifest):
+            if why := objection(cells) or staged.refusal or staged.error:
+                place.clear(why)
+                raise BadFile(f"{path} is not saved: {why}")
+            with tempfile.TemporaryDirectory(prefix=STAGING, dir=path.parent) as beside:
+                source = self.root / STAGING / staged.folder / "model.onnx"
+                files = {f.name: sha256(f) for f in write_copy(source, Path(beside, path.name))}
+                place.fill(manifest_of(passed, cells, files), Path(beside))
