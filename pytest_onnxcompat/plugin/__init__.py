@@ -86,8 +86,10 @@ def pytest_runtestloop(session: pytest.Session) -> None:
     if hasattr(config, "workerinput") or config.getoption("collectonly"):
         return
     # xdist's controller has no items to look at, and so goes by the names alone.
-    may_pin = not {"ort", "trt", "tvm"}.issuperset(config.stash[SETTINGS].backends)
-    may_pin |= bool(config.hook.pytest_onnx_backends.get_hookimpls())  # which may replace those
+    may_pin = any("==" in name for name in config.stash[SETTINGS].backends)
+    may_pin |= bool(
+        config.hook.pytest_onnx_backends.get_hookimpls()
+    )  # whose backends may be pinned
     is_controller = config.pluginmanager.has_plugin("dsession")
     if may_pin and (is_controller or any(map(_is_ours, session.items))):
         _collection(config).install_releases()

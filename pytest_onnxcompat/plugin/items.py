@@ -107,7 +107,7 @@ class ItemHooks:
         recorder = (
             Recorder(root, plan, self._resources) if root and item in self._recording else None
         )
-        item.stash[ITEM] = Item(plan, self._resources, recorder)
+        item.stash[ITEM] = Item(plan, self._resources.for_test(plan.markers), recorder)
         item.stash[ITEM].cells.on_change = partial(_send_ahead, item)
         cleanup = item.stash[_CLEANUP] = contextlib.ExitStack()
         cleanup.callback(self._release, item)

@@ -27,6 +27,7 @@ MARKERS = [
     "onnx_tolerance(*backends, rtol=None, atol=None, min_cosine=None, output=None, axis=None, "
     "min_agreement=None, metric=None, at_least=None, transform=None): "
     "compare with this tolerance instead of the default one.",
+    "onnx_options(*backends, **options): give these backends other options for this test.",
     "onnx_skip(*backends, reason): do not run on these backends.",
 ]
 
