@@ -87,9 +87,7 @@ def pytest_runtestloop(session: pytest.Session) -> None:
         return
     # xdist's controller has no items to look at, and so goes by the names alone.
     may_pin = any("==" in name for name in config.stash[SETTINGS].backends)
-    may_pin |= bool(
-        config.hook.pytest_onnx_backends.get_hookimpls()
-    )  # whose backends may be pinned
+    may_pin |= bool(config.hook.pytest_onnx_backends.get_hookimpls())  # which may pin its own
     is_controller = config.pluginmanager.has_plugin("dsession")
     if may_pin and (is_controller or any(map(_is_ours, session.items))):
         _collection(config).install_releases()

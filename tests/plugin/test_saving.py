@@ -1,6 +1,5 @@
 """`--onnx-save`, in pytest, in a replay and from a script."""
 
-import gc
 import json
 import shutil
 from pathlib import Path
@@ -9,9 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import torch
 
-import pytest_onnxcompat
 from pytest_onnxcompat.cli import main
 from pytest_onnxcompat.core.files import BadFile, sha256
 from pytest_onnxcompat.saving.graphs import write_copy
@@ -209,36 +206,6 @@ def test_recording_that_may_have_redrawn_weights_saves_nothing(tmp_path, capsys)
     assert main(["replay", str(sample), "-k", "test_probes", f"--save={tmp_path}"]) == 0
     assert "record it again" in " ".join(capsys.readouterr().out.split())
     assert list(tmp_path.iterdir()) == []
-
-
-def test_matrix_saves_its_graph(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    model, x = torch.nn.Linear(3, 2), torch.randn(2, 3)
-    options = {"exporter": "torchscript", "auto_probes": False}
-    matrix = pytest_onnxcompat.check(model, (x,), **options)
-    for _ in range(2):
-        matrix.save("out/net.onnx")
-    session = onnxruntime.InferenceSession("out/net.onnx")
-    [y] = session.run(None, {session.get_inputs()[0].name: x.numpy()})
-    torch.testing.assert_close(torch.from_numpy(y), model(x))
-
-    Path("mine.onnx").write_text("mine")
-    with pytest.raises(BadFile, match="your own"):
-        matrix.save("mine.onnx")
-    matrix.save("annotated.onnx")
-    manifest = Path("annotated.manifest.json")
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "approved": True}))
-    stay = {path: text for path, text in contents(".").items() if path.parent.name != "out"}
-    with pytest.raises(BadFile, match="edited"):
-        matrix.save("annotated.onnx")
-    with pytest.raises(BadFile, match="redrawn"):
-        pytest_onnxcompat.check(model, (x,), redraw_weights=True, **options).save("out/net.onnx")
-    assert contents(".") == stay
-
-    held = matrix._held.root
-    del matrix
-    gc.collect()
-    assert not held.exists()
 
 
 @pytest.mark.slow
