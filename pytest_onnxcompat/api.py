@@ -7,7 +7,7 @@ import itertools
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from .pipeline.plan import Plan, Variant
 from .pipeline.resources import Resources
 from .report.formats import check_report_path, write_report
 from .report.notebook import to_html_fragment, to_text
+from .saving.held import Held
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,6 +33,7 @@ class Matrix:
     """What `check` found, with a cell for each backend."""
 
     cells: tuple[Cell, ...]
+    _held: Held = field(default_factory=Held, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -40,7 +42,10 @@ class Matrix:
         return Status.PASS in statuses and not any(status.is_red for status in statuses)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .json, .md or .html report."""
+        """Write a .json, .md or .html report, or as .onnx the graph that passed."""
+        if Path(path).suffix.lower() == ".onnx":
+            self._held.save(self.cells, Path(path))
+            return
         check_report_path(Path(path))
         write_report(Path(path), self.cells)
 
@@ -74,7 +79,8 @@ def check(
             f"backends takes names, such as ['ort', 'ort==1.17.3'], not {backends!r}. "
             "A variant of a backend needs pytest, and the hook pytest_onnx_backends"
         )
-    settings = Settings(backends=backend_names(",".join(names), known))
+    held = Held()
+    settings = Settings(backends=backend_names(",".join(names), known), save=held.root)
     test, cells = Row.of_call(function_name(model)).test, []
     # Each backend makes a check of its own, and must not find `data=` or `steps=` used up.
     copies = {
@@ -91,7 +97,7 @@ def check(
             own = {**keywords, **{key: next(copy) for key, copy in copies.items()}}
             with seeded(settings.seed):
                 cells.append(_cell(item, model, args, kwargs, **own))
-    return Matrix(tuple(cells))
+    return Matrix(tuple(cells), held)
 
 
 def _cell(item: Item, /, *args: Any, **keywords: Any) -> Cell:

@@ -74,8 +74,7 @@ class Comparer:
             tolerances = scaled_up(tolerances, case, example)
         if case.origin and case.origin.goal:
             tolerances = with_room(tolerances)
-        if scorecard:
-            scorecard.add(case, actual)
+        uncounted = scorecard.add(case, actual) if scorecard else ()
         precisions = {name: self.recording.precision_of(name) for name in case.compared}
         types = {n: str(p) for n, p in precisions.items() if p and p is not Precision.QUANTISED}
         compare = partial(
@@ -99,7 +98,9 @@ class Comparer:
         doubts = {**found.doubts, **{f.output or "": star for f, star in stars.items() if star}}
         if scorecard:
             scorecard.add_doubts(doubts)
-        results = (replace(result, is_wide=is_wide) for result in found.results)
+        results = (
+            replace(r, is_wide=is_wide, is_uncounted=r.name in uncounted) for r in found.results
+        )
         faults = [fault for fault in faults if not stars[fault]]
         return replace(found, results=tuple(results), faults=tuple(faults), doubts=doubts)
 

@@ -1,0 +1,43 @@
+"""`matrix.save("model.onnx")`."""
+
+import gc
+import json
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import torch
+
+import pytest_onnxcompat
+from pytest_onnxcompat.core.files import BadFile
+from tests.plugin.test_saving import contents
+
+
+def test_matrix_saves_its_graph(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, x = torch.nn.Linear(3, 2), torch.randn(2, 3)
+    options = {"exporter": "torchscript", "auto_probes": False}
+    matrix = pytest_onnxcompat.check(model, (x,), **options)
+    for _ in range(2):
+        matrix.save("out/net.onnx")
+    session = onnxruntime.InferenceSession("out/net.onnx")
+    [y] = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(y), model(x))
+
+    Path("mine.onnx").write_text("mine")
+    with pytest.raises(BadFile, match="your own"):
+        matrix.save("mine.onnx")
+    matrix.save("annotated.onnx")
+    manifest = Path("annotated.manifest.json")
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "approved": True}))
+    stay = {path: text for path, text in contents(".").items() if path.parent.name != "out"}
+    with pytest.raises(BadFile, match="edited"):
+        matrix.save("annotated.onnx")
+    with pytest.raises(BadFile, match="redrawn"):
+        pytest_onnxcompat.check(model, (x,), redraw_weights=True, **options).save("out/net.onnx")
+    assert contents(".") == stay
+
+    held = matrix._held.root
+    del matrix
+    gc.collect()
+    assert not held.exists()
