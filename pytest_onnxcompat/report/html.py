@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..core.result import Cell, Diagnosis, Status
+from ..core.result import Cell, Diagnosis, Remedy, Status
 from ..core.text import printable
+from .account import account
 from .figures import LATENCY_KEY, latency_text
 from .matrix import (
-    Column,
     Matrix,
     MatrixRow,
     build_matrix,
@@ -74,40 +74,46 @@ def to_html(cells: Sequence[Cell], partial: str | None = None) -> str:
     )
     templates.filters["printable"] = printable
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    fields = ("name", "backend", "details", "heading")
-    columns = [{field: getattr(column, field) for field in fields} for column in matrix.columns]
-    rows = [_row(row) for row in sorted(matrix.rows, key=lambda row: row.urgency)]
+    fields, order = ("name", "backend", "family", "details", "heading", "link"), _order(matrix)
+    columns = [{field: getattr(matrix.columns[i], field) for field in fields} for i in order]
+    rows = [_row(row, order) for row in sorted(matrix.rows, key=lambda row: row.urgency)]
     return templates.get_template("page.html").render(
         kinds=_STYLES,
         present={status_word(cell) for row in matrix.rows for cell in row.cells if cell},
         has_metrics=any(cell.metrics for cell in cells),
         latency_key=LATENCY_KEY if any(row.is_timed for row in matrix.rows) else None,
         unchecked=[*if_partial(partial), *unchecked(matrix)],
-        blockers=_blockers(matrix),
         environments=list(dict.fromkeys(map(_environment, cells))),
         # The page's script draws only the visible rows from this, so it stays fast at any size.
         data=_printable({"kinds": _STYLES, "columns": columns, "rows": rows}),
     )
 
 
-def _row(row: MatrixRow) -> dict[str, Any]:
+def _order(matrix: Matrix) -> list[int]:
+    """The columns, with the backends that have nothing but skips at the end."""
+    columns = dict(enumerate(matrix.columns))
+    used = {c.family for i, c in columns.items() if matrix.totals(i).keys() - {Status.SKIP.value}}
+    return sorted(columns, key=lambda index: columns[index].family not in used)
+
+
+def _row(row: MatrixRow, order: Sequence[int]) -> dict[str, Any]:
     transforms = dict.fromkeys(cell.transform for cell in row.cells if cell)
     return {
         "model": row.model,
         "label": row.label,
         "tags": [name for name in transforms if name and name not in row.label],
-        "cells": [cell and _cell(cell) for cell in row.cells],
+        "cells": [(cell := row.cells[index]) and _cell(cell) for index in order],
     }
 
 
 def _cell(cell: Cell) -> dict[str, Any]:
     found = cell.diagnosis or Diagnosis()
-    # A message is searched as it is, except that of a failure, which is shown with advice.
-    findings = [*(fault.message for fault in cell.faults), found.node, found.module, found.source]
+    mending = [_kind_of(remedy) for remedy in cell.remedies if remedy.works]
     asides = [
         operator_text(cell) or (found.op_type and f"({found.op_type})"),
         *side_texts(cell),
         cell.latency and latency_text(cell.latency, with_p95=False),
+        *(f"{name}={value}" for name, value in cell.options.items()),
         cell.warnings and "(warning)",
     ]
     fields = {
@@ -115,7 +121,8 @@ def _cell(cell: Cell) -> dict[str, Any]:
         "text": verdict_text(cell),
         "asides": list(filter(None, asides)),
         "operators": sorted(_operators(cell)),
-        "findings": cell.status is Status.FAIL and list(filter(None, dict.fromkeys(findings))),
+        "mending": list(dict.fromkeys(mending)),
+        "findings": list(filter(None, dict.fromkeys(_findings(cell)))),
         **opened_cell(cell),
     }
     return {name: value for name, value in fields.items() if value}
@@ -130,17 +137,19 @@ def _operators(cell: Cell) -> set[str]:
     return set(filter(None, named))
 
 
-def _blockers(matrix: Matrix) -> list[tuple[Column, str, int]]:
-    """Column, operator, and the number of models that it stops there; the most first."""
-    counts = Counter(
-        (index, operator)
-        for row in matrix.rows
-        for index, cell in enumerate(row.cells)
-        if cell
-        for operator in _operators(cell)
-    )
-    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-    return [(matrix.columns[index], operator, count) for (index, operator), count in ranked]
+def _findings(cell: Cell) -> list[str | None]:
+    """What the search reads. Advice is left out, since every failure has "onnx_gap" there."""
+    is_failed = cell.status is Status.FAIL
+    said = [account(cell).partition("\n")[0] if is_failed else cell.message, cell.cause]
+    if found := cell.diagnosis:
+        said += [f"fault: the {found.blame}", found.node, found.module, found.module_class]
+        said += [found.source]
+    return [*said, *(fault.message for fault in cell.faults)]
+
+
+def _kind_of(remedy: Remedy) -> str:
+    """Its words, without what would tell the same remedy apart for two models."""
+    return re.sub(r"\d+ nodes?", "some nodes", remedy.what or remedy.change)
 
 
 def _environment(cell: Cell) -> str:

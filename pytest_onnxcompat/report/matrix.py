@@ -18,8 +18,14 @@ class Column:
     backend: str
     details: str  # such as "1.23, no GPU"
     heading: str  # the backend with its details
-    name: str  # for links and remarks: the backend alone, unless it has several columns
+    name: str  # for remarks: the backend alone, unless it has several columns
     lacks_backend: bool
+    link: str  # names it in any report, whichever other columns that has
+
+    @property
+    def family(self) -> str:
+        """The backend without its pin, which all the releases of it share."""
+        return self.backend.partition("==")[0]
 
 
 @dataclass(frozen=True)
@@ -70,9 +76,11 @@ def in_order(cells: Iterable[Cell]) -> list[Cell]:
 
 
 def column_order(cell: Cell) -> tuple[object, ...]:
+    """A backend's releases stand side by side, pinned or not, from the oldest on."""
+    family, _, pin = cell.backend.partition("==")
     packages = sorted(cell.environment.packages.items())
-    version = natural_order(cell.runtime_version or "")
-    return cell.backend, cell.runtime or "", version, packages
+    version = natural_order(cell.runtime_version or pin)
+    return family, cell.runtime_edition or "", version, cell.backend, cell.runtime or "", packages
 
 
 def build_matrix(cells: Sequence[Cell]) -> Matrix:
@@ -170,7 +178,10 @@ def _columns(members: Sequence[Sequence[Cell]]) -> Iterator[Column]:
         details, heading = _titles(cells, ", ".join(f"{n} {own[n]}".strip() for n in differing))
         backend = cells[0].backend
         name = backend if uses[backend] == 1 else heading
-        yield Column(backend, details, heading, name, _lacks_backend(cells))
+        facts = [backend, cells[0].runtime_edition, release_beside_name(cells[0])]
+        facts += [f"{n} {own[n]}".strip() for n in own if n in ("torch", *differing)]
+        link = " ".join(filter(None, facts))
+        yield Column(backend, details, heading, name, _lacks_backend(cells), link)
 
 
 def _titles(cells: Sequence[Cell], difference: str = "") -> tuple[str, str]:

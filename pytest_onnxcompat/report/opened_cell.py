@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from ..core.result import Cell, Goal, GoalState, Metric, OutputResult, Status
+from ..core.result import Cell, Goal, GoalState, Interface, Metric, OutputResult, Remedy, Status
+from ..core.row import Row
 from ..core.text import plural
 from .account import account
 from .figures import duration, metric_figure
@@ -19,6 +20,7 @@ _SHORT_SERIES = 3  # up to this many steps or batches are listed one by one
 _MOST_RESULTS = 24
 _MOST_MAPS = 4
 _MOST_GOALS = 40  # of each state
+_BASICS = "shape, type and NaNs only"
 
 
 def opened_cell(cell: Cell) -> dict[str, Any]:
@@ -28,21 +30,25 @@ def opened_cell(cell: Cell) -> dict[str, Any]:
         cell.transform and f"transform {cell.transform}",
         f"seed {cell.seed}",
     ]
+    working = [remedy for remedy in cell.remedies if remedy.works]
     remarks = {
         "Unchecked": cell.unchecked,
         "Gap": cell.reasons,
-        "Baseline": cell.warnings,
+        "Changed": cell.warnings,
         "Note": () if cell.status is Status.FAIL else cell.notes,  # the account has them
+        "Not diagnosed": _why_undiagnosed(cell),
     }
     return {
         "facts": ", ".join(fact for fact in facts if fact),
         "message": account(cell) if cell.status.is_red else cell.message,
         "remarks": [[kind, text] for kind, texts in remarks.items() for text in texts],
-        "remedies": _remedies(cell),
+        "remedies": [_remedy(r, cell) for r in sorted(working, key=lambda r: not r.is_best)],
         "inVain": [remedy_in_short(remedy) for remedy in cell.remedies if not remedy.works],
         "goals": _goals(cell.goals),
         "metrics": [_metric(metric, cell) for metric in cell.metrics],
         "timings": _timings(cell),
+        "placement": list(cell.placement.items()),
+        "interface": cell.interface and _interface(cell.interface),
         **_outputs(cell),
         "steps": steps_plot(cell.outputs),
         "layers": cell.diagnosis and layers_plot(cell.diagnosis),
@@ -50,12 +56,56 @@ def opened_cell(cell: Cell) -> dict[str, Any]:
     }
 
 
-def _remedies(cell: Cell) -> list[list[str]]:
-    """Those that work, the best first. Only that one has its code and graph in the artifacts."""
-    folder = cell.diagnosis.artifacts if cell.diagnosis else None
-    shown = [r if r.is_best or not r.has_code else replace(r, change="") for r in cell.remedies]
-    working = sorted((r for r in shown if r.works), key=lambda remedy: not remedy.is_best)
-    return [list(remedy_lines(r, cell, folder if r.is_best else None)) for r in working]
+def _why_undiagnosed(cell: Cell) -> list[str]:
+    if cell.diagnosis or not cell.faults or not cell.faults[0].is_excusable:
+        return []
+    if cell.status is Status.GAP:
+        return ["a known failure gets no diagnosis, so no remedy was tried."]
+    return ["no cause was looked for, and no remedy was tried."] if cell.status.is_red else []
+
+
+def _remedy(remedy: Remedy, cell: Cell) -> dict[str, Any]:
+    """Whoever reads the page has no artifacts, so it holds all that a remedy takes."""
+    result, *lines = remedy_lines(remedy, cell, None)
+    lines = lines[1:] if remedy.price else lines
+    defined = re.findall(r"^def (\w+)", remedy.code or "", re.MULTILINE) if remedy.has_code else []
+    used = re.findall(r"""(?<![\w."'])\w+\b(?![=."'])""", re.sub(r"# .*", "", remedy.change))
+    imported = [name for name in defined if name in used]
+    is_lost = remedy.has_code and not remedy.code  # as in a report of an earlier release
+    folder = cell.diagnosis.artifacts if cell.diagnosis and remedy.is_best else None
+    return {
+        "result": result,
+        "price": remedy.price,
+        "paste": [] if is_lost and not folder else _placed(lines, Row.of(cell)),
+        "imports": f"from remedy import {', '.join(imported)}" if imported else "",
+        "code": remedy.code,
+        "keptAt": f"{folder}/remedy.py" if is_lost and folder else "",
+    }
+
+
+def _placed(lines: Sequence[str], row: Row) -> list[list[str]]:
+    """The lines to paste, under where they go."""
+
+    def place(line: str) -> str:
+        if line.startswith("@"):
+            return "Put this above the test" if row.is_from_test else "Put this above a pytest test"
+        if re.match(r"\w+=", line):
+            return "Pass this to the check"
+        return "Register this" if re.match(r"\w+Backend\(", line) else "Run this before the check"
+
+    return [[where, "\n".join(own)] for where, own in itertools.groupby(lines, place)]
+
+
+def _interface(interface: Interface) -> list[list[Any]]:
+    """For each graph: its title, and a row for each input and output."""
+    graphs = {**interface.earlier, "decode": interface} if interface.earlier else {"": interface}
+    found = []
+    for name, graph in graphs.items():
+        opsets = (f"{domain} {version}" for domain, version in graph.opsets.items())
+        title = f"{name and f'{name}: '}IR version {graph.ir_version}, opsets {', '.join(opsets)}"
+        sides = {"input": graph.inputs, "output": graph.outputs}
+        found.append([title, [[side, t.name, str(t)] for side in sides for t in sides[side]]])
+    return found
 
 
 def _goals(goals: Sequence[Goal]) -> list[list[Any]]:
@@ -132,7 +182,7 @@ def _result(output: OutputResult, group: Sequence[OutputResult], cell: Cell) -> 
         probe += f" (worst of {count}{f', {over} over the limit' if over else ''})"
     figures = (output.max_abs_error, output.max_scaled_error, output.share_of_limit)
     metrics = [m for m in cell.metrics if m.output == output.name and m.limit is not None]
-    is_pooled = output.share_of_limit is None  # so this call has no verdict of its own
+    is_pooled = output.share_of_limit is None and not output.is_uncounted  # no verdict of its own
     return [
         int(is_over_limit(output) or (is_pooled and any(_has_failed(m, cell) for m in metrics))),
         output.name,
@@ -147,9 +197,12 @@ def _judgement(output: OutputResult, metrics: Sequence[Metric]) -> str:
     count = f"{output.differing} of {output.elements}"
     if output.max_abs_error is None and not output.differing:
         return "not comparable"
+    judges = " and ".join(metric.name for metric in metrics)
+    if metrics and output.is_uncounted:
+        own = _BASICS if output.share_of_limit is None else "its own limit"
+        return f"{own}; not counted in the cell's {judges}"
     if metrics:
-        judges = " and ".join(metric.name for metric in metrics)
         return f"{judges}; {count} differ" if output.differing else judges
     if output.max_abs_error and output.share_of_limit is None and not output.differing:
-        return "shape, type and NaNs only"
+        return _BASICS
     return f"elements: {count} over the limit"

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from ..core.result import Cell, Fault, OnlyRounding, OutputResult, Remedy
 from ..core.row import Row
 from ..core.text import plural
+from .figures import metric_text
 
 ONLY_BY_DRIFT = "only by drift"  # which the printed marker matches
 
@@ -23,6 +24,7 @@ def rounding_note(found: Sequence[OnlyRounding]) -> str:
 
 def remedy_lines(remedy: Remedy, cell: Cell, folder: str | None) -> Iterator[str]:
     error = "" if remedy.error is None else f" ({remedy.error:.0e})" if remedy.error else " (exact)"
+    error = f" ({metric_text(remedy.metric)})" if remedy.metric else error
     result = f"passes on {cell.backend}{error}"
     if remedy.is_only_built:
         result = f"only built on {cell.backend}, which cannot run here"

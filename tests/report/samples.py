@@ -3,7 +3,14 @@
 import math
 from dataclasses import replace
 
-from pytest_onnxcompat.core.result import Diagnosis, Latency, LayerError, Metric, OutputResult
+from pytest_onnxcompat.core.result import (
+    Diagnosis,
+    Latency,
+    LayerError,
+    Metric,
+    OutputResult,
+    Remedy,
+)
 from tests.helpers import failed_cell, make_cell
 
 LONG_OPERATOR = "com.microsoft::DecoderMaskedMultiHeadAttentionWithRotaryEmbedding"
@@ -90,3 +97,57 @@ def _cell(n, model, backend):
     if n % 60 == 25:
         return replace(cell, metrics=(Metric("tokens", None, 1.0), Metric("headroom", None, 12.5)))
     return cell
+
+
+CODE = '''"""Call export() in place of torch.onnx.export."""
+
+import torch
+
+
+def export(model, args, kwargs, target):
+    torch.onnx.export(model, args, target, kwargs=kwargs, dynamo=True, optimize=False)
+'''
+RELEASES = (
+    ("openvino", None),
+    ("ort", "1.32.0"),
+    ("ort", "1.20.1"),
+    ("ort==1.17.3", "1.17.3"),
+    ("ort==1.9.0", "1.9.0"),
+    ("ort-cuda", None),
+    ("ort-web", "1.24.1"),
+    ("trt", "10.16.1"),
+    ("tvm", "0.27.0"),
+    ("tvm==0.26.0", "0.26.0"),
+    ("tvm-static", "0.27.0"),
+)
+
+
+def many_releases():
+    """160 rows and 11 columns, of which two are skipped and two have only every eighth row."""
+    return [
+        _release_cell(n, f"tests/test_zoo.py::test_{FAMILIES[n % 7]}[size{n}]", backend, version)
+        for n in range(160)
+        for backend, version in RELEASES
+        if n % 8 == 0 or backend not in ("ort==1.9.0", "ort-web")
+    ]
+
+
+def _release_cell(n, model, backend, version):
+    if version is None:
+        lacking = {"runtime": None, "runtime_version": None, "cannot_run": "not installed"}
+        return make_cell(model, backend, "skip", **lacking)
+    cell = make_cell(model, backend, outputs=(result(5e-6),))
+    if backend in ("tvm", "tvm==0.26.0") and n % 10 == 1:
+        marker = '@pytest.mark.onnx_options("tvm", static_shapes=True)'
+        remedy = Remedy(marker, True, "it compiles often", "give the backend static_shapes=True")
+        cell = replace(failed_cell(model, backend, operator="Expand"), remedies=(remedy,))
+    elif backend.startswith(("tvm", "trt")) and n % 40 == 2:
+        cell = failed_cell(model, backend, "gap", operator="ScatterElements")
+    elif backend.startswith("ort==") and n % 32 == 0:
+        remedy = Remedy("exporter=export", True, None, "do not optimise", True, True, code=CODE)
+        found = Diagnosis("exporter", op_type="Pow", module="norm", module_class="RmsNorm")
+        cell = failed_cell(model, backend, stage="compare", message="wrong values in 'y'")
+        cell = replace(cell, remedies=(remedy,), diagnosis=found)
+    elif n % 20 == 1:
+        cell = replace(cell, transform="fp16", metrics=(Metric("headroom", None, 37098.2),))
+    return replace(cell, runtime_version=version, exporter="dynamo", opset=20)

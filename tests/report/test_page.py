@@ -8,19 +8,31 @@ import pytest
 import torch
 
 from pytest_onnxcompat.core.result import (
+    Cause,
     Diagnosis,
     Goal,
     GoalState,
+    Interface,
     Latency,
     LayerError,
     Metric,
     OutputResult,
     Remedy,
+    TensorInfo,
 )
 from pytest_onnxcompat.core.tolerance import Tolerance
 from pytest_onnxcompat.report.html import to_html
 from tests.helpers import TS, failed_cell, make_cell, shard
-from tests.report.samples import LONG_OPERATOR, drifting, large_suite, merged, overflowing, result
+from tests.report.samples import (
+    CODE,
+    LONG_OPERATOR,
+    drifting,
+    large_suite,
+    many_releases,
+    merged,
+    overflowing,
+    result,
+)
 
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BROWSER, reason="needs Chromium")]
@@ -114,7 +126,7 @@ def test_arrows_move_between_cells_and_tab_leaves_the_table(show):
     page.locator("#key summary").focus()
     for key in ("Tab", "ArrowRight", "ArrowDown", "Enter"):
         page.keyboard.press(key)
-    assert view(page) == {"model": "test_all.py::test_model[1]", "on": "b"}
+    assert view(page) == {"model": "test_all.py::test_model[1]", "on": "b 1.0 torch 2.13.0"}
     for key in ("Tab", "Enter"):  # the panel's own button closes it
         page.keyboard.press(key)
     assert (view(page), page.locator(".details").count()) == ({}, 0)
@@ -179,7 +191,7 @@ def test_view_survives_reload_and_back(show, width):
     page.locator(".model button").first.click()
     model = "tests/test_zoo.py::test_bert[size49-dynamo]"
     filters = {"find": "bert", "backend": "tvm", "status": "fail"}
-    assert view(page) == {**filters, "model": model, "on": "tvm"}
+    assert view(page) == {**filters, "model": model, "on": "tvm 0.27.0 torch 2.13.0"}
     page.reload()
     assert (controls(page), len(labels(page))) == (("bert", "tvm", ["fail"]), 2)
     assert is_in_sight(page.locator(".panel h2", has_text=model))
@@ -197,13 +209,13 @@ def test_view_survives_reload_and_back(show, width):
 @pytest.mark.parametrize("width", [390, 1280])
 def test_links_to_the_blocking_operators_and_from_them(show, width):
     page = show(large_suite(), "#status=gap", width)
-    page.get_by_role("link", name="Blocking operators").click()
+    page.get_by_role("link", name="What would unblock the most").click()
     assert is_in_sight(page.locator("#operators h2"))
     assert view(page) == {"status": "gap", "section": "operators"}
     resize = page.locator("#blockers tr", has_text="Resize")
-    assert resize.inner_text().split() == ["Resize", "tvm", "0.27.0", "8"]
+    assert resize.inner_text().split() == ["Resize", "tvm", "8"]
     resize.locator("a").click()
-    assert (controls(page), len(labels(page))) == (("op:Resize", "tvm", []), 8)
+    assert (controls(page), len(labels(page))) == (("op:Resize", "", []), 8)
     assert is_in_sight(page.locator("#search"))
     page.go_back()
     assert controls(page) == ("", "", ["gap"])
@@ -337,7 +349,7 @@ def test_on_a_phone_a_filter_shows_its_matches_and_no_other_cell(show):
     assert is_in_sight(page.locator(".panel h2", has_text="on tvm"))
     page.set_viewport_size({"width": 1280, "height": 800})
     page.locator("#matrix:not(.listed) .panel").wait_for()
-    assert len(headings(page)) == 5
+    assert len(headings(page)) == 4  # the fifth has no cell in these rows
 
 
 @pytest.mark.parametrize("width", [390, 1280])
@@ -454,10 +466,8 @@ def test_remedies_and_goals(show):
     )
     page = show([cell], "#model=t.py::m&on=ort", 390)
     best, other = (" ".join(text.split()) for text in page.locator(".remedy").all_inner_texts())
-    assert best == (
-        "Remedy: decompose it: passes on ort (6e-07) Price: 5 more nodes "
-        f"exporter={MARKUP} # from at/remedy.py"
-    )
+    for part in ("decompose it: passes on ort (6e-07)", "5 more nodes", MARKUP, "at/remedy.py"):
+        assert part in best
     assert other == "Also works: rewrite it: passes on ort"  # its code was not kept
     text = page.inner_text(".panel")
     assert [text.count(part) for part in ("decompose it", "opset=23", "if known:")] == [1, 1, 1]
@@ -467,3 +477,118 @@ def test_remedies_and_goals(show):
     summaries.last.click()
     assert "size 39\nand 10 more" in page.inner_text(".goals")
     assert page.locator(".panel").evaluate("panel => panel.scrollWidth <= panel.clientWidth")
+
+
+def copied(page, button):
+    """What pressing this button puts on the clipboard."""
+    button.click()
+    page.evaluate("document.body.append(document.createElement('textarea'))")
+    page.locator("textarea").last.press("ControlOrMeta+V")
+    return page.locator("textarea").last.input_value()
+
+
+def test_each_line_of_a_remedy_says_where_it_goes(show):
+    change = "@torch.no_grad()\nmodel.float()\nexporter=export\nopset=18"
+    remedy = Remedy(change, True, None, "mend it", True, True, code=CODE + f"# {MARKUP}\n")
+    page = show([dataclasses.replace(failed_cell("t.py::m"), remedies=(remedy,))])
+    page.get_by_role("button", name="remedy").click()
+    assert [copied(page, button) for button in page.locator(".copy").all()] == [
+        "from remedy import export",
+        *change.split("\n", 2),
+        remedy.code,
+    ]
+    assert len(set(page.locator(".remedy p:has(+ .code)").all_text_contents())) == 5
+
+
+def ranking(page, name):
+    return [row.split("\t") for row in page.locator(f"#{name} tr").all_inner_texts()[1:]]
+
+
+def test_remedies_and_operators_are_ranked_by_models_on_the_chosen_backend(show):
+    page = show(many_releases())
+    static = ["give the backend static_shapes=True", "tvm", " 16"]  # on both of its releases
+    assert ranking(page, "remedies") == [static, ["do not optimise", "ort", " 5"]]
+    assert [name for name, *_ in ranking(page, "blockers")] == ["Expand", "Pow", "ScatterElements"]
+    page.select_option("#backend", "tvm")
+    assert ranking(page, "remedies") == [static]
+    assert ranking(page, "blockers") == [["Expand", "tvm", " 16"], ["ScatterElements", "tvm", " 4"]]
+    page.click("#remedies a")
+    assert (page.input_value("#backend"), len(labels(page))) == ("tvm", 16)
+    page.click("#clear")
+    for words, count in {"remedy": 21, "remedy:": 21, "optimise": 5, "remedy:give": 16}.items():
+        page.fill("#search", words)
+        assert len(labels(page)) == count, words
+
+
+def test_eleven_columns_fit_with_releases_in_order_and_no_figure_cut(show):
+    page = show(many_releases())
+    ort = ["ort==1.9.0 ", "ort==1.17.3 ", "ort 1.20.1", "ort 1.32.0"]
+    skipped = ["openvino not available", "ort-cuda not available"]
+    assert (headings(page)[:4], headings(page)[-2:]) == (ort, skipped)
+    assert [is_in_sight(th) for th in page.locator("#matrix > thead th").all()] == [True] * 12
+    is_cut = "all => all.some(e => e.scrollWidth > e.clientWidth)"
+    assert not page.locator(".model .chip > *").evaluate_all(is_cut)
+    lines = "all => all.map(e => e.getClientRects().length)"
+    assert set(page.get_by_text("5e-06", exact=True).evaluate_all(lines)) == {1}
+    page.select_option("#backend", label="ort, all 4 columns")
+    assert (headings(page), page.inner_text("label.fail").strip()) == (ort, "10 fail")
+    page.select_option("#backend", label="ort 1.32.0")
+    assert (headings(page), page.input_value("#backend")) == (ort[3:], view(page)["backend"])
+    page.select_option("#backend", "")
+    page.fill("#search", "op:Expand")
+    assert len(headings(page)) == 7  # the others have no result in these rows
+
+
+def test_a_link_opens_its_cell_whichever_other_columns_there_are(show):
+    def on(backend, version, torch="2.13.0"):
+        environment = dataclasses.replace(make_cell().environment, packages={"torch": torch})
+        return make_cell("t.py::m", backend, runtime_version=version, environment=environment)
+
+    own, others = on("ort", "1.20.1"), [on("ort", "1.32.0"), on("ort==1.17.3", "1.17.3")]
+    reports = [[own], [own, *others], [own, on("ort", "1.20.1", "2.14.0"), *others]]
+    for written in reports:
+        page = show(written, "#")
+        page.reload()
+        page.locator(".model button").nth(int(written != [own])).click()
+        link = "#" + urlsplit(page.evaluate("location.href")).fragment
+        for read in reports:
+            show(read, link).reload()
+            title = page.inner_text(".panel h2")
+            assert ("1.20.1" in title, "2.14" in title, page.is_visible("#stale")) == (1, 0, 0)
+    show(others, link).reload()
+    assert ("1.32.0" in page.inner_text(".panel h2"), page.is_visible("#stale")) == (True, True)
+
+
+def test_search_finds_what_a_failure_says_of_itself(show):
+    found = Diagnosis("exporter", module="norm", module_class="RmsNorm")
+    late = dataclasses.replace(failed_cell("t.py::late", stage="run"), cause=Cause.MISMATCH)
+    changed = make_cell("t.py::changed", warnings=("the opset went from 18 to 20",))
+    diagnosed = dataclasses.replace(failed_cell("t.py::norm"), diagnosis=found)
+    page = show([diagnosed, late, changed])
+    for words, expected in {
+        "late on ort 1.32.0: mismatch at stage run": ["late"],
+        "mismatch": ["late"],
+        "the exporter": ["norm"],
+        "RmsNorm": ["norm"],
+        "not diagnosed": ["late"],
+        "opset went": ["changed"],
+    }.items():
+        page.fill("#search", words)
+        assert labels(page) == expected, words
+
+
+def test_interface_options_and_placement(show):
+    tensors = (TensorInfo(MARKUP, "float32", ("batch", 4)),), (TensorInfo("y", "int64", ()),)
+    encoder = Interface(*tensors, {"ai.onnx": 18}, 9)
+    cell = make_cell(
+        "m",
+        interface=Interface(*tensors, {"ai.onnx": 20}, 10, earlier={"encoder": encoder}),
+        options={"static_shapes": True},
+        placement={"CUDAExecutionProvider": 40, "CPUExecutionProvider": 2},
+    )
+    page = show([cell], "#model=m&on=ort")
+    assert "static_shapes=True" in page.inner_text(".model button")
+    page.get_by_text("Interface").click()
+    text = " ".join(page.inner_text(".panel").split())
+    for part in (f"{MARKUP} float32[batch,4]", "encoder: IR version 9", "CPUExecutionProvider 2"):
+        assert part in text

@@ -1,5 +1,5 @@
 // The panel of an opened cell.
-const REMARK_STYLES = { Unchecked: "remark starred", Gap: "remark gap", Baseline: "remark gap" };
+const REMARK_STYLES = { Unchecked: "remark starred", Gap: "remark gap", Changed: "remark gap" };
 const OUTPUT_TITLES = ["output", "probe", "largest error", "scaled", "error / limit", "judged by"];
 // These lines of a failure's text give way to a fuller display of the remedies.
 const REMEDY_LINES = /(?:\n {2}(?:remedy: {4}|in vain: {3}).*(?:\n {13}.*)*)+\n?/;
@@ -43,16 +43,36 @@ function preformatted(text) {
   return element("pre", {}, lines);
 }
 
-// Each remedy is its result, then perhaps its price, then the lines to paste.
+// Not `navigator.clipboard`, which a page lacks if CI serves it without TLS.
+function copyable(text) {
+  const button = element("button", { type: "button", class: "copy" }, "Copy");
+  button.onclick = () => {
+    document.oncopy = (event) => (event.clipboardData.setData("text/plain", text), event.preventDefault());
+    button.textContent = document.execCommand("copy") ? "Copied" : "Select it to copy";
+    document.oncopy = null;
+  };
+  button.onblur = () => void (button.textContent = "Copy");
+  return element("div", { class: "code" }, button, element("pre", {}, text));
+}
+
+function codePart({ code, imports }, isOpen) {
+  const where = imports ? "Save this as remedy.py, beside the file that imports it. " : "";
+  const sentence = element("p", {}, `${where}It makes the same change in production, without pytest-onnxcompat.`);
+  return element("details", { open: isOpen }, element("summary", {}, "remedy.py"), sentence, copyable(code));
+}
+
 function remediesPart({ remedies = [], inVain }) {
-  const card = ([result, ...rest], place) => {
-    const price = rest[0]?.startsWith("price: ") && rest.shift();
+  const card = (remedy, place) => {
+    const { result, price, paste, imports, code, keptAt } = remedy;
     return element(
       "div",
       { class: `remedy${place ? "" : " best"}` },
       element("p", {}, element("b", {}, place ? "Also works: " : "Remedy: "), result),
-      price && element("p", { class: "quiet" }, `P${price.slice(1)}`),
-      rest.length > 0 && preformatted(rest.join("\n")),
+      Boolean(price) && element("p", { class: "quiet" }, `Price: ${price}`),
+      Boolean(imports) && [element("p", {}, "Import this from the remedy.py below:"), copyable(imports)],
+      paste.flatMap(([where, lines]) => [element("p", {}, `${where}:`), copyable(lines)]),
+      Boolean(keptAt) && element("p", { class: "quiet" }, `This report lacks the code. Its run saved it as ${keptAt}.`),
+      Boolean(code) && codePart(remedy, !place),
     );
   };
   const tried = inVain && [...new Set(inVain)].join("; ");
@@ -78,7 +98,15 @@ function goalsPart(goals) {
   );
 }
 
-function measurements({ metrics, timings, steps, layers, outputs, moreOutputs, maps, goals }) {
+function interfacePart(graphs) {
+  const graph = ([title, rows]) => [
+    element("p", { class: "quiet" }, title),
+    figures(["", "name", "type"], rows.map((row) => [false, ...row])),
+  ];
+  return element("details", { class: "interface" }, element("summary", {}, "Interface"), graphs.flatMap(graph));
+}
+
+function measurements({ metrics, timings, placement, steps, layers, outputs, moreOutputs, maps, goals }) {
   const part = (title, ...children) => element("section", {}, element("h3", {}, title), ...children);
   const plotted = (...contents) => Object.assign(part(...contents), { className: "plotted" });
   const note = (text) => element("p", { class: "quiet" }, text);
@@ -97,6 +125,7 @@ function measurements({ metrics, timings, steps, layers, outputs, moreOutputs, m
           figures(["median", "p95", "eager torch"], plain([timings])),
           note("For the example, on a warmed engine. 95% of the runs took no longer than p95."),
         ),
+      placement && part("Where the nodes ran", figures(["provider", "nodes"], plain(placement))),
     ],
     [
       steps && plotted("Error over steps", stepsPlot(steps)),
@@ -151,6 +180,7 @@ function detailsPanel(row, column, cell) {
     Boolean(after) && preformatted(after),
     cell.status === "fail" && remarks, // the failure itself comes first
     measurements(cell),
+    cell.interface && interfacePart(cell.interface),
     cell.seconds && element("p", { class: "quiet" }, `Stage times: ${cell.seconds}`),
   );
 }

@@ -21,7 +21,8 @@ function needsList() {
 function drawMatrix(selected) {
   [selection, lines] = [selected, []];
   isListed = needsList();
-  const heading = (column) => element("th", { scope: "col" }, column.backend, " ", element("small", {}, column.details));
+  const heading = ({ backend, family, details }) =>
+    element("th", { scope: "col" }, family, element("small", {}, unbroken(`${backend.slice(family.length)} ${details}`)));
   const headings = isListed ? [element("th", { scope: "col" }, "matching cells")] : selection.columns.map(heading);
   table.tHead.replaceChildren(element("tr", {}, element("th", { scope: "col" }, "model"), headings));
   table.style.setProperty("--columns", headings.length);
@@ -59,6 +60,12 @@ function rowElement(row) {
   return element("tr", { class: "model" }, name, groups.map((group) => element("td", {}, group)));
 }
 
+// A line breaks between words, and never at the hyphen of "5e-06". A long word breaks between its parts.
+function unbroken(text) {
+  const words = text.split(/( )/).map((word) => word.split(/(?<=\p{Ll})(?=\p{Lu})|(?<=[_:=])(?=\p{L})/u));
+  return words.flatMap((parts) => parts.flatMap((part) => (part.trim() ? [element("i", {}, part), element("wbr", {})] : part)));
+}
+
 function chip(row, column) {
   const cell = cellAt(row, column);
   if (!cell) return element("span", { class: "absent" }, "not run");
@@ -68,12 +75,16 @@ function chip(row, column) {
     "button",
     { type: "button", class: classes, tabindex: -1, "aria-expanded": "false", title: cell.asides?.join(", ") },
     isListed && element("b", {}, `${column.heading} `),
-    element("span", {}, element("span", { "aria-hidden": "true" }, `${sign}\u00a0`), cell.text),
-    cell.asides?.flatMap((aside) => [" ", element("small", {}, aside)]),
+    element("span", {}, element("span", { "aria-hidden": "true" }, `${sign}\u00a0`), unbroken(cell.text)),
+    cell.asides?.flatMap((aside) => [" ", element("small", {}, unbroken(aside))]),
+    cell.mending && [" ", element("small", { class: "mended" }, "remedy")],
   );
   places.set(button, { row, column });
   return button;
 }
+
+// Of columns that fit a link equally well, it means the newest that is not pinned.
+const likelier = (one, newer) => (one && one.backend === one.family && newer.backend !== newer.family ? one : newer);
 
 // Returns the cell's button, if it is among those selected.
 function drawOpened(model, columnName) {
@@ -81,7 +92,7 @@ function drawOpened(model, columnName) {
   body.querySelector(".details")?.remove();
   const index = selection.rows.findIndex((row) => row.model === model);
   const row = selection.rows[index];
-  const column = row && columnsNamed(columnName).find((c) => selection.columns.includes(c) && cellAt(row, c));
+  const column = row && columnsNamed(columnName, selection.columns.filter((c) => cellAt(row, c))).reduce(likelier, null);
   if (!column) return null;
   if (index >= lines.length) drawRows(PAGE * Math.ceil((index + 1) / PAGE));
   const button = [...lines[index].querySelectorAll("button")].find((other) => places.get(other).column === column);

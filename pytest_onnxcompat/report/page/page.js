@@ -5,10 +5,10 @@ let drawnFilters = null;
 let isTyping = false; // a search makes one entry in the history, not one for each letter
 
 function offerBackends() {
-  for (const backend of new Set(report.columns.map((column) => column.backend))) {
-    const own = report.columns.filter((column) => column.backend === backend);
-    if (own.length > 1) byId("backend").add(new Option(`${backend}, all ${own.length} columns`, backend));
-    for (const column of own) byId("backend").add(new Option(column.heading, column.name));
+  for (const family of new Set(report.columns.map((column) => column.family))) {
+    const own = report.columns.filter((column) => column.family === family);
+    byId("backend").add(new Option(own.length > 1 ? `${family}, all ${own.length} columns` : own[0].heading, family));
+    for (const column of own.length > 1 ? own : []) byId("backend").add(new Option(column.heading, column.link));
   }
 }
 
@@ -20,9 +20,12 @@ function explainMetrics() {
 function drawFilters() {
   const named = columnsNamed(view.backend);
   const statuses = view.status.split(",").filter(Boolean);
-  drawMatrix(select(view.find, named.length ? named : report.columns, statuses));
+  const columns = named.length ? named : report.columns;
+  drawMatrix(select(view.find, columns, statuses));
+  drawRankings(columns, view.backend);
   if (byId("search").value !== view.find) byId("search").value = view.find;
-  byId("backend").value = named.length > 1 ? view.backend : (named[0]?.name ?? "");
+  const isFamily = named.length && named.length === columnsNamed(named[0].family).length;
+  byId("backend").value = isFamily ? named[0].family : (named[0]?.link ?? "");
   for (const box of statusBoxes) {
     box.checked = statuses.includes(box.value);
     box.parentNode.querySelector(".count").textContent = selection.counts[box.value] ?? 0;
@@ -39,11 +42,13 @@ function draw() {
   if (filters !== drawnFilters) drawFilters();
   drawnFilters = filters;
   const opened = drawOpened(view.model, view.on);
+  const named = columnsNamed(view.backend);
   const missing = [
-    view.backend && !columnsNamed(view.backend).length && `the backend ${view.backend}`,
-    view.model && !opened && `${view.model} on ${view.on}`,
+    view.backend && !named.some((column) => hasRelease(column, view.backend)) && `the backend ${view.backend}`,
+    view.model && !(opened && hasRelease(places.get(opened).column, view.on)) && `${view.model} on ${view.on}`,
   ].filter(Boolean);
-  byId("stale").textContent = `The link names ${missing.join(" and ")}, which is not here.`;
+  const instead = opened || named.length ? " This is the nearest." : "";
+  byId("stale").textContent = `The link names ${missing.join(" and ")}, which is not here.${instead}`;
   byId("stale").hidden = !missing.length;
   for (const link of document.querySelectorAll("[data-section]")) {
     link.href = addressOf({ ...view, section: link.dataset.section });
@@ -72,7 +77,7 @@ function followAddress() {
 function toggle(button) {
   const { row, column } = places.get(button);
   const before = button.getBoundingClientRect().top;
-  change(button === openButton() ? {} : { model: row.model, on: column.name });
+  change(button === openButton() ? {} : { model: row.model, on: column.link });
   // A panel that closes further up must not pull the cell away from under the pointer.
   const scrolling = byId("scroller").matches(".overflowing") ? byId("scroller") : window;
   scrolling.scrollBy(0, button.getBoundingClientRect().top - before);
@@ -93,7 +98,8 @@ byId("clear").onclick = (event) => {
 };
 body.addEventListener("click", ({ target }) => {
   const button = target.closest("button");
-  if (button) toggle(places.has(button) ? button : openButton());
+  if (places.has(button)) toggle(button);
+  else if (button?.matches(".close")) toggle(openButton());
 });
 addEventListener("keydown", (event) => {
   if (event.target === byId("search") || event.ctrlKey || event.metaKey) return;
