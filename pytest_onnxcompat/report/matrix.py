@@ -72,7 +72,7 @@ class Matrix:
 
 
 def in_order(cells: Iterable[Cell]) -> list[Cell]:
-    return sorted(cells, key=lambda cell: (natural_order(cell.model), column_order(cell)))
+    return sorted(cells, key=lambda c: (natural_order(c.model), c.backend, column_order(c)))
 
 
 def column_order(cell: Cell) -> tuple[object, ...]:

@@ -45,7 +45,7 @@ def test_columns_blame_and_every_file_that_names_them(project, run, monkeypatch)
         "ort==1.20.*": ("fail", "1.20.1"),
         "ort==1.21.0": ("pass", "1.21.0"),
     }
-    assert f"model ort {INSTALLED} ort==1.20.* 1.20.1 ort==1.21.0 test_sine" in result.text
+    assert f"model ort==1.20.* 1.20.1 ort==1.21.0 ort {INSTALLED} test_sine" in result.text
     assert r"1.20.\* 1.20.1" in (project.path / "r.md").read_text()
     names = [case.get("name") for case in ElementTree.parse("j.xml").iter("testcase")]
     assert names == [f"test_sine[{name}]" for name in backends.split(",")]
