@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 import time
 import warnings
@@ -28,15 +29,13 @@ from .blame import patience_for
 from .failed_check import FailedCheck
 from .investigate import Investigation
 from .redrawn import Specimen, redrawn
-from .remedies.change import Kind
-from .remedies.screen import Screen
+from .remedies.change import Trial
 from .remedies.search import Search
-from .remedies.trials import Trial, Trials
-from .runner import OutOfTime, Runner
+from .remedies.trials import Trials
+from .runner import OutOfTime, Runner, automatic_budget
 
 _REPRODUCER_SECONDS = 20  # granted even where the search used up the budget
 _REDRAWN = "redrawn/"
-_AUTO_SECONDS, _AUTO_EXPORTS = 60, 12  # the automatic budget is the longer of these
 _SHARE_FOR_LOCATING = 2 / 3  # at most; the rest is for remedies
 
 
@@ -52,8 +51,7 @@ def diagnose(
     """
     cell, started, budget = failed.cell, time.perf_counter(), settings.diagnose_seconds
     if budget is None:
-        retry = failed.prepared.retry
-        budget = max(_AUTO_SECONDS, _AUTO_EXPORTS * retry.seconds if retry else 0)
+        budget = automatic_budget(failed.retry.seconds if failed.retry else 0)
     if not budget and not settings.wants_artifacts:
         return cell
 
@@ -74,12 +72,13 @@ def diagnose(
             guarded("the diagnosis", investigation.run)
         else:
             investigation.update(evidence=f"{flag} is off")
+        # With more time, locating would take as long again, unless it was cut short.
+        locating = time.perf_counter() - started if runner.seconds_left > 0 else math.inf
         runner.extend(budget * (1 - _SHARE_FOR_LOCATING))
-        trials = Trials(failed, runner, settings.is_strict)
-        search = Search(trials, Screen(trials, investigation))
+        search = Search(Trials(failed, runner, settings, budget))
         if budget:
             keep(replace(cell, diagnosis=investigation.diagnosis))
-            guarded("trying remedies", lambda: _remedy(investigation, search, flag))
+            guarded("trying remedies", lambda: _remedy(investigation, search, flag, locating))
         cell = replace(cell, remedies=tuple(search.remedies))
         guarded(
             "writing artifacts",
@@ -89,20 +88,20 @@ def diagnose(
     return replace(cell, diagnosis=investigation.diagnosis, seconds=seconds)
 
 
-def _remedy(investigation: Investigation, search: Search, flag: str) -> None:
+def _remedy(investigation: Investigation, search: Search, flag: str, locating: float) -> None:
     """Look for remedies, and add what they show to the diagnosis."""
-    search.run(investigation.diagnosis, investigation.suspects())
+    search.run(investigation.clues())
     for note in search.notes:
         investigation.note(note)
     if search.untried and not search.best:
         untried = ", or to ".join(dict.fromkeys(change.what for change in search.untried))
         each, in_all = search.seconds_needed()
-        budget = round(in_all / (1 - _SHARE_FOR_LOCATING))
+        budget = round(min(in_all + 2 * locating, in_all / (1 - _SHARE_FOR_LOCATING)))
         enough = f"{flag}={budget} is enough, if no change takes over {each} s to try"
         investigation.note(f"there was no time to {untried}: {enough}")
     if search.best and (change := search.best.change).keep:
         investigation.name_kept(change.keep)
-    if search.best and change.kinds == [Kind.OPTIMISER]:
+    if search.best and change.kinds == ("no_optimiser",):
         options = change.keywords["export_options"].replace('"', "'")
         evidence = f"its optimiser: the graph is right with export_options={options}"
         investigation.update(blame="exporter", evidence=evidence)
@@ -128,8 +127,8 @@ def _leave(
     folder.write_text(
         "failure.txt", account(replace(cell, diagnosis=investigation.diagnosis)) + "\n"
     )
-    if remedy and remedy.change.script:
-        folder.write_text("remedy.py", remedy.change.script)
+    if code := next((each.code for each in cell.remedies if each.is_best), None):
+        folder.write_text("remedy.py", code)
     for part in remedy.parts if remedy else ():  # the last takes the steps of a generation
         name = "mended.onnx" if remedy and part is remedy.parts[-1] else f"mended_{part.part}.onnx"
         folder.claim(f"{name}.data")

@@ -4,18 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+from ..backends.base import Backend
 from ..backends.isolation.worker import Worker
 from ..backends.pool import WorkerPool
 from ..compare.cases import Comparer
 from ..core.recording import Array, Arrays, Case, LiveModel, Recording
-from ..core.result import Cell, Fault
+from ..core.result import Cell, Diagnosis, Fault
 from ..core.tolerance import Tolerance
 from ..execute.backend import Executed, Prepared
 from ..graph.nodes import torch_operators
 
+if TYPE_CHECKING:  # a green run never needs it
+    from .remedies.trials import Retry
+
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repeatable(Prepared):
+    """A check of a torch model, which a remedy can have prepared once more."""
+
+    retry: Retry
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What locating a fault has found out for its remedies."""
+
+    found: Diagnosis = field(default_factory=Diagnosis)
+    suspects: Sequence[str] = ()  # the names of the torch operators behind it
+    needs_fixed_sizes: bool = False  # whether the reduced graph works with those
+    right_backends: Sequence[Backend] = ()  # on which the failing case is right
 
 
 @dataclass(frozen=True)
@@ -42,6 +63,10 @@ class FailedCheck:
     @property
     def worker(self) -> Worker:
         return self.pool.workers[self.cell.backend]
+
+    @property
+    def retry(self) -> Retry | None:
+        return self.prepared.retry if isinstance(self.prepared, Repeatable) else None
 
     @property
     def comparer(self) -> Comparer | None:

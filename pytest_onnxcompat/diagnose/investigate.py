@@ -25,7 +25,7 @@ from ..graph.nodes import Node, find_node, unwrapped
 from ..graph.validate import misfit
 from ..pieces.cutting import Sides
 from .blame import Blame, Vote, assign_blame, blame_as_a_whole, patience_for
-from .failed_check import FailedCheck, torch_operators_behind
+from .failed_check import Clues, FailedCheck, torch_operators_behind
 from .layers import layer_errors
 from .locate import Locator, first_non_finite, step_behind
 from .reduce import Reducer
@@ -49,6 +49,7 @@ class Investigation:
         self.reducer: Reducer | None = None
         self._function: str | None = None  # eager torch's, at the place of the fault
         self._is_about_sizes = False
+        self._votes: Sequence[Vote] = ()
 
     def run(self) -> None:
         failed, fault = self.failed, self.failed.fault
@@ -77,6 +78,7 @@ class Investigation:
             return
         blame = assign_blame(failed, self._runner)
         self.update(blame=blame.party, evidence=blame.evidence)
+        self._votes = blame.votes
         if fault.about == "version":  # every piece of the graph would be refused alike
             return
         refusing = [v for v in blame.votes if v.objects and v.attempt.fault]
@@ -106,12 +108,13 @@ class Investigation:
         if self.diagnosis.node is None:
             self._name_only_node()
 
-    def suspects(self) -> list[str]:
-        """The names of the torch operators behind the fault, for a remedy to decompose."""
+    def clues(self) -> Clues:
         found, fault = self.diagnosis, self.failed.fault
         types = [*(() if found.node else fault.operators), *found.unsupported]
         operators = torch_operators_behind(self.failed.prepared, found.node or fault.node, types)
-        return [] if self._is_about_sizes else [*operators, *filter(None, [self._function])]
+        suspects = [] if self._is_about_sizes else [*operators, *filter(None, [self._function])]
+        right = [vote.voter.backend for vote in self._votes if vote.is_right]
+        return Clues(found, suspects, self._is_about_sizes, right)
 
     def name_kept(self, keep: Sequence[str]) -> None:
         """These nodes mend the check in float32, so any other that was named is a bystander."""
@@ -224,6 +227,7 @@ class Investigation:
         finally:
             self.diagnosis = replace(inner.diagnosis, reduced_nodes=None, total_nodes=None)
             self._function, self._is_about_sizes = inner._function, inner._is_about_sizes
+            self._votes = inner._votes
 
     def _rank_layers(self) -> None:
         failed, source = self.failed, self.failed.recording.untransformed

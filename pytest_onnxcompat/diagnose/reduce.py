@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -169,19 +168,8 @@ def is_same_fault(found: Fault, original: Fault) -> bool:
         return False
     if not set(found.operators) <= set(original.operators):
         return False
-    lines = 1 if found.cause.is_fatal else 2
-    return set(_stable_words(found)[:lines]) <= set(_stable_words(original))
-
-
-def _stable_words(fault: Fault) -> list[str]:
-    """The words of each line, without the names, numbers and types that change with the cut."""
-    text = re.sub(r"'[^']*'|\([^()]*\)|\[[^\[\]]*\]|\S*[\d/_]\S*", " ", fault.message)
-    operators = set(fault.operators)
-    lines = (
-        [w for w in re.findall(r"[A-Za-z]+", line) if w not in operators]
-        for line in text.splitlines()
-    )
-    return [" ".join(words[:14]) for words in lines]
+    # A runtime may list several complaints about the whole graph, of which a piece has only some.
+    return set(found.gist[:2]) <= set(original.gist) if found.gist else not original.gist
 
 
 def _differs_relatively(actual: Array, true: Array | None) -> bool:

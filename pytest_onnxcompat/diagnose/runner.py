@@ -23,10 +23,15 @@ from ..graph.cutting import Cutter, Subgraph, side_by_side
 
 _QUIET_SECONDS = 3  # a quick diagnosis needs no progress report
 _REPORT_EVERY = 5
+_AUTO_SECONDS, _AUTO_EXPORTS = 60, 12
 
 
 class OutOfTime(Exception):
     pass
+
+
+def automatic_budget(export_seconds: float) -> float:
+    return max(_AUTO_SECONDS, _AUTO_EXPORTS * export_seconds)
 
 
 class Runner:
@@ -35,21 +40,32 @@ class Runner:
         self._deadline = time.monotonic() + budget
         self._next_report = time.monotonic() + _QUIET_SECONDS
         self._report = report
+        self._is_timed = True
         self._numbers = itertools.count()
 
     @property
     def seconds_left(self) -> float:
-        return self._deadline - time.monotonic()
+        return self._deadline - time.monotonic() if self._is_timed else math.inf
 
     def extend(self, seconds: float) -> None:
         self._deadline += seconds
+
+    @contextlib.contextmanager
+    def untimed(self) -> Iterator[None]:
+        """This work neither uses up the budget, nor is cut short by it."""
+        started, self._is_timed = time.monotonic(), False
+        try:
+            yield
+        finally:
+            self._is_timed = True
+            self.extend(time.monotonic() - started)
 
     def step(self, doing: str) -> None:
         if self.seconds_left <= 0:
             raise OutOfTime
         if time.monotonic() >= self._next_report:
             self._next_report = time.monotonic() + _REPORT_EVERY
-            self._report(f"{doing} ({self.seconds_left:.0f} s left)")
+            self._report(f"{doing} ({self.seconds_left:.0f} s left)" if self._is_timed else doing)
 
     def attempt(
         self,

@@ -47,11 +47,11 @@ from .stages import Keep, diagnosed
 class ExportedModel:
     """A valid ONNX graph. Its file lasts until the test ends."""
 
-    def __init__(
-        self, comparer: Comparer, pool: WorkerPool, cleanup: contextlib.ExitStack, retry: Any
-    ) -> None:
+    def __init__(self, prepared: Prepared, pool: WorkerPool, cleanup: contextlib.ExitStack) -> None:
+        comparer = prepared.comparer
+        assert comparer is not None
         self._comparer, self._recording, self._pool = comparer, comparer.recording, pool
-        self._cleanup, self._retry = cleanup, retry
+        self._cleanup, self._prepared = cleanup, replace(prepared, outcome=Outcome(), shared=None)
 
     def __repr__(self) -> str:
         return f"<ExportedModel {self._recording.graph.path}>"
@@ -109,9 +109,7 @@ class OwnAssertions:
         self._tracker.outcome = replace(self._tracker.outcome, exporter=None) + found
         if prepared.comparer is None:
             raise outcome.error or StageError(*outcome.faults)
-        return ExportedModel(
-            prepared.comparer, self._resources.pool, self._sessions, prepared.retry
-        )
+        return ExportedModel(prepared, self._resources.pool, self._sessions)
 
     def load(self, exported: ExportedModel) -> Callable[..., Any]:
         __tracebackhide__ = True
@@ -121,7 +119,7 @@ class OwnAssertions:
                 "For a file of your own, use onnx_export(model, args, onnx_model=path)"
             )
         graph = exported._recording.graph
-        self._last = Prepared(Outcome(), exported._comparer, graph, retry=exported._retry)
+        self._last = replace(exported._prepared, comparer=exported._comparer, graph=graph)
         session = self._session = self._sessions.enter_context(Session(self._worker, graph.path))
         with self._watched():
             self._tracker.add(runtime=self._worker.runtime())

@@ -90,7 +90,8 @@ def diagnosed(
         others = tuple(case for case in recording.second_round if case.name != fault.probe)
         recording = replace(recording, cases=(*recording.cases, *failing), second_round=others)
         prepared = replace(prepared, comparer=replace(comparer, recording=recording))
-    failed = FailedCheck(cell, prepared, executed, resources.pool)
+    of_run = resources.pool, resources.transforms, resources.exporters, resources.mended
+    failed = FailedCheck(cell, prepared, executed, *of_run)
     return diagnose(failed, resources.settings, resources.report, lambda c: keep(_unfinished(c)))
 
 

@@ -7,7 +7,6 @@ import re
 import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from ..core.result import (
     EXAMPLE,
@@ -79,15 +78,14 @@ def _advice(cell: Cell) -> Iterator[tuple[str, str]]:
     is_about_option = cell.cause is Cause.TIMEOUT or cell.faults[0].about == UNCHECKED
     if not cell.faults[0].is_excusable or not (Row.of(cell).has_model or is_about_option):
         return
-    # Where any change is tried, ir9 is the first, unless the test cannot take a transform.
-    is_hint_tried = cell.remedies and (cell.faults[0].hint or "").startswith('transform="ir9"')
+    # For a file that is too new, the hint names the change that is tried first.
+    is_hint_tried = cell.remedies and cell.faults[0].about == "version"
+    kinds = {kind for remedy in cell.remedies if remedy.works for kind in remedy.kinds}
     if not is_hint_tried and not any(remedy.works for remedy in cell.remedies):
         for hint in dict.fromkeys(filter(None, (fault.hint for fault in cell.faults))):
-            needs_test = "@pytest.mark" in hint and not Row.of(cell).is_from_test
-            label = "note" if cell.faults[0].about == UNCHECKED else "guess"
-            yield label, f"{hint}, in a pytest test" if needs_test else hint
+            yield "note" if cell.faults[0].about == UNCHECKED else "guess", hint
     rule_out = next((fault.rule_out for fault in cell.faults if fault.rule_out), None)
-    if rule_out and not any(r.works and "dynamic_shapes=" in r.change for r in cell.remedies):
+    if rule_out and kinds.isdisjoint({"narrower_axes", "fixed_sizes"}):
         yield "rule out", rule_out
     if Row.of(cell).is_from_test and any(f.probe not in (None, EXAMPLE) for f in cell.faults):
         yield "seed", f"the probes are the same on every pytest run with --onnx-seed={cell.seed}"
@@ -123,23 +121,19 @@ def _remedies(cell: Cell) -> Iterator[tuple[str, str]]:
     folder = cell.diagnosis and cell.diagnosis.artifacts
     if best := next((remedy for remedy in cell.remedies if remedy.is_best), None):
         yield "remedy", "\n".join(remedy_lines(best, cell, folder or None))
+        if folder and best.code and not best.has_code:
+            yield "code", f"{folder}/remedy.py makes that change without this plugin"
     # The first half of the remedy, which failed by itself, was not in vain.
     failed = [remedy for remedy in cell.remedies if not remedy.works]
-    in_vain = [r for r in failed if not (best and best.what.startswith(f"{r.what} and "))]
-    lines = []
-    for part in sorted({remedy.tried_only_on for remedy in in_vain}, key=lambda part: part or ""):
-        own = (replace(r, tried_only_on=None) for r in in_vain if r.tried_only_on == part)
-        changes = "; ".join(dict.fromkeys(map(remedy_in_short, own)))
-        lines.append(f"tried only on {part}: {changes}" if part else changes)
-    if lines:
-        yield "in vain", "\n".join(lines)
+    if in_vain := [r for r in failed if not (best and best.what.startswith(f"{r.what} and "))]:
+        yield "in vain", "; ".join(dict.fromkeys(map(remedy_in_short, in_vain)))
 
 
 def _problems(faults: Sequence[Fault]) -> Iterator[str]:
     """Each output once, on the first probe that shows its fault."""
     alike: dict[object, list[Fault]] = {}
     for fault in faults:
-        kind = (fault.stage, fault.cause, fault.is_drift, fault.output or _gist(fault))
+        kind = (fault.stage, fault.cause, fault.is_drift, fault.output or _shown_as(fault))
         alike.setdefault(kind, []).append(fault)
     for index, (first, *others) in enumerate(alike.values()):
         headline, *details = first.message.splitlines() or [""]
@@ -148,8 +142,10 @@ def _problems(faults: Sequence[Fault]) -> Iterator[str]:
         yield "\n  ".join([headline, *(details if index < _FULL_FAULTS else ())])
 
 
-def _gist(fault: Fault) -> str:
-    return re.sub(r"\d+", "", fault.message.partition("\n")[0]) if fault.probe else fault.message
+def _shown_as(fault: Fault) -> object:
+    """Errors on several probes are one, if only their numbers differ."""
+    kind = fault.probe and (fault.gist[:1] or fault.hint)
+    return fault.operator, kind or fault.message
 
 
 def _marker(cell: Cell, fault: Fault) -> str:

@@ -1,9 +1,14 @@
-"""The built-in transforms. The arithmetic is their libraries'; they run in a worker process."""
+"""The built-in transforms. The arithmetic is their libraries'; they run in a worker process.
+
+A remedy prints their source, and its users give them folders that hold other files too.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import tempfile
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -15,7 +20,7 @@ import onnx
 from ..core.recording import Arrays
 from ..core.text import name_matches, some_of
 from ..graph.model import nested, node_inputs
-from ..graph.nodes import node_table, unwrapped
+from ..graph.nodes import module_of, unwrapped
 from ..graph.writing import save_model, sort_nodes
 from .ir_version import ir9
 
@@ -54,11 +59,12 @@ def int8(source: Path, target: Path, feeds: Iterable[Arrays], keep: Collection[s
     from onnxruntime import quantization
 
     model = _with_types(source)
-    kept = _kept_nodes(model, keep)
-    # The quantiser writes beside its input, which may be in a folder of the user's.
-    prepared = save_model(model, target.with_name("float32.onnx"))
-    # It refuses to save external weights under a name that is taken in the working folder.
-    with contextlib.chdir(target.parent):
+    kept, target = _kept_nodes(model, keep), target.absolute()
+    # The quantiser writes beside its input, and refuses to save external weights under a name that
+    # is taken in the working folder. If it is taken beside the target, it appends to that file.
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder, contextlib.chdir(folder):
+        prepared = save_model(model, Path(folder, f"float32-{target.name}"))
+        Path(f"{target}.data").unlink(missing_ok=True)
         quantization.quantize_static(
             prepared,
             target,
@@ -67,7 +73,7 @@ def int8(source: Path, target: Path, feeds: Iterable[Arrays], keep: Collection[s
             nodes_to_exclude=kept,
             per_channel=True,
             reduce_range=True,  # or onnxruntime's sums saturate, on an x86 without VNNI
-            use_external_data_format=prepared.with_suffix(".onnx.data").exists(),
+            use_external_data_format=Path(f"{prepared}.data").exists(),
             extra_options={
                 "ActivationSymmetric": True,
                 "WeightSymmetric": True,
@@ -79,8 +85,6 @@ def int8(source: Path, target: Path, feeds: Iterable[Arrays], keep: Collection[s
                 },
             },
         )
-    for file in target.parent.glob("float32*"):
-        file.unlink()
 
 
 def slim(source: Path, target: Path, feeds: Iterable[Arrays]) -> None:
@@ -89,7 +93,35 @@ def slim(source: Path, target: Path, feeds: Iterable[Arrays]) -> None:
     save_model(onnxslim.slim(onnx.load(source)), target)
 
 
+def fold(source: Path, target: Path, feeds: Iterable[Arrays] = ()) -> None:
+    """All that is constant is computed beforehand."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(target)
+    # The weights get a new file, which no other graph in that folder can be using.
+    weights = f"{Path(target).name}.{uuid.uuid4().hex[:8]}.data"
+    options.add_session_config_entry(
+        "session.optimized_model_external_initializers_file_name", weights
+    )
+    onnxruntime.InferenceSession(str(source), options, ["CPUExecutionProvider"])
+
+
+def inlined(source: Path, target: Path, feeds: Iterable[Arrays], operators: Iterable[str]) -> None:
+    """These operators are replaced with ONNX's own definitions of them."""
+    from onnx.inliner import inline_selected_functions
+
+    model = onnx.load(source, load_external_data=False)
+    for operator in operators:
+        model = onnx.shape_inference.infer_shapes(model)  # a definition may depend on the types
+        model = inline_selected_functions(model, [("", operator)], inline_schema_functions=True)
+    onnx.load_external_data_for_model(model, str(Path(source).parent))
+    onnx.save(model, target, save_as_external_data=True, size_threshold=2**20)
+
+
 BUILT_IN: dict[str, Callable[..., None]] = {"fp16": fp16, "int8": int8, "slim": slim, "ir9": ir9}
+OUR_OWN = (*BUILT_IN.values(), fold, inlined)  # only remedies use the last two
 
 
 def _with_types(source: Path) -> onnx.ModelProto:
@@ -111,14 +143,14 @@ def _kept_nodes(model: onnx.ModelProto, keep: Collection[str]) -> list[str]:
     for number, node in enumerate([*model.graph.node, *nested(model.graph, onnx.NodeProto)]):
         node.name = node.name or f"{node.op_type}_{number}"
     kept: dict[str, None] = {}
-    table = node_table(model, {}, {}) if keep else ()
+    table = [(node, module_of(node)) for node in model.graph.node] if keep else ()
     unknown = []
     for pattern in keep:
         found = [
             node.name
-            for node in table
-            if any(name_matches(name, pattern) for name in (node.name, node.op_type, node.module))
-            or name_matches(node.module, f"{pattern}.*")
+            for node, module in table
+            if any(name_matches(name, pattern) for name in (node.name, node.op_type, module))
+            or name_matches(module, f"{pattern}.*")
             or name_matches(unwrapped(node.name), pattern)
         ]
         kept.update(dict.fromkeys(found))

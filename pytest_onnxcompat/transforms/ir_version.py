@@ -9,8 +9,8 @@ import onnx
 
 from ..backends.base import Refusal
 from ..core.recording import Arrays
-from ..graph.model import all_tensors, nested, read_model
-from ..graph.writing import copy_weights
+from ..graph.model import all_tensors, nested
+from ..graph.writing import save_model
 
 _IR_VERSION = 9
 # What onnx 1.15, the last release with that IR version, had. Data types are numbered in order.
@@ -20,7 +20,7 @@ _LAST_TYPE = onnx.TensorProto.FLOAT8E5M2FNUZ
 
 def ir9(source: Path, target: Path, feeds: Iterable[Arrays]) -> None:
     """The nodes keep their metadata, which an older runtime skips and a diagnosis needs."""
-    model = read_model(source)
+    model = onnx.load(source)
     needs = [*_later_opsets(model), *_later_types(model), *_overloads(model)]
     if needs:
         reasons = "\n".join(dict.fromkeys(needs))
@@ -31,8 +31,7 @@ def ir9(source: Path, target: Path, feeds: Iterable[Arrays]) -> None:
             owner.opset_import.remove(opset)
     # Raising the version would gain nothing, and could change what the graph's inputs mean.
     model.ir_version = min(model.ir_version, _IR_VERSION)
-    copy_weights(model, source.parent, target.parent)
-    target.write_bytes(model.SerializeToString())
+    save_model(model, target)
 
 
 def _is_later(opset: onnx.OperatorSetIdProto) -> bool:

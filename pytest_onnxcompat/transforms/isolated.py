@@ -17,7 +17,7 @@ from ..core.recording import Arrays, Case, Recording
 from ..core.result import BackendUnavailable, Cause, Fault, Stage, StageError, mistake
 from ..core.text import describe_error
 from ..graph.writing import private_copy
-from .builtin import BUILT_IN
+from .builtin import BUILT_IN, OUR_OWN
 from .chain import Function, Transform
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ def run_isolated(worker: Worker, job: Callable[[], T], timeout: float | None = N
 def apply(
     transform: Transform, source: Path, target: Path, feeds: Feeds, worker: Worker, timeout: float
 ) -> None:
-    if transform.function in BUILT_IN.values():
+    if transform.function in OUR_OWN:
         _apply(transform, source, target, feeds, worker, timeout)
         return
     with private_copy(source) as copy:
@@ -94,7 +94,7 @@ def _by_value(function: Function) -> Iterator[None]:
     import cloudpickle
 
     module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
-    is_users = module and function not in BUILT_IN.values() and "-packages" not in str(module)
+    is_users = module and function not in OUR_OWN and "-packages" not in str(module)
     if is_users:
         cloudpickle.register_pickle_by_value(module)
     try:

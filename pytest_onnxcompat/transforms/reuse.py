@@ -41,7 +41,7 @@ def reuse_or_apply(
 
 def _key(transform: Transform, source: Path, feeds: Iterable[Arrays]) -> str | None:
     function = transform.function
-    if function not in (fp16, int8, slim):  # `ir9` only copies, which costs less than the cache
+    if function not in (fp16, int8, slim):  # the others cost less than the cache
         return None
     try:
         # `keep` goes by the metadata, and a diagnosis needs today's line numbers in the result.

@@ -1,6 +1,7 @@
 import pytest
 
 from pytest_onnxcompat.backends.pool import builtin_backends
+from pytest_onnxcompat.diagnose.remedies.search import Search
 from pytest_onnxcompat.report.account import account
 from tests.diagnose.pasting import paste, printed_remedy
 from tests.diagnose.picky import PICKY
@@ -12,6 +13,11 @@ def resources():
     """With diagnosis on. All the files here share it, so that each worker is started once."""
     with open_resources({**builtin_backends(), **PICKY}) as resources:
         yield resources
+
+
+@pytest.fixture(autouse=True)
+def _nothing_mended_yet(resources):
+    resources.mended.clear()
 
 
 @pytest.fixture
@@ -29,8 +35,13 @@ def no_reproducer(monkeypatch):
 def only(monkeypatch):
     """Leaves out all but these kinds of change, since each of the others would take an export."""
 
+    every = Search._likely
+
     def only(kinds):
-        monkeypatch.setattr("pytest_onnxcompat.diagnose.remedies.likely._order", lambda *_: kinds)
+        def likely(*arguments):
+            return [change for change in every(*arguments) if change.kinds[0] in kinds.split()]
+
+        monkeypatch.setattr(Search, "_likely", likely)
 
     return only
 
@@ -54,6 +65,7 @@ def mend(check, resources):
         pasted = paste(cell, resources, **arguments)
         assert pasted.status == ("built" if best.is_only_built else "pass"), pasted.message
         assert all(star in cell.unchecked or star in best.price for star in pasted.unchecked)
+        assert best.code, cell.diagnosis.notes
         return cell, best
 
     return mend

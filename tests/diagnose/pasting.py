@@ -1,13 +1,13 @@
 """Pasting the remedy that a failure prints, as its reader would, and checking again."""
 
 import contextlib
+import dataclasses
 import re
 import runpy
 from pathlib import Path
 
 import torch
 
-import pytest_onnxcompat
 from pytest_onnxcompat.report.account import account
 from tests.harness import open_resources, run_check
 
@@ -24,16 +24,15 @@ def printed_remedy(cell):
 def paste(cell, resources, **arguments):
     """The cell of the same check with its remedy. Statements do change `arguments["model"]`."""
     names = {"torch": torch, "model": arguments["model"]}
-    names |= {n: getattr(pytest_onnxcompat, n) for n in ("OrtBackend", "TrtBackend", "TvmBackend")}
     backend, checking = resources.pool.workers[cell.backend].backend, run_check
     for line in printed_remedy(cell):
         if script := re.search(r"# from (\S+)", line):
             assert "onnxcompat" not in Path(script[1]).read_text()
             names |= runpy.run_path(script[1])
-        if line.startswith("@"):
+        if options := re.match(r"@pytest.mark.onnx_options\(\S+ (.*)\)", line):
+            backend = dataclasses.replace(backend, **eval(f"dict({options[1]})"))
+        elif line.startswith("@"):
             checking = eval(line[1:], names)(checking)
-        elif re.match(r"\w+Backend\(", line):
-            backend = eval(line, names)
         elif re.match(r"\w+=", line):
             arguments |= eval(f"dict({line}\n)", names)
         elif cast := re.match(r"# and \.(\w+)\(\)", line):

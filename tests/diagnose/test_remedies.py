@@ -20,9 +20,7 @@ from torch.nn import functional as F
 
 from pytest_onnxcompat.core.tolerance import Tolerance
 from pytest_onnxcompat.diagnose.investigate import Investigation
-from pytest_onnxcompat.diagnose.remedies.change import Change
 from pytest_onnxcompat.diagnose.remedies.trials import Trials
-from pytest_onnxcompat.graph.writing import save_model
 from pytest_onnxcompat.report.account import account
 from tests.diagnose.pasting import paste, printed_remedy
 from tests.diagnose.picky import Refuses
@@ -43,11 +41,11 @@ def test_epsilon_that_the_optimiser_deletes(mend):
     )
     session = onnxruntime.InferenceSession(Path(cell.diagnosis.artifacts, "mended.onnx"))
     assert np.isfinite(session.run(None, {"p": np.zeros(3, "float32")})).all()
-    assert not Path(cell.diagnosis.artifacts, "remedy.py").exists()
+    assert Path(cell.diagnosis.artifacts, "remedy.py").read_text() == best.code
 
 
 def test_recurrence_is_decomposed_at_the_price_of_its_length(mend, only):
-    only("DECOMPOSITION AXES")
+    only("decomposition narrower_axes")
     shapes = ({0: "length", 1: "batch"},)
     cell, best = mend(
         "picky",
@@ -65,7 +63,7 @@ def test_recurrence_is_decomposed_at_the_price_of_its_length(mend, only):
 
 
 def test_axis_that_only_looks_dynamic_is_a_price(mend, only):
-    only("DECOMPOSITION")
+    only("decomposition")
     options = {"dynamic_shapes": ({0: "n"},), "auto_probes": False, "exporter": TS}
     _, best = mend("picky", model=nn.GRU(1, 1), args=torch.randn(2, 1, 1), **options)
     assert "axis 0 of 'input' is fixed at 2" in best.price
@@ -77,7 +75,7 @@ def up_and_down(x):
 
 
 def test_axes_are_narrowed_to_the_sizes_that_are_right(mend, only):
-    only("AXES")
+    only("narrower_axes")
     shapes = ({0: "batch", 2: "h", 3: "w"},)
     _, best = mend(
         model=up_and_down, args=torch.randn(2, 1, 8, 8), dynamic_shapes=shapes, exporter=TS
@@ -92,7 +90,7 @@ def test_axis_is_narrowed_to_the_exporters_own_guard_even_if_torch_cannot_prove_
         padded = x.shape[0] + (32 - x.shape[0] % 32) % 32
         return mask * (x.sin() if padded == 32 else x.cos())
 
-    only("INFERRED AXES")
+    only("no_limits narrower_axes")
     _, best = mend(model=chunked, args=tuple(X), dynamic_shapes=({0: "n"}, {0: "n"}))
     axes = '{0: torch.export.Dim("n", max=32)}'
     assert best.change == f'exporter=export, dynamic_shapes={{"x": {axes}, "mask": {axes}}}'
@@ -107,14 +105,14 @@ def test_guard_gives_the_limit_even_if_its_probe_had_to_take_a_larger_size(mend,
         padded = x.shape[0] + (64 - x.shape[0] % 64) % 64
         return x.sin() if padded == 64 else x.cos()
 
-    only("INFERRED AXES")
+    only("no_limits narrower_axes")
     cell, best = mend(model=chunked, args=X[0], dynamic_shapes=({0: "n"},))
     assert "n=65" not in [fault.probe for fault in cell.faults]
     assert "must be at most 64" in best.price
 
 
 def test_fixed_sizes_need_no_exporter_for_the_limits_that_were_tried_before(mend, only):
-    only("INFERRED AXES")
+    only("no_limits narrower_axes")
     _, best = mend(
         model=lambda x: x.sin() if x.numel() % 30 == 0 and x.numel() < 31 else x.cos(),
         args=torch.randn(5, 6),
@@ -124,14 +122,14 @@ def test_fixed_sizes_need_no_exporter_for_the_limits_that_were_tried_before(mend
 
 
 def test_axis_that_cannot_vary_is_fixed_and_not_left_to_look_dynamic(mend, only):
-    only("EXPORTER AXES")
+    only("other_exporter narrower_axes")
     cell, best = mend(model=nn.Linear(3, 2), args=X, dynamic_shapes=({0: "batch", 1: "width"},))
     assert best.change == 'dynamic_shapes={"input": {0: "batch"}}'
-    assert cell.remedies[0].change == 'exporter="torchscript"'
+    assert [r.works for r in cell.remedies if r.kinds == ("other_exporter",)] == [True]
 
 
 def test_production_export_may_give_its_keywords_in_any_order(mend, only, tmp_path):
-    only("DECOMPOSITION")
+    only("decomposition")
     model = module(lambda _, scores, bias: F.logsigmoid(scores) + bias)
     kwargs = {"bias": torch.ones(1, 3), "scores": X * 50}
     cell, _ = mend(model=model, kwargs=kwargs, dynamic_shapes={"scores": {0: "n"}})
@@ -156,7 +154,7 @@ def test_remedy_that_gives_up_less_is_preferred(mend):
 
 @pytest.mark.parametrize("length", ["length", torch.export.Dim("length")], ids=["name", "Dim"])
 def test_only_the_axis_that_stops_the_export_is_fixed(mend, only, length):
-    only("AXES")
+    only("narrower_axes")
     summed = lambda x: sum(x[:, i] for i in range(x.shape[1]))  # noqa: E731
     shapes = ({0: "batch", 1: length},)
     cell, best = mend(model=summed, args=X, dynamic_shapes=shapes, auto_probes=False)
@@ -181,7 +179,7 @@ def test_graph_that_exports_and_is_wrong_is_no_remedy(check):
 
 
 def test_fault_of_values_is_not_hidden_by_fixing_sizes(check, only):
-    only("AXES")
+    only("narrower_axes")
     scale = lambda x: x / 255 if x.max() > 1 else x * 1  # noqa: E731
     cell = check(scale, X.abs(), dynamic_shapes=({0: "n"},), exporter=TS)
     assert (verdict(cell), cell.remedies) == ("fail compare mismatch", ())
@@ -310,7 +308,7 @@ def test_constants_of_a_given_graph_are_folded(mend):
 
 
 def test_definitions_are_inlined_until_the_backend_has_all_the_operators(mend, only):
-    only("INLINE")
+    only("inlining")
     given = graph("g (float[n] x) => (float[n] y) { y = Mish(x) }")
     cell, best = mend("picky", model=F.mish, args=X[0], onnx_model=given, auto_probes=False)
     assert best.change == "transform=inline"
@@ -333,7 +331,7 @@ def test_dynamic_quantisation_gives_way_to_static(mend):
 
 
 def test_long_sum_is_offered_float64(mend, only):
-    only("")  # float64 follows whatever else is tried
+    only("float64")
     options = {"args": torch.full([2000], 0.3), "exporter": TS, "auto_probes": False}
     _, best = mend(model=lambda x: x.expand(2000, -1).sum(), **options)
     assert best.change == "# and .double() on the input 'x', in every call"
@@ -341,37 +339,65 @@ def test_long_sum_is_offered_float64(mend, only):
 
 
 def test_operator_to_decompose_is_known_after_a_transform_has_erased_its_origin(mend, only):
-    only("DECOMPOSITION")
+    only("decomposition")
     _, best = mend(model=nn.LogSigmoid(), args=X * 30, transform="slim", auto_probes=False)
     assert best.what == "decompose aten.log_sigmoid"
 
 
-def test_advised_budget_is_enough(check, mend, only, with_settings, monkeypatch):
-    """On a clock by which locating takes all that it may, and each trial 100 seconds."""
+@pytest.fixture
+def slow_trials(monkeypatch):
+    """On a clock by which locating takes all that it may, and each trial's backend 100 seconds."""
     clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
     for name in ("runner", "remedies.search"):
         monkeypatch.setattr(f"pytest_onnxcompat.diagnose.{name}.time", clock)
+    locate, cell_on = Investigation.run, Trials.cell_on
 
-    def slowed(work, seconds):
-        def slow(self, *arguments):
-            result = work(self, *arguments)
-            clock.now += seconds(self)
-            return result
+    def slow_locating(self):
+        locate(self)
+        clock.now += self._runner.seconds_left
 
-        return slow
+    def slow_backend(self, *arguments):
+        clock.now += 100
+        return cell_on(self, *arguments)
 
-    locating = slowed(Investigation.run, lambda self: self._runner.seconds_left)
-    monkeypatch.setattr(Investigation, "run", locating)
-    monkeypatch.setattr(Trials, "run", slowed(Trials.run, lambda _: 100))
-    only("SLIM FOLD INLINE")
+    monkeypatch.setattr(Investigation, "run", slow_locating)
+    monkeypatch.setattr(Trials, "cell_on", slow_backend)
+
+
+CELU = {"model": nn.CELU(), "args": X, "exporter": TS, "auto_probes": False}
+
+
+def test_advised_budget_is_enough(check, mend, only, with_settings, slow_trials):
+    only("folding inlining")
     with_settings(diagnose_seconds=60)
-    arguments = {"model": nn.CELU(), "args": X, "exporter": TS, "auto_probes": False}
-    cell = check(**arguments, backend="picky")
-    assert [remedy.works for remedy in cell.remedies] == [False]
+    cell = check(**CELU, backend="picky")
+    assert cell.remedies == ()
     advised = re.search(r"no time to fold .*: --onnx-diagnose=(\d+) is enough", account(cell))
     with_settings(diagnose_seconds=int(advised[1]))
-    cell, _ = mend("picky", **arguments)
-    assert [remedy.works for remedy in cell.remedies] == [False, False, True]
+    cell, _ = mend("picky", **CELU)
+    assert [remedy.works for remedy in cell.remedies] == [False, True]
+
+
+def test_likeliest_change_is_not_cut_short_by_the_default_time(check, only, slow_trials):
+    only("folding inlining")
+    cell = check(**CELU, backend="picky")
+    assert [remedy.kinds for remedy in cell.remedies] == [("folding",)]
+    assert "no time to inline" in account(cell)
+
+
+def test_what_mended_the_last_such_failure_is_tried_first(check, only):
+    only("folding inlining")
+    first, second = (check(**CELU, name=name, backend="picky") for name in "ab")
+    assert [remedy.works for remedy in first.remedies] == [False, True]
+    assert [remedy.kinds for remedy in second.remedies] == [("inlining",)]
+    other = check(**CELU | {"model": nn.Softplus()}, name="c", backend="picky")
+    assert other.remedies[0].kinds == ("folding",)
+
+
+def test_fixed_sizes_come_first_where_the_reduced_graph_works_with_them(check):
+    options = {"dynamic_shapes": ({0: "n"},), "exporter": TS, "auto_probes": False}
+    first = check(torch.tanh, X, backend="works", **options).remedies[0]
+    assert (first.change, first.works) == ("dynamic_shapes=None", True)
 
 
 def test_ir_version_follows_the_checks_own_transform(mend):
@@ -397,7 +423,7 @@ def test_star_of_a_model_that_samples_does_not_prolong_the_search(check, resourc
 
 
 def test_decomposition_keeps_to_the_outputs_that_are_picked(mend, only):
-    only("DECOMPOSITION")
+    only("decomposition")
 
     class Several(nn.CELU):
         def forward(self, x):
@@ -412,11 +438,11 @@ def test_decomposition_keeps_to_the_outputs_that_are_picked(mend, only):
 
 @needs_tvm
 def test_variant_of_the_backend(mend, only):
-    only("BACKEND")
+    only("backend_options")
     options = {"dynamic_shapes": ({0: "n"},), "auto_probes": False, "exporter": TS}
     model, probes = lambda x: (x[1:] + x[:-1]).relu(), [(torch.rand(3),)]
     _, best = mend("tvm", model=model, args=torch.rand(4), probes=probes, **options)
-    assert best.change == "TvmBackend(static_shapes=True)"
+    assert best.change == '@pytest.mark.onnx_options("tvm", static_shapes=True)'
 
 
 @needs_rtx
@@ -458,7 +484,7 @@ def test_float_that_becomes_an_integer_is_kept_under_its_own_name(mend, forward)
 
 
 def test_remedy_that_breaks_another_backend_says_so(mend, only):
-    only("OPSET")
+    only("opset")
     backends = {"no-gelu": Refuses("Gelu"), "no-erf": Refuses("Erf")}
     with open_resources(backends, selected=tuple(backends)) as both:
         _, best = mend("no-gelu", both, model=nn.GELU(), args=X, exporter=TS)
@@ -478,17 +504,6 @@ def test_no_tolerance_is_offered_for_scores_that_int8_has_erased(check, no_remed
     assert ("min_cosine=" in text) == (largest == 1)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_type_that_the_backend_lacks_is_said_before_the_export(
-    check, resources, monkeypatch, no_remedies, dtype
-):
-    events, export = [], torch.onnx.export
-    monkeypatch.setattr(resources, "report", events.append)
-    monkeypatch.setattr(torch.onnx, "export", lambda *a, **k: events.append("") or export(*a, **k))
-    check(nn.Linear(3, 2).to(dtype), X.to(dtype), exporter=TS)
-    assert ("ort refuses even one MatMul in that type" in events[0]) == (dtype is torch.bfloat16)
-
-
 def test_remedy_for_a_test_with_its_own_assertions_says_what_was_not_run(project):
     source = """
         def test_own(onnx_export, onnx_backend):
@@ -505,27 +520,13 @@ def test_remedy_for_a_test_with_its_own_assertions_says_what_was_not_run(project
     project.run().assert_outcomes(passed=1)
 
 
-@pytest.mark.parametrize("name", ["fold", "inline"])
-def test_graphs_that_a_remedy_writes_into_one_folder_keep_their_own_weights(tmp_path, name):
-    transform = Change(transforms=("fold", "inline"), inlined=("Mish",)).functions()[name]
-    for value in (1, 2):
-        model = graph("g (float[n] x) => (float[n] y) { y = Add(x, w) }")
-        weight = onnx.numpy_helper.from_array(np.full(1 << 19, value, "float32"), "w")
-        model.graph.initializer.append(weight)
-        transform(save_model(model, tmp_path / "source.onnx"), tmp_path / "new.onnx")
-        (tmp_path / "new.onnx").rename(tmp_path / f"{value}.onnx")
-    for value in (1, 2):
-        session = onnxruntime.InferenceSession(tmp_path / f"{value}.onnx")
-        assert (session.run(None, {"x": np.zeros(1, "float32")})[0] == value).all()
-
-
 def test_remedy_is_probed_at_the_limits_of_the_graph_that_it_replaces(check, only):
     def model(x):  # dynamo's graph is refused, and torchscript's is wrong past dynamo's limit
         if torch.compiler.is_exporting():
             return x.sin() if len(x) <= 700 else x
         return (x[:700] if torch.jit.is_tracing() else x).cos()
 
-    only("EXPORTER")
+    only("other_exporter")
     cell = check(model, X[0], dynamic_shapes=({0: "n"},), backend="picky")
     assert [(r.change, r.works) for r in cell.remedies] == [('exporter="torchscript"', False)]
 
@@ -561,13 +562,13 @@ def only_for_onnx(_, x):
     ids=["dataclass", "asks", "batch of one", "growing state"],
 )
 def test_decomposition_captures_whatever_the_checks_own_export_did(mend, only, arguments):
-    only("DECOMPOSITION")
+    only("decomposition")
     _, best = mend(**arguments, auto_probes=False)
     assert (best.what, "fixed" in best.price) == ("decompose aten.log_sigmoid", False)
 
 
 def test_decomposition_that_never_ran_was_not_in_vain(check, only):
-    only("DECOMPOSITION")
+    only("decomposition")
     branching = lambda x: F.celu(x if x.max() > 0 else -x)  # noqa: E731
     cell = check(branching, X, exporter=TS, auto_probes=False, backend="picky")
     assert cell.remedies == ()
@@ -575,7 +576,7 @@ def test_decomposition_that_never_ran_was_not_in_vain(check, only):
 
 
 def test_no_words_are_both_the_remedy_and_in_vain(mend, only):
-    only("AXES FIXED")
+    only("narrower_axes fixed_sizes")
 
     def model(x):  # the rows stop the export, and the columns then make the graph wrong
         total = sum(x[i] for i in range(x.shape[0]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,13 +9,9 @@ from typing import Any
 from ...core.recording import Graph
 from ...model.arguments.axes import Axis
 from ...model.arguments.call import Call
-from .change import Change, Cost, Kind, one, source_of
-from .trials import Trial
+from .change import Change, Cost, Trial, one, source_of
 
 _LARGEST_FACTOR = 64
-# torch has two ways of saying that a dynamic axis is static: for an unnamed one, and for a `Dim`.
-_SUGGESTED_SIZE = re.compile(r"^\s*(\w+) = \d+$", re.MULTILINE)
-_FOUND_STATIC = re.compile(r"static shape of (\d+) for dimension .*?shape\[(\d+)\]")
 
 
 @dataclass(frozen=True)
@@ -27,7 +22,7 @@ class _Sizes:
     bad: tuple[int, ...]
 
 
-def redeclared(kind: Kind, declared: Sequence[Axis], axes: Sequence[Axis], call: Call) -> Change:
+def redeclared(declared: Sequence[Axis], axes: Sequence[Axis], call: Call) -> Change:
     """From the axes that the check declares to these. Any that is left out becomes fixed."""
     new, losses, rules = {(axis.input, axis.index): axis for axis in axes}, [], []
     for axis in declared:
@@ -43,9 +38,9 @@ def redeclared(kind: Kind, declared: Sequence[Axis], axes: Sequence[Axis], call:
         f", and likewise for {len(losses) - 2} more" if losses[2:] else ""
     )
     if len(axes) < len(declared):
-        return one(kind, "fix sizes", price, Cost.FIXED, axes=axes)
+        return one("fix sizes", price, Cost.FIXED, axes=axes)
     what = f"declare narrower axes ({'; '.join(dict.fromkeys(rules))})"
-    return one(kind, what, price, Cost.NARROWER, axes=axes)
+    return one(what, price, Cost.NARROWER, axes=axes)
 
 
 def narrower(
@@ -57,13 +52,13 @@ def narrower(
     """
     graph, faults = trial.prepared.graph, trial.cell.faults
     if graph is None:  # torch's refusal may say which axes the model has fixed
-        static = {(int(size), int(i)) for size, i in _FOUND_STATIC.findall(faults[0].message)}
-        rest = [a for a in axes if (call.tensors[a.input].shape[a.index], a.index) not in static]
-        rest = [a for a in rest if a.symbol not in _SUGGESTED_SIZE.findall(faults[0].message)]
+        static = faults[0].static_axes
+        rest = [a for a in axes if (a.index, call.tensors[a.input].shape[a.index]) not in static]
+        rest = [axis for axis in rest if axis.symbol not in static]
         yield from [rest] if rest and rest != list(axes) else ()
         return
     varying = [axis for axis in axes if not _is_frozen(axis, graph)]
-    if varying != list(axes) and (trial.change.export or not trial.parts):
+    if varying != list(axes) and (trial.change.captures or not trial.parts):
         yield varying
         return
     cases = {case.name: case for p in trial.parts for case in (*p.cases, *p.second_round)}
@@ -114,7 +109,7 @@ def declaration(axes: Sequence[Axis], call: Call) -> str:
 
     def spelled(value: Any) -> str:
         if isinstance(value, Axis):
-            return _dim(value)
+            return dim(value)
         return "{" + ", ".join(f"{source_of(k)}: {spelled(v)}" for k, v in value.items()) + "}"
 
     return spelled(tree) if tree else "None"
@@ -157,7 +152,7 @@ def _within_good(axis: Axis, sizes: _Sizes, graph: Graph) -> Axis:
     return axis
 
 
-def _dim(axis: Axis) -> str:
+def dim(axis: Axis) -> str:
     if isinstance(axis.declared, str):
         return source_of(axis.declared)
     ends = [f"{end}={size}" for end, size in (("min", axis.least), ("max", axis.most)) if size]

@@ -9,13 +9,14 @@ from ...core.result import LayerError, Symptom
 from ...core.text import plural
 from ...graph.nodes import unwrapped
 from ..runner import OutOfTime
-from .change import Change, Kind, one
-from .trials import Trial, Trials
+from .change import Change, Cost, Step, Trial
+from .trials import Trials
 
 
 def keeping(nodes: Sequence[str]) -> Change:
     what = f"keep {plural(len(nodes), 'node') if nodes else 'nodes'} in float32"
-    return one(Kind.KEEP, what, keep=tuple(dict.fromkeys(map(unwrapped, nodes))))
+    step = Step(what, None, Cost.NOTHING, "nodes_in_float32")
+    return Change((step,), keep=[*dict.fromkeys(map(unwrapped, nodes))])
 
 
 def find_nodes_to_keep(trials: Trials, layers: Sequence[LayerError]) -> Trial | None:
@@ -31,16 +32,17 @@ def find_nodes_to_keep(trials: Trials, layers: Sequence[LayerError]) -> Trial | 
         trials.clear_out(but=best)
         return trial.works
 
-    needed = _overflowing(trials) if trials.failed.fault.symptom is Symptom.OVERFLOW else []
-    if needed and mends(needed):
-        return best
-    # A node with no error of its own may matter too: a runtime can round less where it fuses.
-    ranked = sorted(layers, key=lambda layer: -layer.error)
-    optional, count = [layer.node for layer in ranked if layer.node not in needed], 0
-    is_mended = False
-    while count < len(optional) and not is_mended:
-        count = min(max(2 * count, 1), len(optional))
-        is_mended = mends([*needed, *optional[:count]])
+    with trials.time_for_a_change():
+        needed = _overflowing(trials) if trials.failed.fault.symptom is Symptom.OVERFLOW else []
+        if needed and mends(needed):
+            return best
+        # A node with no error of its own may matter too: a runtime can round less where it fuses.
+        ranked = sorted(layers, key=lambda layer: -layer.error)
+        optional, count = [layer.node for layer in ranked if layer.node not in needed], 0
+        is_mended = False
+        while count < len(optional) and not is_mended:
+            count = min(max(2 * count, 1), len(optional))
+            is_mended = mends([*needed, *optional[:count]])
     optional, size = optional[:count], count // 2
     with contextlib.suppress(OutOfTime):  # the best set so far does mend it
         while is_mended and size and (best or size >= count // 4):

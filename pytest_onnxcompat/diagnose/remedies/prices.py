@@ -9,8 +9,8 @@ from ...core.text import plural
 from ...execute.sampling import HOW_TO_CHECK_ALL
 from ...graph.model import read_model
 from ..runner import OutOfTime
-from .change import Cost, Kind
-from .trials import Trial, Trials
+from .change import Cost, Trial
+from .trials import Trials
 
 
 def price_of(trial: Trial, trials: Trials) -> tuple[str | None, Cost]:
@@ -31,7 +31,7 @@ def _measured(trial: Trial, original: Trial) -> Iterator[tuple[str, Cost]]:
         if probes < had_probes:
             yield f"it was checked on {plural(probes, 'probe')} instead of {had_probes}", Cost.SOME
     opset, had_opset = trial.parts[-1].graph.opset, original.cell.opset
-    if opset and had_opset and opset != had_opset and Kind.OPSET not in trial.change.kinds:
+    if opset and had_opset and opset != had_opset and "opset" not in trial.change.keywords:
         yield f"opset {opset} instead of {had_opset}", Cost.SOME
     for info in (info for part in trial.parts for info in part.graph.inputs):
         before = original.prepared.graph.input(info.name) if original.prepared.graph else None
@@ -40,8 +40,7 @@ def _measured(trial: Trial, original: Trial) -> Iterator[tuple[str, Cost]]:
             had = before.shape[axis] if before and before.shape else size
             if str(size).isdecimal() and not isinstance(had, int) and trial.change.axes is None:
                 yield f"axis {axis} of '{info.name}' is fixed at {size}", Cost.FIXED
-    export = trial.change.export
-    if export and export["axes"] and _axis_names(trial) - _axis_names(original):
+    if trial.change.captures and _axis_names(trial) - _axis_names(original):
         yield "the graph's axes get torch's own names", Cost.SOME
     had_stars = original.cell.unchecked
     had_star_for_noise = any(star.endswith(HOW_TO_CHECK_ALL) for star in had_stars)
@@ -62,7 +61,7 @@ def _axis_names(trial: Trial) -> set[object]:
 def _on_other_backends(trial: Trial, trials: Trials) -> Iterator[tuple[str, Cost]]:
     """Those that the run has selected, and that take the graph without the change."""
     original = trials.original.prepared
-    if not original.comparer or trial.change.kinds == [Kind.BACKEND]:
+    if not original.comparer or trial.change.kinds == ("backend_options",):
         return
     for name, worker in trials.failed.pool.selected.items():
         if worker is trials.failed.worker:

@@ -2,120 +2,101 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from ...backends.isolation.worker import Worker
+from ...cache.disk import graph_digest
 from ...compare.outputs import are_identical
 from ...core.outcome import Outcome, Tracker
-from ...core.recording import Recording
-from ...core.result import Cause, Cell, Stage, Status
+from ...core.result import EXPORTERS, Cause, Cell, Stage, Status
 from ...core.row import Row
+from ...core.settings import Settings
 from ...execute.backend import Prepared, execute
 from ...transforms.applying import audited, run_audit, transformed
-from ...transforms.builtin import BUILT_IN, MayMiss
-from ...transforms.chain import Function, Transform, chain_name
+from ...transforms.builtin import BUILT_IN, OUR_OWN, MayMiss, fold, inlined
+from ...transforms.chain import Transform, chain_name
 from ...verdict.judge import Judge
 from ..failed_check import FailedCheck
-from ..runner import OutOfTime, Runner
-from .change import WITHOUT_GRADIENTS, Change, Kind, source_of
+from ..runner import OutOfTime, Runner, automatic_budget
+from .change import Change, Trial
 
 LOWERING = ("fp16", "int8")  # the transforms that take keep=
 
 
-@dataclass(frozen=True)
-class Trial:
-    """A check with a change. The failed check itself is the trial of an empty one."""
-
-    change: Change
-    cell: Cell  # as if the test had no gaps and no baseline
-    prepared: Prepared
-    witnessed: Cell | None = None  # onnxruntime's, where the backend could only build
-    only_on: str | None = None  # the part of the model that was checked, if it was not all of it
-
-    @property
-    def works(self) -> bool:
-        cells = filter(None, [self.cell, self.witnessed])
-        return all(cell.status in (Status.PASS, Status.BUILT) for cell in cells)
-
-    @property
-    def compared(self) -> Cell:
-        return self.witnessed or self.cell
-
-    @property
-    def obstacle(self) -> str | None:
-        """Why it says nothing about the change, such as a library that is missing."""
-        cell = self.compared
-        is_void = not cell.faults or not cell.faults[0].is_excusable
-        return cell.message.partition("\n")[0] if is_void else None
-
-    @property
-    def parts(self) -> tuple[Recording, ...]:
-        return self.prepared.comparer.recording.parts if self.prepared.comparer else ()
-
-
 class Retry(Protocol):
-    """The part of a remedy that needs torch. A replay and a bare file have none."""
+    """The part of a remedy that needs torch. A replay and a file have none."""
 
     seconds: float  # that it took to prepare the check
     has_own_assertions: bool
-    transforms: Mapping[str, Function]  # the user's own that have a name
-    replaced: set[str]  # the built-in exporters and transforms that the project has replaced
 
-    def changes(self, trial: Trial, suspects: Sequence[str]) -> Iterable[Change]: ...
+    def changes(self, trial: Trial) -> Iterable[Change]: ...
 
-    def completed(self, change: Change) -> Change: ...
+    def keywords(self, change: Change) -> dict[str, str]: ...
 
-    def prepare(self, change: Change, export_seconds: float) -> Prepared: ...
+    def can_write(self, change: Change) -> bool: ...
 
-    def prepare_module(self, name: str, failed: FailedCheck, seconds: float) -> Prepared | None: ...
+    def source(self, change: Change) -> str: ...
+
+    def prepare(self, change: Change, chain: Sequence[Transform], seconds: float) -> Prepared: ...
 
 
 class Trials:
-    def __init__(self, failed: FailedCheck, runner: Runner, is_strict: bool) -> None:
-        self.failed, self.runner = failed, runner
-        self._only_on: str | None = None
-        self.retry: Retry | None = failed.prepared.retry
+    def __init__(self, failed: FailedCheck, runner: Runner, settings: Settings, budget: float):
+        self.failed, self.runner, self.retry = failed, runner, failed.retry
         self.original = Trial(Change(), failed.cell, failed.prepared)
-        self._judge = Judge(Row.of(failed.cell), failed.cell.backend, 0, is_strict=is_strict)
-        self._half_of_the_time = runner.seconds_left / 2
-        # A recording has only the name of its transform.
-        lowering = [Transform(n, BUILT_IN[n]) for n in LOWERING if n == failed.cell.transform]
+        cell, is_strict = failed.cell, settings.is_strict
+        self._judge = Judge(Row.of(cell), cell.backend, 0, is_strict=is_strict)
+        self._budget, self._is_automatic = budget, settings.diagnose_seconds is None
+        # After a time-out, the backend's own limit would be a long wait for another.
+        self._has_a_free_change = self._is_automatic and cell.cause is not Cause.TIMEOUT
+        # A recording has only the name of its transform, and not the options.
+        lowering = [Transform(n, BUILT_IN[n]) for n in LOWERING if n == cell.transform]
         self.chain = tuple(failed.prepared.chain or lowering)
+        is_chain_known = bool(failed.prepared.chain) or not cell.transform
+        self.takes_transforms = is_chain_known and not (
+            self.retry and self.retry.has_own_assertions
+        )
 
-    @property
-    def export_seconds(self) -> float:
-        """The limit for one export. One that hangs must leave time for the others."""
-        return min(self._half_of_the_time, self.runner.seconds_left)
+    def is_built_in(self, name: str) -> bool:
+        """Pasted, a name that the project has replaced would mean something else."""
+        is_replaced = name in self.failed.transforms or name in self.failed.exporters
+        return not (is_replaced and name in (*BUILT_IN, *EXPORTERS))
 
-    def on_part(self, prepared: Prepared, name: str) -> Trials:
-        """The same for a check of a part of the model, which is run here without any change."""
-        cell = replace(self.cell_on(self.failed.worker, prepared), transform=None)
-        part = Trials(replace(self.failed, cell=cell, prepared=prepared), self.runner, False)
-        part._only_on = name
-        return part
+    @contextlib.contextmanager
+    def time_for_a_change(self) -> Iterator[None]:
+        """Nobody knows how long a backend takes once it accepts the graph. So unless the user has
+        set a limit, the likeliest change has only those of the check itself.
+        """
+        is_free, self._has_a_free_change = self._has_a_free_change, False
+        with self.runner.untimed() if is_free else contextlib.nullcontext():
+            yield
 
-    def completed(self, change: Change) -> Change:
-        return self.retry.completed(change) if self.retry else change
+    def run(self, change: Change, like: Trial | None = None) -> Trial:
+        """Raises OutOfTime, since a trial that was cut short says nothing about the change.
 
-    def run(self, change: Change) -> Trial:
-        """Raises OutOfTime, since a trial that was cut short says nothing about the change."""
+        If it comes to the very graphs of the trial `like`, they are not run again.
+        """
         self.runner.step(f"trying to {change.what}")
-        own, change = self.failed.worker, self.completed(change)
-        worker = Worker(change.backend, own.timeout) if change.backend else own
+        own = self.failed.worker
+        worker = Worker(self.backend_with(change), own.timeout) if change.options else own
         try:
             worker.launch()
-            prepared = self.prepared(change)[0]
-            trial = Trial(change, self.cell_on(worker, prepared), prepared, only_on=self._only_on)
+            trial = Trial(change, self.failed.cell, self.prepared(change)[0])
+            if like and _digests(trial) == _digests(like):
+                return like
+            trial = replace(trial, cell=self.cell_on(worker, trial.prepared))
         finally:
-            if change.backend:
+            if change.options:
                 worker.stop()
         if trial.cell.status is Status.BUILT:  # a graph that builds may still be wrong
-            witnessed = self.cell_on(self.failed.pool.others(own)[0][0], prepared)
+            witnessed = self.cell_on(self.failed.pool.others(own)[0][0], trial.prepared)
             if witnessed.status is Status.PASS or witnessed.stage in (Stage.RUN, Stage.COMPARE):
                 return replace(trial, witnessed=witnessed)
         return trial
@@ -131,15 +112,14 @@ class Trials:
 
     def prepared(self, change: Change) -> tuple[Prepared, list[str]]:
         """The check with the change, and the nodes that overflow in it if it was transformed."""
+        if change.needs_export:
+            return self._exported(change), []
         prepared = replace(self.failed.prepared, outcome=Outcome(self.failed.cell.exporter))
-        if self.retry and (change.statements or change.arguments):
-            prepared = self.retry.prepare(change, self.export_seconds)
-            prepared = self._with_failing_probes(prepared, change)
-        keeps = Kind.KEEP in change.kinds
+        keeps = change.keep is not None
         if not (comparer := prepared.comparer) or not (keeps or change.transforms):
             return prepared, []
         worker, recording, overflowing = self.failed.pool.for_transforms, None, list[str]()
-        chain = self._chain(change)
+        chain = self.chain_with(change)
         with Tracker(prepared.outcome) as tracker, tracker.stage(Stage.TRANSFORM):
             for part in comparer.recording.parts:
                 source = (part.untransformed or part) if keeps else part
@@ -162,39 +142,31 @@ class Trials:
             if not any(path.is_relative_to(folder) for path in needed):
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def text(self, change: Change) -> str:
-        """What to paste: lines for the test, then keywords for the check, then a backend."""
-        keywords = dict(change.arguments)
-        if change.keep or change.transforms:
-            steps = list(map(self._spelled, self._chain(change)))
-            keywords["transform"] = f"[{', '.join(steps)}]" if steps[1:] else steps[0]
-        lines = sorted(change.statements, key=lambda line: line != WITHOUT_GRADIENTS)
-        lines.append(", ".join(f"{name}={value}" for name, value in keywords.items()))
-        if backend := change.backend:
-            given = {
-                option.name: getattr(backend, option.name)
-                for option in fields(backend)  # type: ignore[arg-type]
-                if getattr(backend, option.name) != option.default and option.name[0] != "_"
-            }
-            options = ", ".join(f"{k}={source_of(value)}" for k, value in given.items())
-            lines.append(f"{type(backend).__name__}({options})")
-        return "\n".join(filter(None, lines))
+    def backend_with(self, change: Change) -> Any:
+        backend: Any = self.failed.worker.backend
+        return replace(backend, **change.options) if change.options else backend
 
-    def _chain(self, change: Change) -> list[Transform]:
+    def chain_with(self, change: Change) -> list[Transform]:
         chain = list(self.chain)
         for index, transform in enumerate(chain):
-            if change.keep and transform.name in LOWERING:
+            if change.keep and transform.name in LOWERING and transform.function in OUR_OWN:
                 keep = map(MayMiss, [*transform.options.get("keep", ()), *change.keep])
                 chain[index] = replace(transform, options={"keep": list(keep)})
-        known = {**BUILT_IN, **(change.functions() if change.transforms else {})}
-        return chain + [Transform(name, known[name]) for name in dict.fromkeys(change.transforms)]
+        known = {name: Transform(name, f) for name, f in {**BUILT_IN, "fold": fold}.items()}
+        known["inline"] = Transform("inline", inlined, {"operators": change.inlined})
+        return chain + [known[name] for name in dict.fromkeys(change.transforms)]
 
-    def _spelled(self, transform: Transform) -> str:
-        name, options = transform.name, transform.options
-        named = {**BUILT_IN, **(self.retry.transforms if self.retry else {})}
-        if named.get(name) is not transform.function:
-            return name  # it is a function in the test
-        return source_of({name: options} if options else name)
+    def _exported(self, change: Change) -> Prepared:
+        assert self.retry is not None
+        left = self.runner.seconds_left  # an export that hangs must leave time for the others
+        seconds = self._budget if math.isinf(left) else min(self._budget / 2, left)
+        prepared = self.retry.prepare(change, self.chain_with(change), seconds)
+        # The check's own export says little of how long one takes, if it failed or was reused.
+        needed = automatic_budget(sum(prepared.outcome.seconds.values()))
+        if self._is_automatic and prepared.graph and needed > self._budget:
+            self.runner.extend(needed - self._budget)
+            self._budget = needed
+        return self._with_failing_probes(prepared, change)
 
     def _with_failing_probes(self, prepared: Prepared, change: Change) -> Prepared:
         """Another graph gets other probes, which must include those that showed the fault."""
@@ -212,3 +184,7 @@ class Trials:
         cases = (*comparer.recording.cases, *(replace(c, name=f"{c.name}, again") for c in lost))
         recording = replace(comparer.recording, cases=cases)
         return replace(prepared, comparer=replace(comparer, recording=recording))
+
+
+def _digests(trial: Trial) -> list[str]:
+    return [graph_digest(part.graph.path) for part in trial.parts]
