@@ -1,10 +1,9 @@
 """The share of failures that get a remedy, how soon, and whether it passes when it is pasted.
 
-Give any of `faults`, `zoo` and `screen` to run only those. `benchmarks.architectures` has the
+Give `faults` or `zoo` to run only that. `benchmarks.architectures` has the
 share of export failures.
 """
 
-import math
 import statistics
 import sys
 import time
@@ -14,9 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
-from torch import nn
 
-from pytest_onnxcompat.diagnose.remedies import screen as screening
 from pytest_onnxcompat.diagnose.remedies.search import Search
 from pytest_onnxcompat.pipeline.compat import Compat
 from tests.diagnose.pasting import paste
@@ -27,12 +24,11 @@ BUDGET = 240  # seconds, so that the counts do not depend on the machine's speed
 
 
 class TimedSearch(Search):
-    seconds_to_first = seconds = None
+    seconds_to_first = None
 
     def run(self, *arguments):
         self.started, TimedSearch.seconds_to_first = time.perf_counter(), None
         super().run(*arguments)
-        TimedSearch.seconds = time.perf_counter() - self.started
 
     def _accept(self, trial):
         if not self.best:
@@ -117,43 +113,6 @@ def faults(survey):
             survey.measure("faults", name, backend, **fault.arguments())
 
 
-class Mixer(nn.Module):
-    def forward(self, x):
-        return torch.fft.fft(x).real
-
-
-class Recurrent(nn.LSTM):
-    def forward(self, x):
-        return super().forward(x)[0]
-
-
-class Saturating(nn.LogSigmoid):
-    def forward(self, x):
-        return super().forward(x * 50)
-
-
-def screen(survey):
-    """The search on a transformer of 12 layers with one odd layer, with and without the screen."""
-    odd = {"trt": Mixer(), "tvm": Recurrent(32, 32, batch_first=True), "ort": Saturating()}
-    for backend, layer in odd.items():
-        torch.manual_seed(0)
-        blocks = [nn.TransformerEncoderLayer(32, 2, 64, batch_first=True) for _ in range(12)]
-        model, x = nn.Sequential(*blocks[:6], layer, *blocks[6:]), torch.randn(2, 5, 32)
-        for least_nodes in (screening._LEAST_NODES, math.inf):
-            with mock.patch.object(screening, "_LEAST_NODES", least_nodes):
-                cell = run_check(survey.resources, "::screen", backend, model, x)
-            survey.resources.exports.release("::screen")
-            on_whole = sum(not remedy.tried_only_on for remedy in cell.remedies)
-            best = next((remedy.what for remedy in cell.remedies if remedy.is_best), "no remedy")
-            print(
-                f"{type(layer).__name__} on {backend}, "
-                f"{'without' if least_nodes == math.inf else 'with'} the screen: {best}, after "
-                f"{len(cell.remedies)} changes, {on_whole} of them on the whole model, "
-                f"in {TimedSearch.seconds / cell.seconds['export']:.1f} exports",
-                flush=True,
-            )
-
-
 if __name__ == "__main__":
     # The reproducer says nothing about a remedy, and takes seconds to run.
     changes = {"Search": TimedSearch, "_leave_reproducer": mock.Mock()}
@@ -163,7 +122,7 @@ if __name__ == "__main__":
         survey = Survey(resources)
         # The first export is the slowest, and would flatter the remedy that is measured by it.
         run_check(resources, "::first", "ort", torch.nn.ReLU(), torch.ones(2))
-        for source in (faults, zoo, screen):
+        for source in (faults, zoo):
             if source.__name__ in sys.argv or not sys.argv[1:]:
                 source(survey)
         if survey.mended:

@@ -41,7 +41,7 @@ from ..report.remarks import NEVER_CALLED
 from ..verdict.judge import Judge
 from .live import TorchModel
 from .resources import Resources
-from .stages import Keep, diagnosed
+from .stages import Keep, described, diagnosed
 
 
 class ExportedModel:
@@ -142,6 +142,7 @@ class OwnAssertions:
             starting.add(runtime=self._worker.runtime())
         self.add_faults(starting.outcome.faults)
         outcome = self._tracker.outcome + replace(starting.outcome, faults=())
+        outcome += described(self._last)
         if self._answered and self._resources.settings.measures_latency:
             outcome += time_example(*self._answered, outcome)
         if not (self._has_loaded or outcome.skipped):

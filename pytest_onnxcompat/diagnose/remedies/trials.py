@@ -85,7 +85,7 @@ class Trials:
         """
         self.runner.step(f"trying to {change.what}")
         own = self.failed.worker
-        worker = Worker(self.backend_with(change), own.timeout) if change.options else own
+        worker = own.variant(own.name, self.backend_with(change), {}) if change.options else own
         try:
             worker.launch()
             trial = Trial(change, self.failed.cell, self.prepared(change)[0])
