@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api import check as check
     from .backends.base import Backend as Backend
+    from .backends.openvino import OpenVinoBackend as OpenVinoBackend
     from .backends.ort import OrtBackend as OrtBackend
+    from .backends.ort_web import OrtWebBackend as OrtWebBackend
     from .backends.tensorrt.backend import TrtBackend as TrtBackend
     from .backends.tvm import TvmBackend as TvmBackend
     from .core.result import BackendUnavailable as BackendUnavailable
@@ -25,7 +27,9 @@ _MODULES = {
     "Cell": ".core.result",
     "ExportedModel": ".pipeline.own_assertions",
     "Inputs": ".model.arguments.call",
+    "OpenVinoBackend": ".backends.openvino",
     "OrtBackend": ".backends.ort",
+    "OrtWebBackend": ".backends.ort_web",
     "Runtime": ".core.result",
     "TrtBackend": ".backends.tensorrt.backend",
     "TvmBackend": ".backends.tvm",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from ..core.environment import installed_version
 from ..core.result import Runtime, TensorInfo
@@ -54,6 +54,8 @@ class Backend(ABC):
 
     #: The distributions that can provide the runtime, the preferred one first.
     distributions: Sequence[str] = ()
+    #: What it has its kernels from, if other classes have the same.
+    _family: ClassVar[str | None] = None
 
     @property
     def install_hint(self) -> str:

@@ -62,9 +62,9 @@ class BuiltinBackend(Backend):
     def _unpinned(self) -> Self:
         return replace(self, version=None, python=None)
 
-    @abstractmethod
     def _requirements(self) -> list[str]:
         """What pip is to install for `version`, the runtime first."""
+        return [f"{self.distributions[0]}=={self.version}", "onnx"]
 
     @abstractmethod
     def _load_options(self, cell: Cell, feeds: Sequence[Feed]) -> dict[str, Any]:

@@ -72,11 +72,11 @@ class OrtBackend(BuiltinBackend):
         "onnxruntime",
     )
     _modules = ("onnxruntime",)
+    _family = "onnxruntime"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.optimization not in _LEVELS:
-            raise ValueError(unknown_name("optimization", self.optimization, _LEVELS))
+        check_optimization(self.optimization)
         if isinstance(self.providers, str) or not self.providers:
             raise ValueError("providers must be a list, such as ['CUDAExecutionProvider']")
 
@@ -114,7 +114,7 @@ class OrtBackend(BuiltinBackend):
         try:
             session = _session(str(path), self._session_options(), self._providers)
         except Exception as error:
-            raise _refusal(error) from error
+            raise refusal(error) from error
         # A provider whose libraries do not load is dropped with a mere warning.
         self._require_providers(session.get_providers(), "the session could start only")
         if self._accelerators and [p for p, n in self._placement(session).items() if n] == [CPU]:
@@ -133,7 +133,7 @@ class OrtBackend(BuiltinBackend):
         try:
             outputs = (engine.run if has_text else engine.run_with_ort_values)(None, values)
         except Exception as error:
-            raise _refusal(error) from error
+            raise refusal(error) from error
         return [output if has_text else _to_array(output, feed) for output in outputs]
 
     def _requirements(self) -> list[str]:
@@ -235,6 +235,11 @@ def _has_cuda_library() -> bool:
     return any(any(Path(folder).glob("capi/*onnxruntime_providers_cuda.*")) for folder in folders)
 
 
+def check_optimization(level: str) -> None:
+    if level not in _LEVELS:
+        raise ValueError(unknown_name("optimization", level, _LEVELS))
+
+
 def less_optimised(optimization: str, fault: Fault) -> Iterator[Alternative]:
     # A refusal is seldom the optimiser's, and one trial shows whether it is.
     is_refusal = (fault.stage, fault.cause) == (Stage.LOAD, Cause.ERROR)
@@ -294,7 +299,7 @@ def _load(
     return lambda feed: session.run(None, feed)
 
 
-def _refusal(error: Exception) -> Refusal:
+def refusal(error: Exception) -> Refusal:
     for what, pattern in _TOO_NEW.items():
         if versions := pattern.search(str(error)):
             needed, limit = versions.groups()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from ..cache.disk import EngineCache
@@ -14,8 +15,10 @@ from .base import Backend
 from .builtin import BuiltinBackend, alike_but_for_release, interpreter_for, is_pinned
 from .evaluator import EvaluatorBackend
 from .isolation.worker import Worker
+from .openvino import OpenVinoBackend
 from .options import with_options
-from .ort import OrtBackend
+from .ort import CUDA, OrtBackend
+from .ort_web import OrtWebBackend
 from .tensorrt.backend import TrtBackend
 from .tvm import TvmBackend
 
@@ -27,8 +30,15 @@ _WITNESSES = {
 }
 
 
-def builtin_backends() -> dict[str, Backend]:
-    return {"ort": OrtBackend(), "trt": TrtBackend(), "tvm": TvmBackend()}
+def builtin_backends(project: Path | None = None) -> dict[str, Backend]:
+    return {
+        "ort": OrtBackend(),
+        "trt": TrtBackend(),
+        "tvm": TvmBackend(),
+        "openvino": OpenVinoBackend(),
+        "ort-web": OrtWebBackend(folder=project),
+        "ort-cuda": OrtBackend(providers=[CUDA], _is_optional=True),
+    }
 
 
 def backend_named(name: str, backends: Mapping[str, Backend]) -> Backend:
@@ -44,7 +54,7 @@ def backend_named(name: str, backends: Mapping[str, Backend]) -> Backend:
     if not equals:
         return backend
     if not isinstance(backend, BuiltinBackend):
-        raise ValueError(f"{name!r}: only ort, trt, tvm and their variants can name a release")
+        raise ValueError(f"{name!r}: only a built-in backend or its variant can name a release")
     return replace(backend, version=version, python=None)
 
 
@@ -161,4 +171,4 @@ class WorkerPool:
 
 def family_of(worker: Worker) -> object:
     """Variants of one runtime share their bugs, so together they count as one opinion."""
-    return OrtBackend if isinstance(worker.backend, OrtBackend) else type(worker.backend)
+    return worker.backend._family or type(worker.backend)

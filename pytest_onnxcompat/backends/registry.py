@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Mapping
+from pathlib import Path
 
 from ..core.text import describe_error, is_plain_name
 from .base import Backend
@@ -11,8 +12,8 @@ from .pool import builtin_backends
 
 
 class Registry:
-    def __init__(self) -> None:
-        self.backends = builtin_backends()
+    def __init__(self, project: Path | None = None) -> None:
+        self.backends = builtin_backends(project)
         self._providers = dict[str, str]()
 
     def add(self, offered: object, provider: str) -> None:

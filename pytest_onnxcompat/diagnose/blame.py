@@ -192,7 +192,7 @@ def _weigh(
     if _is_optimisers(failed, right):
         return "backend", f"its graph optimiser: {agreement}"
     if fault.stage.order < Stage.RUN.order:
-        if accepting := [vote for vote in independent if vote.is_right or vote.objects]:
+        if accepting := right or objecting:
             return "backend", agreement if right else f"{_names(accepting)} can load the graph"
         return "unknown", "the graph is valid ONNX, but nothing else could load it either"
     alike = [v for v in objecting if _same(failed, v.attempt.outputs, failed.outputs)]

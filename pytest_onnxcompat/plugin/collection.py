@@ -24,7 +24,7 @@ class Collection:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._settings = config.stash[SETTINGS]
-        self._registry = Registry()
+        self._registry = Registry(config.rootpath)
         self._backends = self._registry.backends
         self._asked: set[str] = set()
         self._problems: list[str] = []
