@@ -106,6 +106,7 @@ class Cells:
             self.add(cell)
         elif before.status is not Status.FAIL:
             cell = replace(cell, exporter=before.exporter, opset=before.opset)
+            cell = replace(cell, interface=before.interface)
             self.add(replace(cell, outputs=before.outputs))
 
     def add_skip(self, reason: str) -> None:
