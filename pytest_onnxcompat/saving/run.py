@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from ..core.files import BadFile
 from ..core.result import Cell, Status
 from ..core.row import Row
-from ..core.text import plural
+from ..core.text import natural_order, plural
 from .manifest import manifest_of, objection
 from .place import Place
 from .staging import STAGING, digest, staged_for
@@ -79,7 +79,7 @@ class SavingRun:
     ) -> None:
         """`why_gone` gets the manifest of each earlier row that has no cell in this run."""
         rows: dict[str, list[Cell]] = {}
-        for cell in cells:
+        for cell in sorted(cells, key=lambda cell: (natural_order(cell.model), cell.backend)):
             rows.setdefault(cell.model, []).append(cell)
         failed = {row for each in tested.values() if each.has_failed for row in each.rows}
         saved = 0

@@ -258,8 +258,8 @@ def baseline_text(baseline: Baseline) -> str:
     keys = sorted(baseline.interfaces, key=lambda key: (natural_order(key[0]), key[1] or ""))
     stored = (_StoredInterface(key[0], baseline.interfaces[key]) for key in keys)
     interfaces = [f"  {json.dumps(_without_blanks(msgspec.to_builtins(s)))}" for s in stored]
-    tail = [' "interfaces": [', ",\n".join(interfaces), " ]", "}", ""]
-    return "\n".join([*head, ' "entries": [', ",\n".join(lines), " ],", *tail])
+    tail = [" ],", ' "interfaces": [', ",\n".join(interfaces)] if interfaces else []
+    return "\n".join([*head, ' "entries": [', ",\n".join(lines), *tail, " ]", "}", ""])
 
 
 def _entry(cell: Cell, before: Entry | None) -> Entry | None:
