@@ -6,6 +6,7 @@ import random
 import re
 import runpy
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -470,6 +471,81 @@ def test_failure_reads_the_same_with_a_cache(exported, cache):
 
     assert faults(cache) == faults(None)
     assert len([*cache.folder.glob("*.engine")]) == 1  # that of the self-check
+
+
+@pytest.fixture
+def translations():
+    """One entry for each export that no remembered failure has ended."""
+    calls, export = [], cached._reuse_or_translate
+
+    def counted(*args):
+        calls.append(args)
+        return export(*args)
+
+    with mock.patch.object(cached, "_reuse_or_translate", counted):
+        yield calls
+
+
+def faults_of(exported, model, **options):
+    with pytest.raises(StageError) as error:
+        exported(model, **options)
+    return error.value.faults
+
+
+def test_failed_translation_is_remembered_for_the_same_program_and_lines(exported, translations):
+    def model(x):
+        return x.digamma()
+
+    def moved(x):
+        return x.digamma()
+
+    first = faults_of(exported, model)
+    assert first == faults_of(exported, model) == faults_of(exported, model, cache=None)
+    assert ("digamma" in first[0].operator, len(translations)) == (True, 1)
+    assert faults_of(exported, moved)[0].source != first[0].source
+    assert faults_of(exported, model, opset=18)
+    assert len(translations) == 3
+
+
+@pytest.mark.parametrize("trouble", [Path(__file__, "none").read_text, lambda: 1 / 0])
+def test_passing_trouble_is_not_remembered(exported, trouble):
+    def interrupt(frame, event, _):  # as a signal's handler might, deep inside the translation
+        if frame.f_code.co_name == "_handle_call_function_node_with_lowering":
+            trouble()
+
+    exported(nn.Tanh())  # for the self-check
+    tracer = sys.gettrace()
+    sys.settrace(interrupt)
+    try:
+        assert faults_of(exported, nn.ReLU())
+    finally:
+        sys.settrace(tracer)
+    assert exported(nn.ReLU()).path.exists()
+
+
+def test_wrapped_compile_keeps_reuse_unless_the_translation_calls_it(exported):
+    def wrapper(*args, compile=torch.compile, **kwargs):  # as lightning leaves one
+        return compile(*args, **kwargs)
+
+    def compiling(*args, translate=cached._reuse_or_translate):
+        def call(*own):
+            torch.compile(abs, disable=True)
+            return args[4](*own)
+
+        return translate(*args[:4], call, *args[5:])
+
+    with mock.patch("torch.compile", wrapper):
+        assert [exported(nn.ReLU()).is_reused for _ in range(2)] == [False, True]
+        assert torch.compile is wrapper
+        with mock.patch.object(cached, "_reuse_or_translate", compiling):
+            _, second = exported(nn.Tanh()), exported(nn.Tanh())
+    assert not second.is_reused
+    assert {"torch.compile", __name__} <= set(second.why_not_reusable.split())
+
+
+def test_patch_that_prevents_reuse_is_named(exported):
+    with mock.patch("torch.where", lambda *args, where=torch.where: where(*args)):
+        assert {"torch.where", __name__} <= set(exported(nn.ReLU()).why_not_reusable.split())
 
 
 def test_unwritable_cache_only_warns(tmp_path, exported, cache):

@@ -2,7 +2,7 @@
 
 Every run captures the model with torch.export, so any change to its code, weights or settings shows
 in the captured program. Only the translation to ONNX is cached. Its key is that program, the
-options and the toolchain.
+options and the toolchain. A translation that fails is remembered under the same key.
 """
 
 from __future__ import annotations
@@ -10,23 +10,27 @@ from __future__ import annotations
 import contextlib
 import json
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import onnx
 import torch
 from torch.export import ExportedProgram
 
 from ...cache.disk import EngineCache, engine_key
 from ...core.recording import Guard
+from ...core.result import Fault, StageError
 from ...core.text import describe_error, some_of
 from ...graph.model import subgraphs
 from ..guards import Limits
 from . import NotReusable
 from .capture import capture
-from .patches import check_not_customised
+from .module_snapshot import is_library
+from .patches import check_not_customised, noting_calls, tolerated_patches
 from .program_digest import program_digest, stack_traces
 from .self_check import check_installation
 from .toolchain import toolchain
@@ -45,6 +49,7 @@ _PLAIN_OPTIONS = (
 )
 _CAPTURED_OPTIONS = ("kwargs", "dynamic_shapes")
 _FACTS = "facts-3.json"  # part of the key, so give it a new name when its layout changes
+_PASSING = (OSError, MemoryError, ImportError, RecursionError)  # the next run may not have these
 _STACK_TRACE = "pkg.torch.onnx.stack_trace"
 
 
@@ -84,10 +89,37 @@ def export_with_cache(
         with _unless_torch_has_changed():
             check_not_customised()  # again, as the model may have patched something while it ran
             plain = {name: options[name] for name in _PLAIN_OPTIONS if name in options}
-            key = engine_key(program_digest(program, plain, axes), _FACTS, path.name, toolchain())
+            patches, digest = tolerated_patches(), program_digest(program, plain, axes)
+            key = engine_key(digest, _FACTS, path.name, toolchain(), sorted(patches))
     except NotReusable as reason:
         return translate(program, (), path)._replace(why_not_reusable=str(reason))
-    return _reuse_or_translate(cache, key, program, path, translate)
+    # A failure's text names the user's line, as a path from the working folder.
+    failure = engine_key(key, "failure", stack_traces(program), Path.cwd())
+    with contextlib.suppress(msgspec.DecodeError):
+        raise StageError(*msgspec.json.decode(cache.get(failure) or b"", type=list[Fault]))
+    with noting_calls(patches) as reached:
+        try:
+            return _reuse_or_translate(cache, key, program, path, translate, reached)
+        except StageError as error:
+            if not reached and _is_lasting(error):
+                cache.put(failure, json.dumps(msgspec.to_builtins(error.faults)).encode())
+            raise
+
+
+def _is_lasting(error: StageError) -> bool:
+    """Whether the exporter has refused the program, and nothing outside the key was the reason."""
+    links: list[BaseException] = [error]
+    while cause := links[-1].__cause__ or links[-1].__context__:
+        links.append(cause)
+    del links[0]
+    # A frame of other code may be a signal's handler, or a patch that we do not know of.
+    raisers = [frame for link in links for frame in traceback.extract_tb(link.__traceback__)[-1:]]
+    return (
+        any(isinstance(link, torch.onnx.OnnxExporterError) for link in links[:1])
+        and all(fault.is_about_model for fault in error.faults)
+        and not any(isinstance(link, _PASSING) or not isinstance(link, Exception) for link in links)
+        and all(is_library(frame.filename) for frame in raisers)
+    )
 
 
 @contextlib.contextmanager
@@ -110,6 +142,7 @@ def _reuse_or_translate(
     program: ExportedProgram,
     path: Path,
     translate: _Translate,
+    obstacles: Sequence[str],  # to keeping the result, which `translate` may add to
 ) -> Translated:
     traces = stack_traces(program)
     # An empty folder, since we cannot know in advance which files the exporter writes.
@@ -122,7 +155,10 @@ def _reuse_or_translate(
             found = translate(program, (), folder / path.name)
             facts = [found.renamed, *astuple(found.limits), traces]
             (folder / _FACTS).write_text(json.dumps(facts))
-            cache.put_folder(key, folder)
+            if obstacles:
+                found = Translated(found.renamed, found.limits, why_not_reusable=obstacles[0])
+            else:
+                cache.put_folder(key, folder)
         (folder / _FACTS).unlink()
         for file in folder.iterdir():
             file.replace(path.with_name(file.name))

@@ -38,8 +38,10 @@ class ModuleSnapshot:
         self._containers: list[Any] = []
         self._copies: list[Any] = []
         self._functions: list[FunctionType] = []
-        #: Whether it holds code from outside the libraries, which no digest describes.
-        self.is_foreign = False
+        #: The names that hold code from outside the libraries, which no digest describes, each
+        #: with the module that this code is from.
+        self.foreign: dict[str, str] = {}
+        self._name = ""  # the one that is being described
         described = self._namespace(vars(module), _DEEPEST)
         self._bodies = list(map(_BODY, self._functions))
         self.digest = hashlib.sha256(ascii(described).encode()).hexdigest()
@@ -60,7 +62,7 @@ class ModuleSnapshot:
     def _namespace(self, names: Any, depth: int) -> object:
         copy = self._watched(names)
         described = (
-            (name, self._value(value, depth))
+            (name, self._named(name, value, depth))
             for name, value in copy.items()
             if (callable(value) and not _is_generated(name))
             or issubclass(type(value), classmethod | property)
@@ -72,12 +74,21 @@ class ModuleSnapshot:
             copy[_REMADE] = ANY
         return found
 
+    def _named(self, name: str, value: Any, depth: int) -> object:
+        if depth == _DEEPEST:
+            self._name = name
+        return self._value(value, depth)
+
+    def _blame(self, module: str | None) -> None:
+        if module:
+            self.foreign.setdefault(self._name, module)
+
     def _value(self, value: Any, depth: int) -> object:
         kind: Any = type(value)
         if kind in _PLAIN:
             return repr(value)
         if kind is FunctionType:
-            self.is_foreign |= not _is_library(value.__code__.co_filename)
+            self._blame(_foreign_module(value))
             inner = value.__dict__.get("__wrapped__")
             self._functions.append(value)
             named = self._watched(value.__kwdefaults__).values() if value.__kwdefaults__ else ()
@@ -91,14 +102,14 @@ class ModuleSnapshot:
             return None  # transformers, for one, adds methods to them all
         if issubclass(kind, type):
             # Helper modules import classes from optional libraries, such as tqdm, and may do so.
-            self.is_foreign |= self._with_data and _is_foreign_class(value)
+            self._blame(_foreign_methods(value) if self._with_data else None)
             is_own = depth == _DEEPEST and value.__module__ == self._module.__name__
             return value.__qualname__, self._namespace(vars(value), depth - 1) if is_own else None
         if issubclass(kind, OPERATOR):
             for kernel in self._watched(value.py_kernels).values():
-                self._value(kernel, 1)  # only sets `is_foreign`, as imports also add kernels
+                self._value(kernel, 1)  # only fills `foreign`, as imports also add kernels
             return str(value)
-        self.is_foreign |= _is_foreign_class(kind)
+        self._blame(_foreign_methods(kind))
         return kind.__name__, self._contents(value, kind, depth) if depth else None
 
     def _contents(self, value: Any, kind: Any, depth: int) -> object:
@@ -138,15 +149,22 @@ def _is_custom_operator(key: Any) -> bool:
     return issubclass(type(key), OPERATOR) and key.namespace not in ("aten", "prims")
 
 
+def _foreign_module(function: FunctionType) -> str | None:
+    """Not `__module__`, which a wrapper copies from the function that it wraps."""
+    file = function.__code__.co_filename
+    return None if is_library(file) else str(function.__globals__.get("__name__") or file)
+
+
 @cache
-def _is_foreign_class(kind: type) -> bool:
+def _foreign_methods(kind: type) -> str | None:
+    if kind.__module__ == "unittest.mock":
+        return kind.__module__
     methods = (value for value in vars(kind).values() if type(value) is FunctionType)
-    is_mock = kind.__module__ == "unittest.mock"
-    return is_mock or not all(_is_library(method.__code__.co_filename) for method in methods)
+    return next(filter(None, map(_foreign_module, methods)), None)
 
 
 @cache
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     if file.startswith("<"):
         return file.startswith(("<string>", "<frozen "))  # as the methods of a dataclass
     is_standard = file.startswith(_STANDARD) and "-packages" not in file

@@ -10,10 +10,12 @@ import contextlib
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
 import torch
@@ -34,6 +36,8 @@ _TRANSLATORS = ("onnxscript.", "onnx_ir.", "torch.onnx.")
 _TABLES = "torch._decomp"
 # The modules that decompositions call. Their functions go into the key, in case one was replaced.
 _OPERATIONS = ("torch", "torch._refs", "torch.linalg", "torch.nn.functional")
+# Libraries such as lightning wrap these of torch's functions, which few translations call.
+_SELDOM_CALLED = ("compile", "load", "save")
 _NOT_CONSULTED = ("Meta", "MPS", "CUDA")
 
 # Cutting a graph imports a module of onnx-ir's on first use. If that were left to come between two
@@ -54,8 +58,34 @@ def check_not_customised() -> None:
         if kernel.startswith("aten/") and not _is_harmless(kernel):
             raise NotReusable(f"the kernel {kernel} was registered from outside torch")
     for name, snapshot in _current_snapshots(filter(_is_watched, list(sys.modules))):
-        if snapshot.is_foreign:
-            raise NotReusable(f"code from elsewhere is patched into {name}")
+        for attribute, culprit in snapshot.foreign.items():
+            if name != "torch" or attribute not in _SELDOM_CALLED:
+                raise NotReusable(_patched(f"{name}.{attribute}", culprit))
+
+
+def tolerated_patches() -> dict[str, str]:
+    """The functions of torch that are patched although that check has passed, and by whom."""
+    return dict(next(_current_snapshots(iter(["torch"])))[1].foreign)
+
+
+@contextlib.contextmanager
+def noting_calls(patches: Mapping[str, str]) -> Iterator[list[str]]:
+    """A translation that calls none of the tolerated patches does not depend on their code."""
+    reached: list[str] = []
+
+    def call(name: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        reached.append(_patched(f"torch.{name}", patches[name]))
+        return function(*args, **kwargs)
+
+    with contextlib.ExitStack() as undo:
+        for name in patches:
+            watched = partial(call, name, getattr(torch, name))
+            undo.enter_context(mock.patch.object(torch, name, watched))
+        yield reached
+
+
+def _patched(name: str, culprit: str) -> str:
+    return f"{name} is patched with code from {culprit}"
 
 
 def _is_harmless(kernel: str) -> bool:
