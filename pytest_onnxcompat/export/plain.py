@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,7 +62,8 @@ class Wrapper(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.used = model, torch.nn.ModuleList(modules)
-        self.example, self.outputs = lambda: example, outputs
+        self.example: Callable[[], Any] = lambda: example  # which hides its tensors from torch
+        self.outputs = outputs
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         args, kwargs = with_tensors(self.example(), tensors)
