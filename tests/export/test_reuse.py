@@ -493,16 +493,19 @@ def faults_of(exported, model, **options):
 
 
 def test_failed_translation_is_remembered_for_the_same_program_and_lines(exported, translations):
-    def model(x):
+    class Model(nn.Module):
+        def forward(self, x):
+            return x.digamma()
+
+    def forward(self, x):
         return x.digamma()
 
-    def moved(x):
-        return x.digamma()
-
+    model = Model()
     first = faults_of(exported, model)
     assert first == faults_of(exported, model) == faults_of(exported, model, cache=None)
     assert ("digamma" in first[0].operator, len(translations)) == (True, 1)
-    assert faults_of(exported, moved)[0].source != first[0].source
+    Model.forward = forward
+    assert faults_of(exported, model)[0].source != first[0].source
     assert faults_of(exported, model, opset=18)
     assert len(translations) == 3
 
