@@ -1,6 +1,7 @@
 """The HTML report in a real browser."""
 
 import dataclasses
+import runpy
 import shutil
 from urllib.parse import parse_qsl, urlsplit
 
@@ -22,7 +23,8 @@ from pytest_onnxcompat.core.result import (
 )
 from pytest_onnxcompat.core.tolerance import Tolerance
 from pytest_onnxcompat.report.html import to_html
-from tests.helpers import TS, failed_cell, make_cell, shard
+from tests.harness import open_resources
+from tests.helpers import TS, failed_cell, make_cell, module, shard
 from tests.report.samples import (
     CODE,
     LONG_OPERATOR,
@@ -592,3 +594,31 @@ def test_interface_options_and_placement(show):
     text = " ".join(page.inner_text(".panel").split())
     for part in (f"{MARKUP} float32[batch,4]", "encoder: IR version 9", "CPUExecutionProvider 2"):
         assert part in text
+
+
+def test_a_remedy_can_be_applied_from_the_page_alone(show, check, tmp_path):
+    arguments = {"args": torch.randn(1, 2, 3), "auto_probes": False}
+    # The exporter's translation wants a batch and heads.
+    model = module(lambda self, x: torch.nn.functional.scaled_dot_product_attention(x, x, x))
+    with open_resources(diagnose_seconds=300) as resources:  # whose artifacts end with it
+        cell = dataclasses.replace(check(model, **arguments, resources=resources), model="t.py::m")
+    page = show([cell], "#model=t.py::m&on=ort")
+    *imports, keywords, code = (copied(page, b) for b in page.locator(".best .copy").all())
+    (tmp_path / "remedy.py").write_text(code)
+    assert [cell.status, imports] == ["fail", ["from remedy import export"]]
+    names = runpy.run_path(str(tmp_path / "remedy.py"))
+    arguments |= eval(f"dict({keywords})", names)
+    assert check(model, **arguments).status == "pass"
+
+
+def test_a_probe_that_a_metric_leaves_out_is_not_said_to_be_judged_by_it(show, check):
+    def tanh(x):
+        return x.tanh() * 1.001 if torch.jit.is_tracing() else x.tanh()
+
+    x, tolerances = torch.randn(2, 8), [Tolerance(min_cosine=0.99, axis=-1)]
+    cell = check(tanh, x, exporter=TS, tolerances=tolerances, data=[x + 1])
+    page = show([dataclasses.replace(cell, model="m")], "#model=m&on=ort")
+    rows = page.locator("section", has=page.get_by_text("judged by")).locator("tr:has(td)")
+    judged = {row.split("\t")[1]: row.split("\t")[-1] for row in rows.all_inner_texts()}
+    assert {probe for probe in judged if judged[probe] == "cosine"} == {"example", "data[0]"}
+    assert len(judged) > 2
