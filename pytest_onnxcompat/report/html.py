@@ -113,7 +113,7 @@ def _cell(cell: Cell) -> dict[str, Any]:
         operator_text(cell) or (found.op_type and f"({found.op_type})"),
         *side_texts(cell),
         cell.latency and latency_text(cell.latency, with_p95=False),
-        *(f"{name}={value}" for name, value in cell.options.items()),
+        *(_option(name, value) for name, value in cell.options.items()),
         cell.warnings and "(warning)",
     ]
     fields = {
@@ -135,6 +135,11 @@ def _operators(cell: Cell) -> set[str]:
     named, found = (cell.operator or "").split(", "), cell.diagnosis
     named += [found.op_type, *found.unsupported] if found and found.op_type else []
     return set(filter(None, named))
+
+
+def _option(name: str, value: object) -> str:
+    """A cell has no room for a list, such as of profiles. Its note has that."""
+    return name if isinstance(value, list | tuple | dict) else f"{name}={value}"
 
 
 def _findings(cell: Cell) -> list[str | None]:

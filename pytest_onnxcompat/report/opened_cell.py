@@ -68,9 +68,9 @@ def _remedy(remedy: Remedy, cell: Cell) -> dict[str, Any]:
     """Whoever reads the page has no artifacts, so it holds all that a remedy takes."""
     result, *lines = remedy_lines(remedy, cell, None)
     lines = lines[1:] if remedy.price else lines
-    defined = re.findall(r"^def (\w+)", remedy.code or "", re.MULTILINE) if remedy.has_code else []
+    defined = re.findall(r"^def (\w+)", remedy.code or "", re.MULTILINE)
     used = re.findall(r"""(?<![\w."'])\w+\b(?![=."'])""", re.sub(r"# .*", "", remedy.change))
-    imported = [name for name in defined if name in used]
+    imported = [name for name in defined if name in used and remedy.has_code]
     is_lost = remedy.has_code and not remedy.code  # as in a report of an earlier release
     folder = cell.diagnosis.artifacts if cell.diagnosis and remedy.is_best else None
     return {
@@ -79,6 +79,7 @@ def _remedy(remedy: Remedy, cell: Cell) -> dict[str, Any]:
         "paste": [] if is_lost and not folder else _placed(lines, Row.of(cell)),
         "imports": f"from remedy import {', '.join(imported)}" if imported else "",
         "code": remedy.code,
+        "calls": [name for name in ("changed", "export", "transform", "load") if name in defined],
         "keptAt": f"{folder}/remedy.py" if is_lost and folder else "",
     }
 
@@ -88,9 +89,9 @@ def _placed(lines: Sequence[str], row: Row) -> list[list[str]]:
 
     def place(line: str) -> str:
         if line.startswith("@"):
-            return "Put this above the test" if row.is_from_test else "Put this above a pytest test"
+            return "Put this above the test" if row.is_from_test else "Put this above the caller"
         if re.match(r"\w+=", line):
-            return "Pass this to the check"
+            return f"Pass this to {'the ' if row.has_model else 'pytest_onnxcompat.'}check"
         return "Register this" if re.match(r"\w+Backend\(", line) else "Run this before the check"
 
     return [[where, "\n".join(own)] for where, own in itertools.groupby(lines, place)]

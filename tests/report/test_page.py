@@ -605,6 +605,7 @@ def test_a_remedy_can_be_applied_from_the_page_alone(show, check, tmp_path):
     page = show([cell], "#model=t.py::m&on=ort")
     *imports, keywords, code = (copied(page, b) for b in page.locator(".best .copy").all())
     (tmp_path / "remedy.py").write_text(code)
+    assert [part in page.inner_text(".panel") for part in ("/remedy.py", "onnx_gap")] == [0, 1]
     assert [cell.status, imports] == ["fail", ["from remedy import export"]]
     names = runpy.run_path(str(tmp_path / "remedy.py"))
     arguments |= eval(f"dict({keywords})", names)

@@ -181,7 +181,7 @@ class Eager:
                 # Compiled code would hide its operators, and be compiled anew for each probe.
                 watching.enter_context(torch.compiler.set_stance("force_eager"))
                 if self.is_on_gpu(tensors):
-                    watching.enter_context(GpuGuard())
+                    watching.enter_context(GpuGuard())  # type: ignore[no-untyped-call]
                 if watcher:
                     with own_code():
                         watching.enter_context(watcher.start(tensors))

@@ -2,7 +2,7 @@
 const REMARK_STYLES = { Unchecked: "remark starred", Gap: "remark gap", Changed: "remark gap" };
 const OUTPUT_TITLES = ["output", "probe", "largest error", "scaled", "error / limit", "judged by"];
 // These lines of a failure's text give way to a fuller display of the remedies.
-const REMEDY_LINES = /(?:\n {2}(?:remedy: {4}|in vain: {3}).*(?:\n {13}.*)*)+\n?/;
+const REMEDY_LINES = /(?:\n {2}(?:remedy: {4}|code: {6}|in vain: {3}).*(?:\n {13}.*)*)+\n?/;
 const MEANINGS = {
   cosine:
     "How alike in direction the output and the reference's are: 1 is the same, 0 unrelated and -1 opposite. " +
@@ -55,9 +55,10 @@ function copyable(text) {
   return element("div", { class: "code" }, button, element("pre", {}, text));
 }
 
-function codePart({ code, imports }, isOpen) {
+function codePart({ code, imports, calls }, isOpen) {
   const where = imports ? "Save this as remedy.py, beside the file that imports it. " : "";
-  const sentence = element("p", {}, `${where}It makes the same change in production, without pytest-onnxcompat.`);
+  const use = calls.length ? `In production, use its ${calls.join(" and ")}. ` : "";
+  const sentence = element("p", {}, `${where}${use}It works without pytest-onnxcompat.`);
   return element("details", { open: isOpen }, element("summary", {}, "remedy.py"), sentence, copyable(code));
 }
 
@@ -166,7 +167,8 @@ function detailsPanel(row, column, cell) {
     element("div", {}, element("h2", {}, title), element("p", { class: "quiet" }, `${summary} \u00b7 ${cell.facts}`)),
     element("button", { type: "button", class: "close" }, "Close"),
   );
-  const [before, after] = cell.remedies || cell.inVain ? (cell.message ?? "").split(REMEDY_LINES) : [cell.message];
+  const [before, ...rest] = cell.remedies || cell.inVain ? (cell.message ?? "").split(REMEDY_LINES) : [cell.message];
+  const after = rest.join("\n");
   const remarks = cell.remarks?.map(([kind, text]) =>
     element("p", { class: REMARK_STYLES[kind] }, element("b", {}, `${kind}: `), text),
   );

@@ -62,7 +62,7 @@ function rowElement(row) {
 
 // A line breaks between words, and never at the hyphen of "5e-06". A long word breaks between its parts.
 function unbroken(text) {
-  const words = text.split(/( )/).map((word) => word.split(/(?<=\p{Ll})(?=\p{Lu})|(?<=[_:=])(?=\p{L})/u));
+  const words = text.split(/( )/).map((word) => word.split(/(?<=\p{Ll})(?=\p{Lu})|(?<=[_:=.])(?=\p{L})/u));
   return words.flatMap((parts) => parts.flatMap((part) => (part.trim() ? [element("i", {}, part), element("wbr", {})] : part)));
 }
 
