@@ -100,6 +100,7 @@ def trace_generate(eager: Eager, inputs: Mapping[str, Any], tokens: int) -> Gene
         if model.config.is_encoder_decoder:
             encoder = model.get_encoder()
             hooks.enter_context(encoder.register_forward_pre_hook(on_encoding, with_kwargs=True))
+        hooks.enter_context(eager.sparing_gpu({}))  # a prompt of ours may outrun the positions
         generators = generator_states()
         try:
             model.generate(**options, cache_implementation=None)

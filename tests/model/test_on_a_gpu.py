@@ -90,3 +90,12 @@ def test_a_forked_export_does_not_start_cuda(monkeypatch, tmp_path):
     assert written.path.exists()
     assert written.notes != (str(os.getpid()),)
     assert torch.cuda.is_available()
+
+
+def test_generating_past_the_positions_is_an_error_that_spares_the_gpu(check):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=9, n_positions=4, n_embd=4, n_layer=1, n_head=1)
+    model = transformers.GPT2LMHeadModel(config)
+    with fake_gpu() as gpu:
+        cell = check(model.cuda(), {"input_ids": torch.tensor([[3, 4]]).cuda()}, generates=True)
+    assert (cell.stage, "IndexError" in cell.message, gpu.failed_kernels) == ("reference", True, [])

@@ -131,6 +131,15 @@ class Eager:
     def is_on_gpu(self, tensors: Tensors) -> bool:
         return any(tensor.is_cuda for tensor in [*tensors.values(), *self.state.tensors])
 
+    @contextlib.contextmanager
+    def sparing_gpu(self, tensors: Tensors) -> Iterator[None]:
+        """Around a call on inputs that may index out of range."""
+        with contextlib.ExitStack() as guarding:
+            if self.is_on_gpu(tensors):
+                guarding.enter_context(torch.compiler.set_stance("force_eager"))
+                guarding.enter_context(GpuGuard())  # type: ignore[no-untyped-call]
+            yield
+
     def run(self, tensors: Tensors) -> Any:
         """For the user's own inputs, on which the model may cost what it likes."""
         __tracebackhide__ = True
@@ -180,8 +189,7 @@ class Eager:
             if watcher or self._can_be_watched:
                 # Compiled code would hide its operators, and be compiled anew for each probe.
                 watching.enter_context(torch.compiler.set_stance("force_eager"))
-                if self.is_on_gpu(tensors):
-                    watching.enter_context(GpuGuard())  # type: ignore[no-untyped-call]
+                watching.enter_context(self.sparing_gpu(tensors))
                 if watcher:
                     with own_code():
                         watching.enter_context(watcher.start(tensors))
