@@ -76,7 +76,7 @@ def test_other_examples_pass(project):
         for page in PAGES
         if page.stem not in ("README", "diagnosis", "getting-started")
     }
-    project.pytester.makeconftest(sources.pop("backends"))
+    project.pytester.makeconftest(blocks("docs/backends.md", "python")[0])
     project.pytester.makepyfile(**{f"test_{name}": code for name, code in sources.items() if code})
     result = project.run("--onnx-backends=ort")
     assert result.ret == 0
@@ -85,19 +85,18 @@ def test_other_examples_pass(project):
 
 
 @pytest.mark.slow
-def test_openvino_example(project, monkeypatch):
-    monkeypatch.setenv("CI", "true")  # which keeps OpenVINO from sending usage statistics
-    shutil.copytree(ROOT / "docs/examples/openvino", project.path, dirs_exist_ok=True)
+def test_opencv_example(project):
+    shutil.copytree(ROOT / "docs/examples/opencv", project.path, dirs_exist_ok=True)
     project.tests("""
         def test_wrong_export(onnx_compat):
             quick(onnx_compat, lambda a, b: a // b, (torch.tensor([-7, 7]), torch.tensor([2, 2])))
     """)
-    result = project.run("--onnx-backends=openvino")
+    result = project.run("--onnx-backends=opencv")
     assert result.statuses == {
-        ("test_cnn", "openvino"): "pass",
-        ("test_wrong_export", "openvino"): "fail compare",
+        ("test_cnn", "opencv"): "pass",
+        ("test_wrong_export", "opencv"): "fail compare",
     }
-    assert result.cells["test_cnn", "openvino"]["runtime"] == "openvino"
+    assert result.cells["test_cnn", "opencv"]["runtime"].startswith("opencv")
 
 
 def test_reference_has_every_public_name(project):

@@ -1,6 +1,9 @@
-"""A second opinion on a failed cell, from torch and onnxruntime alone."""
+"""A second opinion on a failed cell, from torch and the runtime alone."""
 
 import copy
+import multiprocessing
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -8,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 
-def fault_without_the_plugin(model, inputs, dynamic_shapes, failing_inputs=None):
+def fault_without_the_plugin(model, inputs, dynamic_shapes, failing_inputs, run):
     """What goes wrong for someone who exports and runs by hand, or None if nothing does."""
     try:
         program = torch.onnx.export(
@@ -16,11 +19,7 @@ def fault_without_the_plugin(model, inputs, dynamic_shapes, failing_inputs=None)
         )
     except Exception as error:
         return f"the export raises {_root_cause(error)}"
-    try:
-        session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
-    except Exception as error:
-        return f"onnxruntime refuses the graph: {_root_cause(error)}"
-    shapes = {value.name: value.shape for value in session.get_inputs()}
+    shapes = {value.name: list(value.shape) for value in program.model.graph.inputs}
     for name, axes in dynamic_shapes.items():
         if name not in shapes:
             return f"the graph has no input {name}"
@@ -32,11 +31,43 @@ def fault_without_the_plugin(model, inputs, dynamic_shapes, failing_inputs=None)
     except Exception:
         return None  # an input that the model rejects proves nothing
     try:
-        actual = session.run(None, dict(feed))
+        actual = run(program, dict(feed))
     except Exception as error:
-        return f"onnxruntime raises {_root_cause(error)}"
+        return f"the runtime raises {_root_cause(error)}"
     exact = _eager(copy.deepcopy(model).double(), feed, torch.float64)
     return next(filter(None, map(_difference, actual, expected, exact)), None)
+
+
+def on_onnxruntime(program, feed):
+    return onnxruntime.InferenceSession(program.model_proto.SerializeToString()).run(None, feed)
+
+
+def on_runtime(source, cell, program, feed):
+    """Through the `load` that a reproducer has, in a process that may crash or hang."""
+    context = multiprocessing.get_context("spawn")
+    reader, writer = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory() as folder:
+        program.save(path := Path(folder, "model.onnx"))
+        arguments = (source, path, feed, not cell.cannot_run, writer)
+        (process := context.Process(target=_load_and_run, args=arguments)).start()
+        writer.close()
+        try:
+            result = reader.recv() if reader.poll(600) else "it does not finish"
+        except EOFError:
+            result = "it crashes"
+        process.kill()
+    if isinstance(result, str):
+        raise RuntimeError(result)
+    return result
+
+
+def _load_and_run(source, path, feed, can_run, pipe):
+    exec(source, module := {})
+    try:
+        run = module["load"](path, feed)
+        pipe.send(run(feed) if can_run else [])
+    except Exception as error:
+        pipe.send(" ".join(str(error).split()))
 
 
 def _eager(model, feed, dtype):

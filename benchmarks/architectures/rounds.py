@@ -5,14 +5,16 @@ import json
 import re
 import time
 import warnings
+from functools import partial
 from unittest import mock
 
 import torch
 import transformers
 
-from benchmarks.architectures.raw import fault_without_the_plugin
+from benchmarks.architectures.raw import fault_without_the_plugin, on_onnxruntime, on_runtime
 from benchmarks.architectures.sample import COUNTS, LeftOut, build, candidates
 from benchmarks.remedies import TimedSearch
+from pytest_onnxcompat.backends.standalone import load_source
 from pytest_onnxcompat.cache.disk import EngineCache
 from pytest_onnxcompat.diagnose import diagnosis
 from pytest_onnxcompat.execute import backend
@@ -22,20 +24,21 @@ from tests.diagnose.pasting import paste
 from tests.harness import open_resources, run_check
 
 
-def run(round_name, names, folder):
+def run(round_name, names, folder, column):
     """`names` are all to be tried. Without any, the sample is drawn."""
     transformers.logging.set_verbosity_error()
     (folder / round_name).mkdir(parents=True, exist_ok=True)
     is_timed = round_name != "failures"
     options = {"cache": EngineCache(folder / "cache"), "diagnose_seconds": 0} if is_timed else {}
+    options["selected"] = (column,)
     with open_resources(**options) as resources, warnings.catch_warnings(action="ignore"):
         # Imports and the worker's start would otherwise count against the first architecture.
-        run_check(resources, "::start", "ort", torch.nn.ReLU(), torch.ones(2))
+        run_check(resources, "::start", column, torch.nn.ReLU(), torch.ones(2))
         for name, arguments in _built(names):
             if isinstance(arguments, LeftOut):
                 row = {"result": "left out", "text": str(arguments)}
             else:
-                row = (_timed if is_timed else _examined)(resources, name, arguments)
+                row = (_timed if is_timed else _examined)(resources, name, column, arguments)
             path = folder / round_name / f"{name.replace('/', '-')}.json"
             path.write_text(json.dumps({"name": name, **row}, indent=1))
             print(f"{round_name}: {name}: {row['result']}", flush=True)
@@ -56,10 +59,10 @@ def _built(names):
                 break
 
 
-def _timed(resources, name, arguments):
+def _timed(resources, name, column, arguments):
     with _time_of_pieces() as spent:
         started = time.perf_counter()
-        cell = run_check(resources, f"::{name}", "ort", **arguments)
+        cell = run_check(resources, f"::{name}", column, **arguments)
         resources.exports.release(cell.model)
     pieces = [goal.goal for goal in cell.goals if goal.goal.startswith("pieces that cover")]
     covered, nodes = map(int, re.findall(r"\d+", pieces[0])) if pieces else (0, 0)
@@ -93,18 +96,20 @@ def _time_of_pieces():
         yield spent
 
 
-def _examined(resources, name, arguments):
+def _examined(resources, name, column, arguments):
     """A failure with the raw libraries' word on it, and the result of pasting its remedy."""
     diagnose, found = diagnosis.diagnose, {"raw": None}
 
     def with_second_opinion(failed, *rest):
         # Only here does the model still have the redrawn weights that it failed with.
         call = [arguments[key] for key in ("model", "kwargs", "dynamic_shapes")]
-        found["raw"] = fault_without_the_plugin(*call, failed.comparer and failed.feed)
+        run = partial(on_runtime, load_source(failed.worker.backend, failed.cell), failed.cell)
+        run = on_onnxruntime if column == "ort" else run
+        found["raw"] = fault_without_the_plugin(*call, failed.comparer and failed.feed, run)
         return diagnose(failed, *rest)
 
     with mock.patch.multiple(diagnosis, diagnose=with_second_opinion, Search=TimedSearch):
-        cell = run_check(resources, f"::{name}", "ort", **arguments)
+        cell = run_check(resources, f"::{name}", column, **arguments)
     resources.exports.release(cell.model)
     if best := next((remedy for remedy in cell.remedies if remedy.is_best), None):
         seconds, pasted = TimedSearch.seconds_to_first, paste(cell, resources, **arguments)

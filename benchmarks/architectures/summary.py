@@ -14,6 +14,25 @@ def having(rows, *results):
     return [name for name, row in rows.items() if row["result"] in results]
 
 
+def exported(rows):
+    """The names whose graph got as far as a backend."""
+    early = (None, "reference", "export", "validate")
+    failed = [name for name in having(rows, "fail") if rows[name]["stage"] not in early]
+    return sorted([*having(rows, "pass", "pass*", "built"), *failed])
+
+
+def show_matrix(columns):
+    """In Markdown."""
+    print(f"\n| architecture | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
+    for name in exported(next(iter(columns.values()))):
+        cells = (_words(rows[name]) if name in rows else "" for rows in columns.values())
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def _words(row):
+    return f"fail at {row['stage']}" if row["result"] == "fail" else row["result"]
+
+
 def show(folder):
     first, again, failures = (read(folder, name) for name in ("first", "again", "failures"))
     _show_verdicts(first)
@@ -31,8 +50,7 @@ def _show_verdicts(rows):
             print(f"{name}: pass*: {row['text']}")
     for library in ("transformers", "timm"):
         own = (row for name, row in rows.items() if name.startswith(f"{library}/"))
-        words = (f"fail at {r['stage']}" if r["result"] == "fail" else r["result"] for r in own)
-        print(f"{library}: {dict(Counter(words))}")
+        print(f"{library}: {dict(Counter(map(_words, own)))}")
 
 
 def _show_times(rows):
@@ -86,9 +104,8 @@ def _show_failures(rows):
     mended = {name: row for name, row in rows.items() if "remedy" in row}
     for stage, count in Counter(rows[name]["stage"] for name in having(rows, "fail")).items():
         print(f"at {stage}: {sum(r['stage'] == stage for r in mended.values())} of {count} mended")
-    print(
-        "remedies that fail when pasted:", [n for n, r in mended.items() if r["pasted"] != "pass"]
-    )
+    in_vain = [name for name, row in mended.items() if row["pasted"] not in ("pass", "built")]
+    print("remedies that fail when pasted:", in_vain)
     if mended:
         median = statistics.median(row["exports to the first"] for row in mended.values())
         print(f"the first remedy takes a median of {median:.1f} exports")
