@@ -55,7 +55,16 @@ def test_vit(onnx_compat, shapes):
     onnx_compat.check(Vit(), (torch.randn(2, 3, 32, 32),), dynamic_shapes=shapes)
 
 
-@pytest.mark.parametrize("head", [BoxDecoder, TopDetections])
+NARROW_INDICES = pytest.mark.onnx_gap(
+    "openvino",
+    stage="compile",
+    match="GatherElements",
+    affects="openvino<2026.6",
+    reason="OpenVINO wants GatherElements' indices as wide as its data",
+)
+
+
+@pytest.mark.parametrize("head", [BoxDecoder, pytest.param(TopDetections, marks=NARROW_INDICES)])
 def test_detection(onnx_compat, head):
     onnx_compat.check(head(), (torch.randn(2, 8, 5, 6),))
 

@@ -98,10 +98,6 @@ class Backend(ABC):
         """Why it can do nothing here although it is installed, so that "all" leaves it out."""
         return None
 
-    def _conflicts(self) -> list[str]:
-        """What is wrong with the installed packages, for `doctor`."""
-        return []
-
     def _load_with_cache(self, path: Path, cache: EngineCache) -> Any:
         return self.load(path)
 

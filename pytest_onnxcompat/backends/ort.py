@@ -161,14 +161,6 @@ class OrtBackend(BuiltinBackend):
             return str(reason)
         return None
 
-    def _conflicts(self) -> list[str]:
-        builds = [name for name in OrtBackend.distributions if installed_version(name)]
-        overlap = (
-            f"{' and '.join(builds)} are installed over each other, and share one folder: "
-            f"pip uninstall -y {' '.join(builds)} && pip install {' '.join(builds[:1])}"
-        )
-        return [overlap] if builds[1:] else []
-
     def _placement(self, engine: Any) -> Placement:
         can_tell = hasattr(engine, "get_provider_graph_assignment_info")
         if self._provider_names == [CPU] or not can_tell:

@@ -19,6 +19,7 @@ from ..backends import trial
 from ..backends.builtin import is_pinned
 from ..backends.gpu import NoGpu, visible_gpus
 from ..backends.isolation.worker import Worker
+from ..backends.ort import OrtBackend
 from ..backends.pool import WorkerPool
 from ..core.environment import installed_version
 from ..core.progress import show_progress
@@ -58,7 +59,7 @@ def doctor(options: Namespace) -> int:
         for worker in pool.selected.values():
             worker.launch(show_progress)
         exporter, exported = _exporter(Path(scratch))
-        findings = [exporter, _gpus()]
+        findings = [exporter, *_overlapping_builds(), _gpus()]
         findings += [_backend(pool.workers[name], Path(scratch), exported) for name in names]
     for finding in findings:
         print(*finding.lines(), sep="\n")
@@ -85,6 +86,16 @@ def _exporter(folder: Path) -> tuple[_Finding, _Versions | None]:
     return finding, exported
 
 
+def _overlapping_builds() -> Iterator[_Finding]:
+    builds = [name for name in OrtBackend.distributions if installed_version(name)]
+    if builds[1:]:
+        problem = (
+            f"{' and '.join(builds)} are installed over each other, and share one folder: "
+            f"pip uninstall -y {' '.join(builds)} && pip install {builds[0]}"
+        )
+        yield _Finding("packages:", problems=[problem])
+
+
 def _gpus() -> _Finding:
     try:
         return _Finding("GPU:", [str(gpu) for gpu in visible_gpus()])
@@ -96,7 +107,7 @@ def _backend(worker: Worker, folder: Path, exported: _Versions | None) -> _Findi
     name, backend = worker.name, worker.backend
     if not backend.is_installed():
         return _Finding(f"{name}: not installed", [f"to install it: {backend.install_hint}"])
-    finding = _Finding(f"{name}:", problems=[] if is_pinned(backend) else backend._conflicts())
+    finding = _Finding(f"{name}:")
     try:
         runtime = worker.runtime()
         finding.subject += f" {runtime.distribution} {runtime.version}"

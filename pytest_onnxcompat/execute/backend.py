@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from ..backends.isolation.worker import Session, Worker
 from ..cache.shared import Shared
@@ -36,7 +35,6 @@ class Prepared:
     chain: Sequence[Transform] = ()
     shared: Shared | None = None
     passed_on: Mapping[str, Runtime] = field(default_factory=dict)  # when recorded, by backend
-    retry: Any = None  # where there is a model, the `Retry` with which remedies prepare it again
     follow_up: FollowUp | None = None
 
 
