@@ -57,6 +57,16 @@ def checks_its_integers(name: str) -> bool:
     return name in RANKINGS or name in _BY_DIM or name in _SAFE_FOR_INTEGERS
 
 
+def has_misfit_shapes(name: str, args: Args) -> bool:
+    """The fused attentions trust their operands to fit, and end the process if they do not."""
+    if not name.startswith("scaled_dot_product"):
+        return False
+    query, key, value = (tensor.shape for tensor in args[:3])
+    if key[:-1] != value[:-1] or query[:-3] != key[:-3] or not key.numel():
+        return True
+    return len(key) > 2 and query[-3] % key[-3] != 0  # several heads may share their keys
+
+
 def hazard_of(name: str, args: Args, kwargs: Kwargs) -> str | None:
     """The reason, if any, why this call's result is undefined, so that a graph may give another."""
     if name in ("searchsorted", "bucketize"):

@@ -18,6 +18,7 @@ from .hazards import (
     RANKINGS,
     checks_its_integers,
     fully_masked_rows,
+    has_misfit_shapes,
     hazard_of,
     ranking_axis,
     takes_first,
@@ -78,6 +79,8 @@ Handler = Callable[[int, Call, Args, Kwargs], Any]
 def run_call(step: int, call: Call, args: Args, kwargs: Kwargs) -> Any:
     if call.name in ("view", "unsafe_view") and isinstance(args[-1], list):
         return args[0].reshape(args[1])  # other values need not have the traced ones' strides
+    if has_misfit_shapes(call.name, args):  # as when a piece is tried at a smaller size
+        raise Undefined
     return call.func(*args, **kwargs)
 
 
