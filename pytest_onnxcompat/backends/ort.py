@@ -45,7 +45,10 @@ _CPP_ORIGIN = re.compile(
     r"\S+\.(?:h|cc):\d+ [^()\n]*::[^()\n]*\((?:[^()]|\([^()]*\))*\)(?: const)? "
 )
 # How an error of loading begins. It is dropped, because it holds a temporary path.
-_PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : Load model from .*? failed:")
+_PREAMBLE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : Load model from .*? failed:"
+    r"|^.* ERROR_CODE: \d+, ERROR_MESSAGE: "  # and onnxruntime-web's, which says nothing
+)
 _TO_IR9 = 'transform="ir9" (after another transform, as in ["fp16", "ir9"])'
 _TOO_NEW = {
     "opset": re.compile(r"Opset (\d+) is under development.* ai\.onnx is till opset (\d+)"),

@@ -113,28 +113,31 @@ class OrtWebBackend(BuiltinBackend):
 
     def start(self) -> Runtime:
         manifest = json.loads(Path(_package(self.folder) or "", "package.json").read_bytes())
-        _node(self.folder)
+        self._started()
         import onnx  # noqa: F401 (while Node.js starts)
 
         return Runtime(_PACKAGE, manifest["version"])
 
     def load(self, path: Path) -> Any:
-        return self._in_words(_node(self.folder).load, str(path), self.optimization)
+        return self._in_words(self._started().load, str(path), self.optimization)
 
     def run(self, engine: Any, feed: Feed) -> Sequence[Array]:
         outputs: Sequence[Array] = self._in_words(engine, feed)
         return outputs
+
+    def _started(self) -> _Node:
+        return _node(os.fspath(self.folder or ""))
 
     def _in_words(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return function(*arguments)
         except RuntimeError as error:
             failure = refusal(error)
-            failure.spoils_process = _node(self.folder).is_spoilt
+            failure.spoils_process = self._started().is_spoilt
             raise failure from error
 
     def _load_options(self, cell: Cell, feeds: Sequence[Feed]) -> dict[str, Any]:
-        return {"folder": self.folder, "optimization": self.optimization}
+        return {"folder": self.folder or "", "optimization": self.optimization}
 
     def _alternatives(self, fault: Fault, is_dynamic: bool) -> Iterator[Alternative]:
         return less_optimised(self.optimization, fault)
@@ -211,7 +214,7 @@ class _Node:
 
 
 @cache
-def _node(folder: Any) -> _Node:
+def _node(folder: str) -> _Node:
     """One for the process, since compiling the runtime takes longer than most graphs do."""
     return _Node(folder)
 
@@ -226,7 +229,7 @@ def _weight_files(message: Any) -> Iterator[str]:
 
 
 def _load(
-    path: str, feed: Any, enter: Callable[[str], None], *, folder: str | None, optimization: str
+    path: str, feed: Any, enter: Callable[[str], None], *, folder: str, optimization: str
 ) -> Callable[[Any], Any]:
     node = _node(folder)
     enter("load")

@@ -258,7 +258,9 @@ def _compile(module: Any, target: Any, pipeline: str) -> Any:
     return tvm.compile(module, target=target, relax_pipeline=pipeline)
 
 
-def _run(machine: Any, device: Any, inputs: Sequence[Any], output_types: Sequence[Any]) -> Any:
+def _run(
+    machine: Any, device: Any, inputs: Sequence[Any], output_types: Sequence[Any]
+) -> list[Any]:
     import tvm
 
     result = machine["main"](*(tvm.runtime.tensor(array, device) for array in inputs))

@@ -65,3 +65,9 @@ def test_tensorrts_load_builds_with_the_users_profiles(tmp_path):
 
 def test_projects_own_class_has_none():
     assert [load_source(backend, make_cell()) for backend in (Fake(), StaticOrt())] == [None, None]
+
+
+def test_source_has_no_value_of_an_input():
+    source = load_source(TrtBackend(), make_cell(), [{"ids": np.full((1, 37), 98765)}])
+    assert "37" in source
+    assert "98765" not in source

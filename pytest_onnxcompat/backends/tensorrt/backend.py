@@ -141,10 +141,12 @@ class TrtBackend(BuiltinBackend):
 
     def _load_options(self, cell: Cell, feeds: Sequence[Feed]) -> dict[str, Any]:
         is_rtx = cell.runtime_edition == "RTX"
+        # Not `_sizes`, which has values of the user's inputs.
+        shapes = [{name: array.shape for name, array in feed.items()} for feed in feeds]
         return {
             "module": RTX if is_rtx else CLASSIC,
             "libraries": [Path(path).absolute() for path in self.plugin_libraries],
-            "known": list({str(sizes): sizes for sizes in map(_sizes, feeds)}.values()),
+            "shapes": list({str(each): each for each in shapes}.values()),
             "profiles": self.profiles,
             "settings": self._settings(is_rtx and not cell.cannot_run),
         }
@@ -377,7 +379,7 @@ def _load(
     *,
     module: str,
     libraries: Sequence[str],
-    known: Sequence[Any],
+    shapes: Sequence[Any],
     profiles: Sequence[Any],
     settings: Mapping[str, Any],
 ) -> Callable[[Any], Any]:
@@ -392,7 +394,9 @@ def _load(
     trt.init_libnvinfer_plugins(logger, "")
     builder, network, parser = _tools(trt, logger)
     outputs = [output.name for output in onnx.load(path, load_external_data=False).graph.output]
-    built, plans = [], []
+    own, built, plans = _sizes(feed), list[Any](), []
+    known = [{n: [each[n], own[n][1]] for n in own} for each in shapes if each.keys() == own.keys()]
+    known.append(own)
 
     def plan_for(sizes: Any) -> Any:
         profile = _profile_for(network, sizes, known, profiles, built)
@@ -421,7 +425,6 @@ def _load(
     if not parser.parse_from_file(path):
         raise RuntimeError([str(parser.get_error(index)) for index in range(parser.num_errors)])
     enter("compile")
-    known = known or [_sizes(feed)]
     for profile in _users(network, profiles, known):
         plan_for({**known[0], **{name: [ends[2], ends[1]] for name, ends in profile.items()}})
     plan_for(known[0])
