@@ -25,8 +25,7 @@ Prepare = Callable[[Request, Context], Prepared]
 def with_retry(prepare: Prepare, request: Request, context: Context) -> Repeatable:
     __tracebackhide__ = True
     prepared = prepare(request, context)
-    retry = TorchRetry(prepare, request, context, prepared)
-    return Repeatable(**vars(prepared) | {"retry": retry})
+    return Repeatable(**vars(prepared), retry=TorchRetry(prepare, request, context, prepared))
 
 
 class TorchRetry:
