@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from .backends.ort_web import OrtWebBackend as OrtWebBackend
     from .backends.tensorrt.backend import TrtBackend as TrtBackend
     from .backends.tvm import TvmBackend as TvmBackend
+    from .core.inputs import Inputs as Inputs
     from .core.result import BackendUnavailable as BackendUnavailable
     from .core.result import Cell as Cell
     from .core.result import Runtime as Runtime
-    from .model.arguments.call import Inputs as Inputs
     from .pipeline.own_assertions import ExportedModel as ExportedModel
 
 _MODULES = {
@@ -26,7 +26,7 @@ _MODULES = {
     "BackendUnavailable": ".core.result",
     "Cell": ".core.result",
     "ExportedModel": ".pipeline.own_assertions",
-    "Inputs": ".model.arguments.call",
+    "Inputs": ".core.inputs",
     "OpenVinoBackend": ".backends.openvino",
     "OrtBackend": ".backends.ort",
     "OrtWebBackend": ".backends.ort_web",

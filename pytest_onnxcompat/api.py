@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,15 @@ from .backends.registry import Registry
 from .core.progress import show_progress
 from .core.result import Cell, Party, Status
 from .core.row import Row
+from .core.seeds import seeded_without_torch
 from .core.settings import Settings
 from .core.text import function_name
-from .model.eager.randomness import seeded
+from .files.arguments import is_file
 from .pipeline.compat import TURN, Compat
 from .pipeline.item import Item
 from .pipeline.plan import Plan, Variant
 from .pipeline.resources import Resources
+from .pipeline.seeding import seeded_test
 from .report.formats import check_report_path, write_report
 from .report.notebook import to_html_fragment, to_text
 from .saving.held import Held
@@ -60,7 +62,7 @@ class Matrix:
 
 
 def check(
-    model: Callable[..., Any],
+    model: Any,
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -69,7 +71,8 @@ def check(
 ) -> Matrix:
     """Export the model, run it on each backend, and compare with eager torch.
 
-    `keywords` are those of the fixture's `onnx_compat.check`. A failure does not raise.
+    The model may be an ONNX file instead. `keywords` are those of the fixture's
+    `onnx_compat.check`. A failure does not raise.
     Calls from several threads take turns.
     """
     known = Registry().backends
@@ -81,7 +84,7 @@ def check(
         )
     held = Held()
     settings = Settings(backends=backend_names(",".join(names), known), save=held.root)
-    test, cells = Row.of_call(function_name(model)).test, []
+    test, cells = Row.of_call(_name_of(model)).test, []
     # Each backend makes a check of its own, and must not find `data=` or `steps=` used up.
     copies = {
         key: iter(itertools.tee(value, len(settings.backends)))
@@ -95,9 +98,13 @@ def check(
         for backend in settings.backends:
             item = Item(Plan(test, Variant(backend)), resources)
             own = {**keywords, **{key: next(copy) for key, copy in copies.items()}}
-            with seeded(settings.seed):
+            with (seeded_without_torch if is_file(model) else seeded_test)(settings.seed):
                 cells.append(_cell(item, model, args, kwargs, **own))
     return Matrix(tuple(cells), held)
+
+
+def _name_of(model: Any) -> str:
+    return Path(model).name if isinstance(model, str | os.PathLike) else function_name(model)
 
 
 def _cell(item: Item, /, *args: Any, **keywords: Any) -> Cell:

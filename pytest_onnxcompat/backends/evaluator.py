@@ -9,6 +9,8 @@ from typing import Any
 from ..core.result import BackendUnavailable
 from .base import Array, Backend, Feed
 
+EVALUATOR = "the ONNX reference"  # its name as a witness
+
 
 class EvaluatorBackend(Backend):
     distributions = ("onnx",)

@@ -182,4 +182,7 @@ def _add_check_options(parser: argparse.ArgumentParser) -> None:
     add("--min-agreement", type=float, help="the least share of equal argmaxes that passes")
     add("--metric", metavar="FILE.py:FUNCTION", help="your own score of (actual, expected)")
     add("--at-least", type=float, help="the least value of --metric that passes")
-    add("--seed", type=int, default=0, help="seed for the generated inputs")
+    add("--ranges", metavar="DICT", help="each input's legal values: \"{'image': (0, 255)}\"")
+    add("--no-probes", action="store_true", help="run only the given or the generated inputs")
+    add("--effort", type=float, default=1, help="multiplies the work that probes may take")
+    add("--seed", type=int, default=0, help="seed for the generated inputs and the probes")

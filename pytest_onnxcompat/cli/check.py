@@ -1,36 +1,51 @@
-"""`check`: the same stages as in a test, for a graph without a torch model."""
+"""`check`: the same check as in a test, for a model that is a file."""
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import re
-import tempfile
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from ..backends.pool import WorkerPool
+import msgspec
+
+from ..backends.evaluator import EVALUATOR
+from ..cache.shared import Shared
 from ..core.outcome import Outcome
-from ..core.progress import show_progress
-from ..core.result import Cell, Stage, Status
+from ..core.progress import Progress, show_progress
+from ..core.result import Cell, Party, Stage, Status
 from ..core.row import Row
 from ..core.tolerance import Tolerance
-from ..graph.model import read_model
+from ..execute.backend import Prepared
+from ..files.arguments import FileRequest
 from ..pipeline import stages
-from ..pipeline.bare import BareGraph
+from ..pipeline.of_file import prepare_file
+from ..pipeline.preparation import Context
 from ..pipeline.resources import Resources
 from ..report.formats import clear_report_paths
-from ..transforms.applying import read_in_order
 from ..verdict.judge import Judge
 from . import BadInput
-from .generated import generated
-from .inputs import from_files
+from .inputs import from_files, read_shapes
 from .inspect import open_graph
 from .running import load_metric, publish, read_settings
 from .selection import report_unmet, select_backends
 
-_REFERENCES = {"ort": "unoptimised onnxruntime", "onnx": "the ONNX reference"}
+_REFERENCES = {"ort": "unoptimised onnxruntime", "onnx": EVALUATOR}
+_ADVICE = ("faults", "goals", "hint", "message", "notes", "reason", "rule_out", "unchecked")
+# Advice names the keywords of a test. These are the options that stand for them.
+_OPTIONS = {
+    r"\bprobes=(?!\S*[\[\]])": "--inputs",
+    r"\branges=(\{[^{}]*\})": r'--ranges="\1"',
+    r"(?<!-)\branges=": "--ranges",
+    r"\beffort=(\d+)": r"--effort=\1",
+    r"(?<!-)\beffort=": "--effort",
+    r"\ban input (\S+)\[(\S*)\]": r"--shape \1=\2",
+    r"\bauto_probes is off": "--no-probes is given",
+}
 
 
 def check(options: Namespace) -> int:
@@ -38,24 +53,27 @@ def check(options: Namespace) -> int:
     settings = read_settings(options, selection)._replace(seed=options.seed)
     tolerances = _tolerances(options)
     clear_report_paths(options.report)
-    graph = open_graph(options.model)
-    for value in read_model(graph.path).graph.output:
-        if value.type.WhichOneof("value") not in (None, "tensor_type"):
-            raise BadInput(f"output '{value.name}' is not a tensor, and only those can be compared")
-    if options.inputs and options.shape:
-        raise BadInput("--shape is for generated inputs, and does not go with --inputs")
+    request, row = _request(options), Row(options.model.as_posix())
     with _published_if_interrupted(options.report) as keep, contextlib.ExitStack() as cleanup:
-        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxcompat-")))
         resources = Resources(settings, selection.known, show_progress)
         cleanup.callback(resources.close)
-        bare = _bare_graph(options, scratch, resources.pool)
         resources.pool.install(show_progress)
         for worker in resources.pool.selected.values():
             worker.launch()
-        row = Row(options.model.as_posix())
-        checked = []
+        shared, progress = (
+            Shared(resources.exports, row.test, row.key),
+            Progress(show_progress, row.label),
+        )
+        resources.exports.alone.update([] if settings.backends[1:] else [row.test])
+        context = Context(resources, settings.seed, shared, (), tolerances, progress)
+        prepared, checked = prepare_file(request, context, cleanup), []
+        for fault in prepared.outcome.faults[:1]:
+            if not prepared.outcome.error and (
+                fault.party is Party.TEST or not fault.is_about_model
+            ):
+                raise BadInput(_with_options(fault.message))
         for name in settings.backends:
-            checked.append(_cell(bare, row, name, tolerances, resources, keep))
+            checked.append(_cell(prepared, row, name, resources, keep, not options.inputs))
             keep(checked[-1][0])
     cells = [cell for cell, _ in checked]
     publish(cells, options.report)
@@ -82,33 +100,57 @@ def _published_if_interrupted(reports: Sequence[Path]) -> Iterator[stages.Keep]:
         raise
 
 
-def _bare_graph(options: Namespace, scratch: Path, pool: WorkerPool) -> BareGraph:
-    graph, repairs = read_in_order(options.model, scratch)
-    references, shipped = [*_REFERENCES.values()], None
-    if options.reference in _REFERENCES:
-        references = [_REFERENCES[options.reference]]
-    elif options.reference:
+def _request(options: Namespace) -> FileRequest:
+    model, shipped, runtime = options.model, None, _REFERENCES.get(options.reference)
+    if options.inputs and options.shape:
+        raise BadInput("--shape is for generated inputs, and does not go with --inputs")
+    if options.reference and not runtime:
         if not Path(options.reference).is_file():
             raise BadInput(
                 f"--reference takes ort, onnx or a file, and there is no {options.reference}"
             )
         if options.outputs:
             raise BadInput("--outputs and a --reference file both say what is right: give one")
-        (own := scratch / "reference").mkdir()
-        shipped, graph = graph, read_in_order(Path(options.reference), own)[0]
-        references = references[:1]
-    given = from_files(graph, options.inputs, options.outputs)
-    cases = given or [generated(graph, options.shape, options.seed, pool)]
-    return BareGraph(graph, cases, pool, references, not given, shipped, repairs)
+        model, shipped = Path(options.reference), options.model
+    if not 0 < options.effort < float("inf"):
+        raise BadInput(f"--effort must be a positive number, not {options.effort}")
+    try:
+        ranges = options.ranges and ast.literal_eval(options.ranges)
+    except (ValueError, SyntaxError):
+        raise BadInput(
+            f"--ranges takes \"{{'image': (0, 255)}}\", not {options.ranges!r}"
+        ) from None
+    is_described = options.inputs or options.outputs or options.shape
+    graph = open_graph(model) if is_described or not model.is_file() else None
+    return FileRequest(
+        model,
+        shipped,
+        auto_probes=not options.no_probes,
+        ranges=ranges,
+        effort=options.effort,
+        cases=from_files(graph, options.inputs, options.outputs) if graph else (),
+        shapes=read_shapes(graph, options.shape) if graph else {},
+        runtime=runtime,
+    )
+
+
+def _with_options(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_options(part) if key in _ADVICE else part for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_with_options, value))
+    for keyword, option in _OPTIONS.items() if isinstance(value, str) else ():
+        value = re.sub(keyword, option, value)
+    return value
 
 
 def _cell(
-    bare: BareGraph,
+    prepared: Prepared,
     row: Row,
     backend: str,
-    tolerances: Sequence[Tolerance],
     resources: Resources,
     keep: stages.Keep,
+    are_generated: bool,
 ) -> tuple[Cell, bool]:
     """The cell, and whether the runtimes disagree so that there is no verdict."""
     worker = resources.pool.workers[backend]
@@ -117,13 +159,13 @@ def _cell(
     if not worker.backend.is_installed():
         reason = f"{backend} is not installed; {worker.backend.install_hint}"
         return judge.cell(Outcome(skipped=reason)), False
-    cell, executed = stages.check(bare.prepare(worker, tolerances), judge, resources, keep)
+    cell, executed = stages.check(prepared, judge, resources, keep)
     if executed.outcome.error:
         raise executed.outcome.error
-    if cell.stage is Stage.RUN and bare.are_generated:
+    if cell.stage is Stage.RUN and are_generated:
         advice = "the generated inputs may be invalid for this model: give real ones with --inputs"
         cell = replace(cell, notes=(*cell.notes, advice))
-    return cell, executed.is_undecided
+    return msgspec.convert(_with_options(msgspec.to_builtins(cell)), Cell), executed.is_undecided
 
 
 def _tolerances(options: Namespace) -> list[Tolerance]:

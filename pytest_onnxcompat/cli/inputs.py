@@ -1,7 +1,8 @@
-"""Inputs for a bare graph, and maybe its outputs, read from files."""
+"""Inputs for a file that is checked, and maybe its outputs, as the command is given them."""
 
 from __future__ import annotations
 
+import re
 import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +14,8 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped,u
 
 from ..core.recording import Array, Arrays, Case, Graph
 from ..core.result import TensorInfo
-from ..core.text import natural_order, quoted
-from ..graph.validate import misfit
+from ..core.text import natural_order, quoted, unknown_name
+from ..graph.validate import fits, misfit
 from . import BadInput
 
 
@@ -106,3 +107,28 @@ def fitting(graph: Graph, case: Case, origin: Path | str) -> Case:
             if is_named and sizes.setdefault(symbol, size) != size:
                 raise BadInput(f"{origin}: the size '{symbol}' is both {sizes[symbol]} and {size}")
     return case
+
+
+def read_shapes(graph: Graph, texts: Sequence[str]) -> dict[str, list[int]]:
+    names = [info.name for info in graph.inputs]
+    symbols = [size for info in graph.inputs for size in info.shape or () if isinstance(size, str)]
+    shapes = {}
+    for text in texts:
+        found = re.fullmatch(r"(?:(.+)[=:])?\[?((?:[0-9]+(?: ?[,x] ?[0-9]+)*)?)\]?", text.strip())
+        if not found or not (found[1] or (len(names) == 1 and found[2])):
+            raise BadInput(f"--shape takes NAME=SIZES, such as image=1,3,224,224, not {text!r}")
+        name, sizes = found[1] or names[0], list(map(int, re.findall("[0-9]+", found[2])))
+        if name not in names + symbols:
+            raise BadInput(
+                f"--shape: {unknown_name('input', name, dict.fromkeys(names + symbols))}"
+            )
+        if name not in names and len(sizes) != 1:
+            raise BadInput(f"--shape: '{name}' is a symbolic size, and takes one number")
+        info = graph.input(name)
+        if info and not fits(replace(info, dtype=None), np.broadcast_to(0, sizes)):
+            given = TensorInfo(name, info.dtype, tuple(sizes))
+            raise BadInput(
+                f"--shape: the graph's input '{name}' is {info}, and cannot take {given}"
+            )
+        shapes[name] = sizes
+    return shapes

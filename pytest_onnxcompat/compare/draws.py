@@ -14,10 +14,19 @@ import numpy as np
 from ..core.recording import Array, Arrays
 
 FEWEST_PAIRS = 24  # of draws. With fewer, no difference reaches the threshold
+_MOST_PAIRS = 128
+_BUDGET = 3e8  # for all the draws, in elements made or read
+_PER_OPERATOR = 5000  # what calling an operator costs, in elements
 _CHANCE = 1e-9  # of a false alarm, in each of the tests of an output
 _ELEMENTS = 64  # of each output, whose own distributions are compared
 _JOINED = 8  # outputs, among whose elements a wrong dependence is looked for
 _SPREAD, _SIZE, _FIRST_ELEMENT = 0, 1, 2  # the columns of a summary
+
+
+def affordable_pairs(elements: float, operators: float, effort: float, *, is_all: bool) -> int:
+    """Where the draws are all that there is to go by, they are made whatever they cost."""
+    each = elements + _PER_OPERATOR * (operators + 1)
+    return min(max(int(_BUDGET * effort / each / 2), FEWEST_PAIRS if is_all else 2), _MOST_PAIRS)
 
 
 def summarised(draws: Iterator[Arrays]) -> Arrays:
@@ -50,7 +59,7 @@ def difference(name: str, actual: Array, expected: Array, is_rough: bool) -> str
             return frozen(name)
         return (
             f"the noise in '{name}' is wrongly scaled, or partly frozen: two calls differ by "
-            f"{got.mean():.2g} on average, and by {wanted.mean():.2g} in eager torch"
+            f"{got.mean():.2g} on average, and by {wanted.mean():.2g} in the model"
         )
     for column, slack in enumerate([0, *([] if is_rough else rounding)], _SIZE):
         got, wanted = actual[:, column], expected[:, column]
@@ -59,7 +68,7 @@ def difference(name: str, actual: Array, expected: Array, is_rough: bool) -> str
             return (
                 f"wrong distribution of '{name}', which depends on random noise: {what} is "
                 f"{got.mean():.4g} +- {got.std():.2g}, and {wanted.mean():.4g} +- "
-                f"{wanted.std():.2g} in eager torch"
+                f"{wanted.std():.2g} in the model"
             )
     return None
 
@@ -91,7 +100,7 @@ def dependence(actual: Arrays, expected: Arrays) -> tuple[str, str] | None:
     whose = f"'{first}'" if first == second else f"'{first}' and '{second}'"
     return second, (
         f"wrong dependence between two elements of {whose}: their correlation is "
-        f"{products[0, one, other]:.1f}, and {products[1, one, other]:.1f} in eager torch, so the "
+        f"{products[0, one, other]:.1f}, and {products[1, one, other]:.1f} in the model, so the "
         "graph shares its draws otherwise than the model does"
     )
 
@@ -116,7 +125,7 @@ def misuse(actual: Array, expected: Array, quiet: Array) -> str:
         sizes = np.linalg.norm(got), np.linalg.norm(wanted)
         if got @ wanted < 0.5 * sizes[0] * sizes[1]:
             return "they agree without noise, so the graph shares, reorders or negates its draws"
-        ratio = f"{sizes[0] / (sizes[1] or 1):.3g} times eager torch's"
+        ratio = f"{sizes[0] / (sizes[1] or 1):.3g} times the model's"
         return f"the noise is wrongly scaled: they agree without it, and its effect is {ratio}"
     return "the noise is wrongly scaled: they agree without it"
 

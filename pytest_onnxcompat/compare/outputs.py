@@ -260,7 +260,7 @@ def _with_second_opinion(
         is_shown = is_within_scatter(pair, results.scatters(result.name), limit_of)
     if not (is_rounding or is_shown):
         doubt = (
-            f"eager torch is itself {opinion.eager_error:.1g} (scaled) from its float64 result: "
+            f"the model is itself {opinion.eager_error:.1g} (scaled) from its float64 result: "
             "the model is random, depends on its dtype or is ill-conditioned"
         )
         return found if opinion.is_trusted else _mismatch(result, f"{fault.message}\n{doubt}")

@@ -112,6 +112,7 @@ class Case:
     undecided: Arrays = field(default_factory=dict)
     role: Role = Role.PROBE
     is_sensitive: bool = False  # a step by which eager torch itself has magnified rounding
+    is_certain: bool = False  # whether the user has given its outputs, and no runtime
 
     @property
     def compared(self) -> Arrays:
@@ -171,6 +172,8 @@ class Recording:
     cases: tuple[Case, ...]  # the example first
     notes: tuple[str, ...] = ()
     reference: str | None = None  # the runtime that the expected outputs are from, if any
+    is_reference_chosen: bool = False  # by the user, who then needs no second opinion on it
+    model_file: str | None = None  # where the model is another file than the graph's
     unchecked: tuple[str, ...] = ()
     casts: bool = False  # whether the graph may have another float type than the model at its ends
     transform: str | None = None
@@ -296,7 +299,7 @@ def type_of(name: str, array: Array) -> TensorInfo:
 
 
 class LiveModel(Protocol):
-    """The torch model behind a recording, where it is at hand."""
+    """The model behind a recording, where it is at hand."""
 
     @property
     def is_random(self) -> bool: ...

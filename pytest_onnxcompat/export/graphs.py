@@ -14,6 +14,7 @@ from ..core.recording import Graph, Recording
 from ..core.result import StageError
 from ..graph.binding import bind_export, bind_foreign
 from ..graph.model import read_graph
+from ..graph.writing import write_own_graph
 from ..model.arguments.arrays import output_leaves
 from ..model.arguments.axes import Axis, dynamic_axes, read_named_axes
 from ..model.reference import Reference
@@ -21,7 +22,7 @@ from ..model.request import ExportSettings, OwnExporter
 from .exporters import Written, export, requested_names
 from .forked import export_apart
 from .guards import Limits
-from .own import export_with, write_own_graph
+from .own import export_with
 from .own_limits import noting_programs, own_limits
 
 

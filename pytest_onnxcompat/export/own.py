@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import warnings
 from collections.abc import Mapping
@@ -12,36 +11,15 @@ from typing import Any
 import onnx
 import torch
 
-from ..core.result import Cause, Fault, Stage, StageError, mistake
+from ..core.result import Cause, Fault, Stage, StageError
 from ..core.time_limit import TimeIsUp, time_limit
-from ..graph.writing import copy_graph, save_model
+from ..graph.writing import KINDS, copy_graph, write_own_graph
 from ..model.arguments.call import Inputs
 from ..model.eager.runs import Eager
 from ..model.request import OwnExporter
 from .exporters import Written, baked_notes
 from .messages import baked_constants, export_fault, overdue_fault, without_structured_trace
 from .undoing import undoing_patches
-
-_KINDS = "a path, a ModelProto, an onnx_ir.Model or an ONNXProgram"
-
-
-def write_own_graph(source: Any, folder: Path) -> Path:
-    import onnx_ir  # slow, and not needed for an export that is reused
-
-    path = folder / "model.onnx"
-    source = source.model if isinstance(source, torch.onnx.ONNXProgram) else source
-    if isinstance(source, onnx_ir.Model):
-        onnx_ir.save(source, path, external_data="weights")
-        return path
-    if isinstance(source, onnx.ModelProto):
-        # Saving with external data moves the weights out of the message, hence the copy.
-        return save_model(copy.deepcopy(source), path, inline_bytes=0)
-    if not isinstance(source, str | os.PathLike):
-        raise mistake(f"onnx_model must be {_KINDS}, not {type(source).__name__}")
-    if not Path(source).is_file():
-        raise mistake(f"onnx_model: there is no file {Path(source).absolute()}")
-    # Links are not resolved: in a hub's cache, the weights lie beside the link, not its target.
-    return Path(source).absolute()
 
 
 def export_with(exporter: OwnExporter, eager: Eager, inputs: Inputs, folder: Path) -> Written:
@@ -87,7 +65,7 @@ def kept(exporter: OwnExporter, made: Any, folder: Path) -> Path:
     if not _is_graph(made):
         result = "nothing" if made is None else f"a {type(made).__name__}"
         problem = f"wrote nothing to its target, and returned {result}"
-        raise _unusable(exporter, problem, f"write the target, or return {_KINDS}")
+        raise _unusable(exporter, problem, f"write the target, or return {KINDS}")
     if isinstance(made, str | os.PathLike) and not Path(made).is_file():
         what = "a folder, and not a file" if Path(made).is_dir() else "not there"
         raise _unusable(exporter, f"gave '{made}', which is {what}")

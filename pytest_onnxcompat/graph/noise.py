@@ -77,6 +77,13 @@ def operators_behind(graph: Graph) -> dict[str, set[str]]:
     return {info.name: behind[info.name] for info in graph.outputs if behind.get(info.name)}
 
 
+def can_be_pinned(graph: Graph, kinds: set[Noise], drawn: set[Noise]) -> bool:
+    """`kinds` are those that the graph draws, and `drawn` those that its model does."""
+    # Low precision moves the thresholds that uniform noise is held against, so others cross them.
+    is_exact = not graph.precision or kinds == {Noise.NORMAL}
+    return bool(kinds) and kinds <= drawn and is_exact
+
+
 def pinned(
     graph: Graph, folder: Path, *, is_quiet: bool = False, mirrored: Collection[Noise] = ()
 ) -> Graph:

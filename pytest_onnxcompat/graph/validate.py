@@ -46,7 +46,7 @@ def check_graph(graph: Graph, *, is_users: bool = False) -> tuple[str, ...]:
 def misfit(graph: Graph, feed: Arrays) -> str | None:
     """Why the graph cannot take these inputs, if it cannot."""
     for info in graph.inputs:
-        if not fits(info, feed[info.name]):
+        if info.name in feed and not fits(info, feed[info.name]):
             given = type_of(info.name, feed[info.name])
             return f"the graph's input '{info.name}' is {info}, and cannot take {given}"
     return None

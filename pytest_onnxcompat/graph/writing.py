@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnx.external_data_helper import set_external_data
 
+from ..core.result import mistake
 from .model import external_files, nested, node_inputs, read_model
 
+KINDS = "a path, a ModelProto, an onnx_ir.Model or an ONNXProgram"
 _INLINE_BYTES = 1 << 20  # beyond this, reading the graph alone should not cost its weights
 _SMALL_BYTES = 1024  # a smaller tensor stays inline, since shape inference may need its values
 
@@ -31,14 +36,33 @@ def save_model(model: onnx.ModelProto, path: Path, inline_bytes: int = _INLINE_B
     return path
 
 
+def write_own_graph(source: Any, folder: Path, keyword: str = "onnx_model") -> Path:
+    """The file of a graph that the user has given in any form."""
+    # Links are not resolved: in a hub's cache, the weights lie beside the link, not its target.
+    if isinstance(source, str | os.PathLike):
+        if not Path(source).is_file():
+            raise mistake(f"{keyword}: there is no file {Path(source).absolute()}")
+        return Path(source).absolute()
+    if isinstance(source, onnx.ModelProto):
+        # Saving with external data moves the weights out of the message, hence the copy.
+        return save_model(copy.deepcopy(source), folder / "model.onnx", inline_bytes=0)
+    import onnx_ir  # slow, and not needed for an export that is reused
+
+    model = source.model if type(source).__name__ == "ONNXProgram" else source
+    if not isinstance(model, onnx_ir.Model):
+        raise mistake(f"{keyword} must be {KINDS}, not {type(source).__name__}")
+    onnx_ir.save(model, folder / "model.onnx", external_data="weights")
+    return folder / "model.onnx"
+
+
 def copy_weights(model: onnx.ModelProto, source: Path, target: Path) -> None:
     """Copy a model's external data files from one folder to another, without loading them."""
     for location in external_files(model):
-        copy = target / location
+        own = target / location
         # The others are for the checker or the runtime to complain about.
-        if (source / location).is_file() and copy.resolve().is_relative_to(target.resolve()):
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source / location, copy)
+        if (source / location).is_file() and own.resolve().is_relative_to(target.resolve()):
+            own.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / location, own)
 
 
 def copy_graph(path: Path, folder: Path) -> Path:

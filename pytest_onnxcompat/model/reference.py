@@ -9,18 +9,23 @@ from typing import Any
 import torch
 
 from ..core.attribution import call_users
-from ..core.recording import Arrays, Case
+from ..core.ranges import read_ranges
+from ..core.recording import Array, Arrays, Case
 from ..core.result import EXAMPLE, mistake
 from .arguments.arrays import output_arrays, postprocessed_arrays, to_array, to_tensor
 from .arguments.axes import read_axes
 from .arguments.call import Tensors
 from .arguments.outputs import in_graph_order, picked, read_outputs
-from .arguments.ranges import read_ranges
 from .carry import call_with_caches, read_carry
 from .eager.runs import Eager, cloned
 from .eager.tensors import tensor_digest
 from .padding import attention_mask_of, has_cache, left_padding
 from .request import Request
+
+
+def as_values(array: Array, like: torch.Tensor) -> Array:
+    """A case has complex numbers as pairs of floats. This makes them complex again."""
+    return array.view(f"c{2 * array.itemsize}")[..., 0] if like.is_complex() else array
 
 
 class Reference:
@@ -36,7 +41,9 @@ class Reference:
         if request.dynamic_axes is not None and request.dynamic_shapes is not None:
             raise mistake("dynamic_axes= and dynamic_shapes= say the same thing: give one of them")
         self.axes = read_axes(request.dynamic_shapes, call)
-        self.ranges = read_ranges(request.ranges, call)
+        ranged = call.tensors.items() if request.ranges is not None else ()
+        inputs = {name: as_values(to_array(t, copy=False), t) for name, t in ranged}
+        self.ranges = read_ranges(request.ranges, inputs, {n: p[0] for p, n in call.names.items()})
         if not isinstance(request.probes, list | tuple):
             raise mistake("probes must be a list, each entry a tuple, a dict or Inputs")
         probes = {}
@@ -79,6 +86,17 @@ class Reference:
     def _mask(self) -> str | None:
         is_plain = self.request.part or "attention_mask" in self.call.tensors
         return "attention_mask" if is_plain else attention_mask_of(self.eager)
+
+    def read_batch(self, batch: Any, name: str) -> Arrays:
+        """A list counts as a tuple, since a DataLoader turns tuples into lists."""
+        is_one_list = isinstance(next(iter(self.call.arguments.values()), None), list)
+        batch = tuple(batch) if type(batch) is list and not is_one_list else batch
+        return {n: to_array(t, copy=False) for n, t in self.call.tensors_of(batch, name).items()}
+
+    def case_of(self, name: str, inputs: Arrays) -> Case:
+        __tracebackhide__ = True
+        tensors = self.tensors(Case(name, inputs))
+        return self.case(name, tensors, self.eager.run(tensors))
 
     def tensors(self, case: Case) -> Tensors:
         """A case's inputs as tensors. They share its memory, so do not write to them."""

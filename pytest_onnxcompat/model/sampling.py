@@ -5,20 +5,16 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 
-from ..compare.draws import FEWEST_PAIRS, summarised
+from ..compare.draws import affordable_pairs, summarised
 from ..compare.outputs import compare_outputs
 from ..core.recording import Arrays, Graph, Recording, Sampling
+from ..graph import noise
 from ..graph.noise import Noise, noises_behind
 from .eager.noise import PinnedNoise
 from .eager.randomness import derive_seed, seeded
 from .eager.runs import Eager
 from .reference import Reference
-
-_MOST_PAIRS = 128
-_BUDGET = 3e8  # for all the draws, in elements made or read
-_PER_OPERATOR = 5000  # what calling an operator costs, in elements
 
 
 def sampling_of(reference: Reference, recording: Recording) -> Sampling | None:
@@ -36,10 +32,8 @@ def sampling_of(reference: Reference, recording: Recording) -> Sampling | None:
     if drawing and (example.postprocessed is not None or drawing & {*recording.carry.values()}):
         drawing = set(example.compared)
     cost, weights = eager.usual_cost, sum(tensor.numel() for tensor in eager.state.tensors)
-    each = cost.elements + _PER_OPERATOR * (cost.operators + 1) + weights
-    # Where the draws are all that there is to go by, they are made whatever they cost.
-    fewest = 2 if can_pin or not kinds else FEWEST_PAIRS
-    pairs = min(max(int(_BUDGET * eager.effort / each / 2), fewest), _MOST_PAIRS)
+    work = cost.elements + weights
+    pairs = affordable_pairs(work, cost.operators, eager.effort, is_all=bool(kinds) and not can_pin)
     varying: set[str] = set()
     with eager.state.in_a_series(), eager.with_noise(None):
         draws = summarised(_noting_changes(_draws(reference, 2 * pairs), varying))
@@ -57,15 +51,7 @@ def sampling_of(reference: Reference, recording: Recording) -> Sampling | None:
 
 def can_be_pinned(eager: Eager, graph: Graph, kinds: set[Noise]) -> bool:
     """`kinds` are those that the graph draws."""
-    # Low precision moves the thresholds that uniform noise is held against, so others cross them.
-    is_exact = not graph.precision or kinds == {Noise.NORMAL}
-    return bool(eager.noise and kinds and kinds <= eager.noise.drawn and is_exact)
-
-
-def with_sampling(recording: Recording, sampling: Sampling) -> Recording:
-    source = recording.untransformed and with_sampling(recording.untransformed, sampling)
-    left_out = tuple(sampling.draws)
-    return replace(recording, sampling=sampling, left_out=left_out, untransformed=source)
+    return bool(eager.noise and noise.can_be_pinned(graph, kinds, eager.noise.drawn))
 
 
 def _draws(reference: Reference, count: int) -> Iterator[Arrays]:

@@ -16,10 +16,10 @@ from .matching import Cut, agree, find_cuts, is_total
 
 _MOST_CUTS_GIVEN_UP = 64  # by one piece, which then takes the inputs of either side as they are
 _FEW = 32  # elements, up to which a constant counts as numbers, and not as a weight
-_VIEWS = ("view", "unsafe_view", "squeeze", "unsqueeze")
-_RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
-_MOVES = _RESHAPES | {"Concat", "Expand", "Gather", "Pad", "Slice", "Split", "Tile", "Transpose"}
-_LINEAR = _MOVES | frozenset(
+RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+_VIEWS = RESHAPES | {"view", "unsafe_view", "squeeze", "unsqueeze"}
+MOVES = RESHAPES | {"Concat", "Expand", "Gather", "Pad", "Slice", "Split", "Tile", "Transpose"}
+_LINEAR = MOVES | frozenset(
     {"Add", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul"}
     | {"GlobalAveragePool", "Neg", "ReduceMean", "ReduceSum", "Resize", "Sub", "Sum"}
 )
@@ -70,7 +70,7 @@ class Sides:
     def varying_numbers(self) -> set[float]:
         """Those from sizes that the nodes compute with. To the trace, they look like constants."""
         nodes = enumerate(self.cutter.nodes)
-        working = [at for at, node in nodes if node.op_type not in _MOVES]
+        working = [at for at, node in nodes if node.op_type not in MOVES]
         on_data = (at for at in working if any(map(self.cutter.is_data, self.cutter.reads([at]))))
         sizes = (self.sizes[name] for name in self.cutter.reads(on_data) if name in self.sizes)
         return {float(number) for array in sizes for number in array.flat}
@@ -144,7 +144,7 @@ class Sides:
             while len(readers := [n for n in nodes if value in cutter.reads([n])]) == 1:
                 made = cutter.makes(readers)[0]
                 is_inner = made != piece.end.value and made in self.samples
-                if not is_inner or cutter.nodes[readers[0]].op_type not in _RESHAPES:
+                if not is_inner or cutter.nodes[readers[0]].op_type not in RESHAPES:
                     break
                 nodes.remove(readers[0])
                 value = made
@@ -192,12 +192,7 @@ class Sides:
         return all(step.is_linear for step in steps) and all(map(self.is_linear_node, piece.nodes))
 
     def is_linear_node(self, index: int) -> bool:
-        node = self.cutter.nodes[index]
-        if node.op_type == "Div":
-            return not self.cutter.is_data(self.cutter.reads([index])[-1])
-        if node.op_type == "Cast":
-            return node.attributes["to"].value in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
-        return node.op_type in _LINEAR
+        return is_linear_node(self.cutter, index)
 
     def numbers(self, piece: Piece) -> list[float]:
         """The constants of either side, at which it may well behave otherwise."""
@@ -234,15 +229,7 @@ class Sides:
         return ", ".join(names[:3]) + (", ..." if names[3:] else ""), (telling or steps)[0].place
 
     def _numbers_of(self, index: int, most: int = _FEW) -> Iterator[float]:
-        node = self.cutter.nodes[index]
-        yield from (a.value for a in node.attributes.values() if a.type is ir.AttributeType.FLOAT)
-        for name in self.cutter.reads([index]) if node.op_type not in _MOVES else ():
-            if self.cutter.is_data(name) or self.cutter.is_size(name):
-                continue
-            if name in self.samples and self.samples[name].size <= most:
-                yield from self.samples[name].values.astype(float).tolist()
-            elif (weight := self.cutter.weight(name)) is not None and weight.size <= most:
-                yield from weight.numpy().astype(float).ravel().tolist()
+        return numbers_of(self.cutter, self.samples, index, most)
 
     def _steps_behind(
         self, ends: Sequence[int], given_up: Collection[Cut]
@@ -296,3 +283,31 @@ class Sides:
     @cached_property
     def _assumed(self) -> list[int]:
         return [number for number, step in enumerate(self.trace.steps) if step.is_assumed]
+
+
+def is_linear_node(cutter: Cutter, index: int) -> bool:
+    node = cutter.nodes[index]
+    if node.op_type == "Div":
+        return not cutter.is_data(cutter.reads([index])[-1])
+    if node.op_type == "Cast":
+        return node.attributes["to"].value in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+    return node.op_type in _LINEAR
+
+
+def numbers_of(
+    cutter: Cutter, samples: Mapping[str, Sample], index: int, most: int = _FEW
+) -> Iterator[float]:
+    """A node's attributes, and its constant operands of up to so many elements."""
+    node = cutter.nodes[index]
+    yield from (a.value for a in node.attributes.values() if a.type is ir.AttributeType.FLOAT)
+    for name in cutter.reads([index]) if node.op_type not in MOVES else ():
+        if cutter.is_data(name) or cutter.is_size(name):
+            continue
+        if name in samples and samples[name].size <= most:
+            yield from samples[name].values.astype(float).tolist()
+        elif (
+            (weight := cutter.weight(name)) is not None
+            and weight.size <= most
+            and weight.dtype != ir.DataType.STRING
+        ):
+            yield from weight.numpy().astype(float).ravel().tolist()

@@ -2,26 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from ..backends.isolation.worker import Worker
 from ..core.machine import threads_per_worker
-from ..core.recording import Arrays
+from ..core.recording import Array, Arrays
 from ..core.trace import Sample
 
 if TYPE_CHECKING:
     from ..graph.cutting import Cutter
+
+T = TypeVar("T")
 
 
 def sample_values(
     worker: Worker, cutter: Cutter, feeds: Sequence[Arrays]
 ) -> list[dict[str, Sample]]:
     """From onnxruntime without its optimiser. Raises StageError or BackendUnavailable."""
+    sizes = {name for name in cutter.producers if not cutter.is_data(name)}
+    return _of_all_values(worker, cutter, feeds, partial(_sampled, sizes))
+
+
+def whole_values(worker: Worker, cutter: Cutter, feed: Arrays) -> Arrays:
+    return _of_all_values(worker, cutter, [feed], _whole)[0]
+
+
+def _sampled(sizes: Collection[str], name: str, value: Array) -> Sample:
+    return Sample.of(value, with_ends=name in sizes)
+
+
+def _whole(name: str, value: Array) -> Array:
+    return value
+
+
+def _of_all_values(
+    worker: Worker, cutter: Cutter, feeds: Sequence[Arrays], take: Callable[[str, Array], T]
+) -> list[dict[str, T]]:
     import onnx
 
     from ..transforms.isolated import run_isolated
@@ -30,14 +51,12 @@ def sample_values(
     outputs = [onnx.ValueInfoProto(name=name) for name in cutter.producers if name not in declared]
     # Two protobuf messages in a row are read as one, so the worker need not import onnx.
     more = onnx.ModelProto(graph=onnx.GraphProto(output=outputs)).SerializeToString()
-    sizes = {name for name in cutter.producers if not cutter.is_data(name)}
-    job = partial(_sampled, cutter.graph.path, more, sizes, [*map(dict, feeds)])
-    return run_isolated(worker, job)
+    return run_isolated(worker, partial(_taken, cutter.graph.path, more, take, [*map(dict, feeds)]))
 
 
-def _sampled(
-    path: Path, more: bytes, sizes: Collection[str], feeds: Sequence[Arrays]
-) -> list[dict[str, Sample]]:
+def _taken(
+    path: Path, more: bytes, take: Callable[[str, Array], T], feeds: Sequence[Arrays]
+) -> list[dict[str, T]]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -53,7 +72,7 @@ def _sampled(
     names = [output.name for output in session.get_outputs()]
     return [
         {
-            name: Sample.of(value, with_ends=name in sizes)
+            name: take(name, value)
             for name, value in (*feed.items(), *zip(names, session.run(None, feed), strict=True))
             if isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
         }

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     import onnx_ir
     from onnx import ModelProto
 
+    from ..core.inputs import Inputs
     from ..core.result import Cell
-    from ..model.arguments.call import Inputs
     from .item import Item
 
     OwnGraph = str | os.PathLike[str] | ModelProto | onnx_ir.Model | Any  # or an ONNXProgram
@@ -30,7 +30,7 @@ class Compat:
 
     def check(
         self,
-        model: Callable[..., Any],
+        model: Callable[..., Any] | OwnGraph,
         args: Any = (),
         kwargs: Mapping[str, Any] | None = None,
         *,
@@ -55,6 +55,7 @@ class Compat:
     ) -> Cell:
         """Export the model, run it on this item's backend, and compare with eager torch.
 
+        A model that is an ONNX file is compared with a literal runtime's run of it instead.
         Raises if the cell is a `fail`, and returns it otherwise.
         """
         __tracebackhide__ = True

@@ -16,11 +16,12 @@ from ..core.recording import Graph
 from ..core.result import Stage, mistake
 from ..core.text import unknown_name
 from ..execute.backend import Prepared
-from ..export.own import call_exporter, kept, write_own_graph
+from ..export.own import call_exporter, kept
 from ..generation.parts import PARTS, Generation
 from ..generation.trace import one_call
 from ..graph.model import read_graph
 from ..graph.noise import Noise, noises_behind, pinned
+from ..graph.writing import write_own_graph
 from ..model.arguments.call import Inputs
 from ..model.eager.runs import cloned
 from ..model.reference import Reference

@@ -1,109 +1,51 @@
-"""The stage `prepare`: from a torch model to a recording, which all the backends then get."""
+"""The stage `prepare` for a torch model, which is run eagerly and exported."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
+from pathlib import Path
 
-from ..cache.shared import Shared
-from ..compare.cases import Comparer
-from ..core.outcome import Tracker
-from ..core.progress import Progress
-from ..core.recording import Case, Graph, Recording
-from ..core.result import BackendUnavailable, Stage
-from ..core.tolerance import Tolerance
+from ..core.recording import Case, Recording, Sampling
+from ..core.result import Stage
 from ..execute.backend import Prepared
-from ..execute.pieces import FollowUp
 from ..export.graphs import bind, named_axes, write_graph
+from ..graph.data import data_cases
 from ..graph.validate import check_graph
-from ..model.data import data_cases
 from ..model.padding import LEFT_OUT
 from ..model.reference import Reference
 from ..model.request import Request
-from ..model.sampling import sampling_of, with_sampling
+from ..model.sampling import sampling_of
 from ..probes.eager.task import EagerTask
 from ..steps.taking import Steps, take_steps
-from ..transforms.applying import audited, read_in_order, run_audit, transformed
-from ..transforms.chain import Transform, chain_name
+from ..transforms.applying import read_in_order
 from ..validate.inputs import check_graph_against_model
 from .live import TorchModel
 from .part import as_part
-from .resources import Resources
-
-
-@dataclass(frozen=True)
-class Context:
-    """What a check gets from its test and its run, beside its own arguments."""
-
-    resources: Resources
-    seed: int
-    shared: Shared
-    chain: Sequence[Transform] = ()
-    tolerances: Sequence[Tolerance] = ()
-    progress: Progress = field(default_factory=Progress)
+from .preparation import Context as Context
+from .preparation import Preparation
 
 
 def prepare(request: Request, context: Context) -> Prepared:
     __tracebackhide__ = True
-    work, comparer = _Preparation(request, context), None
-    with work.tracker:
-        recording = work.record()
-        comparer = Comparer(recording, TorchModel(work.reference), context.tolerances)
-    outcome = work.tracker.outcome
-    prepared = Prepared(
-        outcome, comparer, work.graph, work.output_names, context.chain, work.shared
-    )
-    return replace(prepared, follow_up=work.follow_up)
+    return _OfModel(request, context).prepared()
 
 
-class _Preparation:
-    """Its attributes hold how far the work got, which a failed cell has to show as well."""
-
+class _OfModel(Preparation):
     reference: Reference
 
     def __init__(self, request: Request, context: Context) -> None:
-        self._request, self._context = request, context
-        self.tracker = Tracker()
-        self.shared = context.shared
-        self.graph: Graph | None = None
-        self.output_names: tuple[str, ...] = ()
-        self.follow_up: FollowUp | None = None
+        super().__init__(context, request.is_transform_optional)
+        self._request = request
 
     def record(self) -> Recording:
         __tracebackhide__ = True
-        request, chain, stage = self._request, self._context.chain, self.tracker.stage
-        if request.auto_probes:  # so that it starts during the export
+        if self._request.auto_probes:  # so that it starts during the export
             self._context.resources.pool.literal.launch()
-        with stage(Stage.REFERENCE):
+        with self.tracker.stage(Stage.REFERENCE):
             steps = self._run_eagerly()
-        exported = self._with_steps(self._export(), steps)
-        with stage(Stage.REFERENCE):
-            data = self._data(exported)
-            # A transform may lower the precision, and is calibrated on what it will then be given.
-            recording = self._with_probes(exported, data, bool(chain or exported.graph.precision))
-        if chain:
-            recording = self._transform(recording)
-        if chain and not recording.graph.precision:  # so it gets the wider probes after all
-            with stage(Stage.REFERENCE):
-                source = self._with_probes(exported, data, stays_in_range=False, to_cut=recording)
-            recording = replace(recording, cases=source.cases, untransformed=source)
-            recording = replace(recording, goals=source.goals, second_round=source.second_round)
-            recording = replace(recording, pieces=source.pieces)
-        if request.auto_probes is None:  # a test with its own assertions chooses its own inputs
-            return recording
-        worker, shared = self._context.resources.pool.for_transforms, self._after_transform
-        with stage(Stage.REFERENCE):
-            if sampling := shared.remember("draws", lambda: sampling_of(self.reference, recording)):
-                recording = with_sampling(recording, sampling)
-        with stage(Stage.TRANSFORM if chain else Stage.VALIDATE):
-            return audited(
-                recording, shared.remember("audit", lambda: run_audit(recording, worker))
-            )
-
-    @property
-    def _after_transform(self) -> Shared:
-        return self.shared.within(chain_name(self._context.chain))
+        recording = self._extended(self._with_steps(self._export(), steps))
+        # A test with its own assertions chooses its own inputs.
+        return recording if self._request.auto_probes is None else self._finished(recording)
 
     def _run_eagerly(self) -> Steps:
         __tracebackhide__ = True
@@ -164,42 +106,19 @@ class _Preparation:
         )
         return as_part(recording, part) if (part := self._request.part) else recording
 
-    def _data(self, exported: Recording) -> tuple[Case, ...]:
-        if self._request.data is None:
+    def _live(self) -> TorchModel:
+        return TorchModel(self.reference)
+
+    def _data(self, recording: Recording, folder: Path) -> tuple[Case, ...]:
+        __tracebackhide__ = True
+        if (data := self._request.data) is None:
             return ()
-        reference, progress = self.reference, self._context.progress
-        return self.shared.obtain("data", lambda to: data_cases(reference, exported, to, progress))
+        read, run = self.reference.read_batch, self.reference.case_of
+        return data_cases(data, read, run, recording, self._context.progress, folder)
 
-    def _with_probes(
-        self,
-        exported: Recording,
-        data: tuple[Case, ...],
-        stays_in_range: bool,
-        to_cut: Recording | None = None,
-    ) -> Recording:
+    def _task(self, recording: Recording, stays_in_range: bool, to_cut: Recording) -> EagerTask:
         witness = self._context.resources.pool.literal
-        task = EagerTask(exported, stays_in_range, to_cut or exported, witness, self.reference)
-        shared = self._after_transform if to_cut else self.shared
-        probes = shared.obtain(f"probes {stays_in_range}", task.probes)
-        self.follow_up = partial(task.follow_up, probes)
-        return replace(
-            exported,
-            cases=(*exported.cases, *data, *probes.cases),
-            notes=(*exported.notes, *probes.notes),
-            goals=probes.goals,
-            second_round=probes.second_round,
-            pieces=probes.pieces,
-        )
+        return EagerTask(recording, stays_in_range, to_cut, witness, self.reference)
 
-    def _transform(self, source: Recording) -> Recording:
-        chain, resources = self._context.chain, self._context.resources
-        is_for_float32 = self._request.is_transform_optional and chain_name(chain) != "ir9"
-        if is_for_float32 and source.graph.precision:
-            raise BackendUnavailable(f"the graph is {source.graph.precision} already")
-        worker, cache = resources.pool.for_transforms, resources.cache
-        with self.tracker.stage(Stage.TRANSFORM):
-            recording = self._after_transform.obtain(
-                "graph", lambda to: transformed(source, chain, to, worker, worker.timeout, cache)
-            )
-        self.graph = recording.graph
-        return recording
+    def _sampling(self, recording: Recording) -> Sampling | None:
+        return sampling_of(self.reference, recording)

@@ -2,7 +2,7 @@
 
 A check has four stages, and each is a function that returns a frozen record:
 
-1. prepare gives `Prepared`: from a model in `prepare.py`, from a file in `bare.py`, or from a
+1. prepare gives `Prepared`: from a model in `prepare.py`, from a file in `of_file.py`, or from a
    recording in `replay/`.
 2. execute gives `Executed`.
 3. judge gives the `Cell`.
@@ -24,6 +24,7 @@ from ..graph.interface import interface_of
 from ..saving.staging import stage
 from ..verdict.judge import Judge
 from .resources import Resources
+from .vote import for_backend
 
 Keep = Callable[[Cell], None]
 _CUT_SHORT = "the check was cut short after this failure, so its diagnosis is unfinished"
@@ -37,6 +38,7 @@ def check(
     __tracebackhide__ = True
     worker, is_timed = resources.pool.workers[judge.backend], resources.settings.measures_latency
     progress = Progress(resources.report, f"{judge.row.label} on {judge.backend}")
+    prepared = for_backend(prepared, worker, resources.pool)
     prepared, tracker = replace(prepared, outcome=prepared.outcome + described(prepared)), Tracker()
     try:
         executed = execute(prepared, worker, judge, progress, is_timed=is_timed, tracker=tracker)

@@ -189,8 +189,10 @@ class ItemHooks:
 
     def _seeded(self, name: str) -> contextlib.AbstractContextManager[None]:
         with warnings.catch_warnings(action="ignore"):
-            from ..model.eager.randomness import derive_seed, seeded
-        return seeded(derive_seed(self._resources.settings.seed, name))
+            from ..core.seeds import derive_seed
+            from ..pipeline.seeding import seeded_test
+
+            return seeded_test(derive_seed(self._resources.settings.seed, name))
 
     def _release(self, item: pytest.Item) -> None:
         item.stash[ITEM].close()

@@ -61,8 +61,8 @@ class Task(ABC):
 
         They are never cached: they depend on code and data that no run of the model has to touch.
         """
-        with np.errstate(all="ignore"), self.pieces(folder) as pieces:
-            return _searched(pieces, self)
+        with np.errstate(all="ignore"):
+            return _searched(self.pieces(folder), self)
 
     def follow_up(
         self, found: Probes, differing: Sequence[PieceGoal], bench: Bench
@@ -71,11 +71,8 @@ class Task(ABC):
 
         The model is traced and cut again, since each backend of a test has a model of its own.
         """
-        with (
-            np.errstate(all="ignore"),
-            tempfile.TemporaryDirectory(prefix="onnxcompat-") as folder,
-            self.pieces(Path(folder), found.cases) as pieces,
-        ):
+        with np.errstate(all="ignore"), tempfile.TemporaryDirectory(prefix="onnxcompat-") as folder:
+            pieces = self.pieces(Path(folder), found.cases)
             search, before = pieces.search, len(pieces.search.trials)
             search.begin_second_round()
             known = [*search.given, *found.cases, *found.second_round]

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from ..core.exhaustion import exhaustion
 from ..core.recording import Case, PieceGoal, Pieces, Recording
 from ..core.result import BackendUnavailable, Goal, StageError
 from ..core.text import describe_error
-from ..core.trace import Trace
+from ..core.trace import Sample, Trace
 from ..graph.cutting import Cutter
 from ..pieces.bounds import ANY, Bounds, Range
 from ..pieces.comparing import Bench, Difference, compare_pieces, coverage
@@ -41,8 +40,6 @@ _MOST_WORK = 2e8  # elements that a call makes, all of which the witness holds a
 
 @dataclass
 class Piecewise(ABC):
-    """Enter it, so that whatever its search and its trace have loaded is let go in the end."""
-
     search: Search
     recording: Recording  # with the graph to cut, which may be a transformed one
     witness: Worker
@@ -50,7 +47,6 @@ class Piecewise(ABC):
     probes: Sequence[Case] | None  # of the first round, unless the search is to make them
     has_dynamic_axes: bool
     obstacle: str | None = None  # why there are no pieces
-    loaded: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     _goals: list[PieceGoal] = field(default_factory=list)
     _crossed: dict[int, set[tuple[bool, float | None]]] = field(default_factory=dict)  # by step
 
@@ -72,12 +68,6 @@ class Piecewise(ABC):
     @property
     def complex_steps(self) -> set[int]:
         return set()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.loaded.close()
 
     def compare(self) -> None:
         """Compare the pieces on the witness. The search keeps the probes that reach any."""
@@ -147,10 +137,10 @@ class Piecewise(ABC):
     def thresholds(self, far: Case) -> list[tuple[str, float, float]]:
         """The graph's thresholds on sizes, each with its gap on the example and on this case."""
         with self._carefully():
-            if (sides := self.sides) is None:
+            if self._sampled is None:
                 return []
-            cutter = sides.cutter
-            near = {key: gap for key, gap in gaps(cutter, sides.samples).items() if gap >= 0}
+            cutter, usual = self._sampled
+            near = {key: gap for key, gap in gaps(cutter, usual).items() if gap >= 0}
             # A backend will show it if the graph fails there.
             with contextlib.suppress(StageError, BackendUnavailable):
                 for samples in (
@@ -175,6 +165,12 @@ class Piecewise(ABC):
 
     @cached_property
     def sides(self) -> Sides | None:
+        with self._carefully():
+            return self._sampled and Sides.of(self.recording, self.trace, *self._sampled)
+        return None
+
+    @cached_property
+    def _sampled(self) -> tuple[Cutter, dict[str, Sample]] | None:
         search, graph = self.search, self.recording.graph
         if not search.is_on:
             return None
@@ -188,13 +184,10 @@ class Piecewise(ABC):
             return None
         cutter, feed = Cutter(graph), self.recording.feed(self.case)
         try:
-            [samples] = sample_values(self.witness, cutter, [feed])
+            return cutter, sample_values(self.witness, cutter, [feed])[0]
         except (StageError, BackendUnavailable):
             self.obstacle = "onnxruntime cannot run the graph"
             return None
-        with self._carefully():
-            return Sides.of(self.recording, self.trace, cutter, samples)
-        return None
 
     @cached_property
     def _distinct(self) -> Distinct | None:

@@ -50,6 +50,7 @@ class Check:
     transform: str | None = None
     output_names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     reached: Stage = Stage.REFERENCE
     # If the check ended before it had a recording: why, and its graph if it had one.
     faults: tuple[Fault, ...] = ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,11 @@ from ..core.progress import Progress
 from ..core.recording import Array, Arrays, Case, Role
 from ..core.result import mistake
 from ..core.text import describe_error, plural, some_of
+from ..graph.data import MOST_CALLS, bytes_of, check_room, read_calls
 from ..graph.stored import spooled
 from ..model.arguments.arrays import output_leaves
 from ..model.arguments.axes import Axis
 from ..model.arguments.call import Tensors
-from ..model.data import MOST_CALLS, bytes_of, check_room, read_calls
 from ..model.eager.limits import TooCostly
 from ..model.reference import Reference
 from .drawing import StepDrawer
@@ -63,7 +64,9 @@ def take_steps(reference: Reference, folder: Path, progress: Progress) -> Steps:
     def name_of(number: int) -> str:
         return f"step={first + number}"
 
-    count, given = (steps, iter(())) if drawer else read_calls(call, steps, "steps", name_of)
+    read = partial(read_calls, reference.read_batch, steps, "steps", name_of)
+    count, calls = (steps, iter(())) if drawer else read()
+    given = (reference.tensors(Case("", inputs)) for inputs in calls)
     # A decoder's cache is only appended to, so its rounding errors do not compound.
     perturbed = None if request.part else PerturbedSteps(reference)
     cases, tensors, outputs = [reference.example], call.tensors, reference.structure

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from pytest_onnxcompat.model import data
+from pytest_onnxcompat.graph import data
 from tests.helpers import TS, verdict
 
 X = torch.rand(2, 4)

@@ -126,7 +126,7 @@ def test_replay_gives_what_pytest_gives(project, replay, without_torch):
         *("fail compare", "fail reference", "fail transform"),
     }
     assert "by rounding alone" in live.cells["test_rounding", "ort"]["notes"][0]
-    assert "0.667 times eager torch's" in replayed.cells["test_random", "ort"]["message"]
+    assert "0.667 times the model's" in replayed.cells["test_random", "ort"]["message"]
     assert "only by drift" in live.cells["test_state", "off"]["message"]
     assert main(["merge", "live.json", "replay.json", "-o", "both.json"]) == 0
     assert len(json.loads((project.path / "both.json").read_text())["cells"]) == len(live.statuses)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from inspect import Parameter
 from typing import Any
 
 import torch
 
+from ...core.inputs import Inputs as Inputs
 from ...core.result import mistake
 from ...core.text import quoted
 from .arrays import SCALARS, check_tensor
@@ -19,20 +19,6 @@ from .containers import Path, leaves, map_leaves, name_of, unique_names
 Tensors = Mapping[str, torch.Tensor]
 _CONSTANTS = (*SCALARS, str, type(None), enum.Enum, torch.dtype, torch.device)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """Positional and keyword arguments. Index it by position, or by a parameter's name."""
-
-    args: Sequence[Any] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
-    _by_name: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
-
-    def __getitem__(self, key: int | str) -> Any:
-        if isinstance(key, str):
-            return {**self._by_name, **self.kwargs}[key]
-        return [*self.args, *self.kwargs.values()][key]
 
 
 class Call:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import random
 from collections.abc import Iterator
 from functools import cache
@@ -12,10 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-
-def derive_seed(*parts: object) -> int:
-    """A seed that is the same in every process and on every machine, unlike `hash`."""
-    return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:4])
+from ...core.seeds import derive_seed as derive_seed
+from ...core.seeds import seeded_without_torch
 
 
 def generator_states() -> list[object]:
@@ -29,19 +26,16 @@ def generator_states() -> list[object]:
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed Python, NumPy and torch, and put their generators back afterwards."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    state = torch.get_rng_state()
     cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
-    random.seed(seed)
-    np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
     if _has_gpu():
         torch.cuda.manual_seed_all(seed)  # does not start CUDA
     try:
-        yield
+        with seeded_without_torch(seed):
+            yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        torch.set_rng_state(state)
         if cuda_states is not None:
             torch.cuda.set_rng_state_all(cuda_states)
         elif _has_gpu():

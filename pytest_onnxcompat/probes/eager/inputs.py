@@ -9,7 +9,7 @@ import torch
 from ...core.recording import Array, Arrays, Case
 from ...model.arguments.arrays import to_tensor
 from ...model.arguments.call import Tensors
-from ...model.reference import Reference
+from ...model.reference import Reference, as_values
 from ..domains.kinds import Domain
 from ..domains.reading import domains_of
 from ..observe.observation import Observation
@@ -31,11 +31,7 @@ class TorchRandom:
 
 
 def arrays_of(case: Case, likes: Tensors) -> Arrays:
-    """A case has complex numbers as pairs of floats, and the search has them as they are."""
-    return {
-        name: array.view(f"c{2 * array.itemsize}")[..., 0] if likes[name].is_complex() else array
-        for name, array in case.inputs.items()
-    }
+    return {n: as_values(array, likes[n]) for n, array in case.inputs.items()}
 
 
 def tensors_of(arrays: Arrays, likes: Tensors) -> Tensors:

@@ -11,19 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..core.attribution import call_users
 from ..core.progress import Progress
-from ..core.recording import Case, Recording, Role
+from ..core.recording import Arrays, Case, Recording, Role
 from ..core.result import StageError, mistake
 from ..core.text import describe_error
-from ..graph.stored import spooled
-from ..graph.validate import misfit
-from .arguments.arrays import to_array, to_tensor
-from .arguments.call import Call, Tensors
-from .reference import Reference
+from .stored import spooled
+from .validate import misfit
 
+Read = Callable[[Any, str], Arrays]  # the inputs of one of the user's calls, given with its name
 MOST_CALLS = 100_000  # of `data=`, and of `steps=`
 _CUT = "If it is endless, cut it with itertools.islice"
 _GIB = 1 << 30
@@ -32,26 +28,31 @@ _MOST_ON_DISK = 64 * _GIB
 
 
 def data_cases(
-    reference: Reference, recording: Recording, folder: Path, progress: Progress
+    data: Any,
+    read: Read,
+    run: Callable[[str, Arrays], Case],
+    recording: Recording,
+    progress: Progress,
+    folder: Path,
 ) -> tuple[Case, ...]:
     __tracebackhide__ = True
-    data, cases = reference.request.data, []
-    is_one_call = isinstance(data, torch.Tensor | Mapping | str)
+    cases = []
+    is_one_call = isinstance(data, Mapping | str) or hasattr(data, "__dlpack__")
     if is_one_call or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise mistake(
             f"data must be an iterable of calls, such as a DataLoader, not a {type(data).__name__}"
         )
-    count, calls = read_calls(reference.call, data, "data", "data[{}]".format)
+    count, calls = read_calls(read, data, "data", "data[{}]".format)
     written = 0
-    for number, tensors in enumerate(calls):
+    for number, inputs in enumerate(calls):
         name = f"data[{number}]"
-        progress.show(f"eager torch is on {name}")
+        progress.show(f"the model is on {name}")
         try:
-            case = reference.case(name, tensors, reference.eager.run(tensors))
+            case = run(name, inputs)
         except StageError:
             raise
         except Exception as error:
-            raise mistake(f"eager torch fails on {name}: {describe_error(error)}") from error
+            raise mistake(f"the model fails on {name}: {describe_error(error)}") from error
         if problem := misfit(recording.graph, recording.feed(case)):
             raise mistake(
                 f"{name} does not fit the graph: {problem}. Declare the axes that vary in "
@@ -66,22 +67,22 @@ def data_cases(
 
 
 def read_calls(
-    call: Call, calls: Any, keyword: str, name_of: Callable[[int], str]
-) -> tuple[int, Iterator[Tensors]]:
-    """How many calls the user's iterable has, and the tensors of each.
+    read: Read, calls: Any, keyword: str, name_of: Callable[[int], str]
+) -> tuple[int, Iterator[Arrays]]:
+    """How many calls the user's iterable has, and the inputs of each.
 
     One without a length may be endless. It is read to its end before the model runs on any of it.
     """
     too_many = f"{keyword}= has more than {MOST_CALLS:,} calls, which is the limit"
 
-    def each() -> Iterator[Tensors]:
+    def each() -> Iterator[Arrays]:
         iterator, end = call_users(iter, calls), object()  # what these raise is the user's
         for number in itertools.count():
             if (batch := call_users(next, iterator, end)) is end:
                 return
             if number == MOST_CALLS:
                 raise mistake(f"{too_many}. {_CUT}")
-            yield _tensors_of(call, batch, name_of(number))
+            yield read(batch, name_of(number))
 
     with contextlib.suppress(TypeError, NotImplementedError):
         if len(calls) > MOST_CALLS:
@@ -90,8 +91,8 @@ def read_calls(
     queue, count = tempfile.TemporaryFile(), 0  # noqa: SIM115 (`read_back` closes it)
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(queue)
-        for count, tensors in enumerate(each(), 1):
-            pickle.dump({name: to_array(t, copy=False) for name, t in tensors.items()}, queue)
+        for count, inputs in enumerate(each(), 1):
+            pickle.dump(inputs, queue)
             if queue.tell() > _MOST_UNCOUNTED:
                 raise mistake(
                     f"{keyword}= has given over {_MOST_UNCOUNTED // _GIB} GiB in {count:,} calls, "
@@ -99,11 +100,11 @@ def read_calls(
                 )
         on_failure.pop_all()
 
-    def read_back() -> Iterator[Tensors]:
+    def read_back() -> Iterator[Arrays]:
         with queue:
             queue.seek(0)
             for _ in range(count):
-                yield {n: to_tensor(x, call.tensors[n]) for n, x in pickle.load(queue).items()}
+                yield pickle.load(queue)
 
     return count, read_back()
 
@@ -118,9 +119,3 @@ def check_room(keyword: str, expected_bytes: float) -> None:
             f"the calls of {keyword}= would take {expected_bytes / _GIB:.0f} GiB on disk with "
             f"their outputs, and the limit is {_MOST_ON_DISK // _GIB} GiB. Give fewer"
         )
-
-
-def _tensors_of(call: Call, batch: Any, name: str) -> Tensors:
-    """A batch's tensors. A list counts as a tuple, since a DataLoader turns tuples into lists."""
-    is_one_list = isinstance(next(iter(call.arguments.values()), None), list)
-    return call.tensors_of(tuple(batch) if type(batch) is list and not is_one_list else batch, name)

@@ -1,0 +1,48 @@
+"""The elements of a file's outputs that belong to padding, which no caller reads."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..core.recording import Arrays, Case, Graph
+from .roles import Roles
+
+LEFT_OUT = "the outputs for positions that {} hides as padding were not compared"
+
+
+def masks_in(example: Arrays, roles: Roles) -> list[str]:
+    """Those with a row for each text, in which 1 is a token. A row of all ones shows that."""
+    return [
+        name
+        for name, mask in example.items()
+        if roles.is_mask(name) and mask.ndim == 2 and mask.size
+        if np.isin(mask, (0, 1)).all() and (mask.all(1).any() or "attention_mask" in name)
+    ]
+
+
+def padding_in(
+    case: Case, example: Arrays, graph: Graph, roles: Roles, *, only_left: bool
+) -> Arrays:
+    """A mask for each output that has a row for each token.
+
+    Under causal attention, padding on the left attends to nothing, so any result is right for it.
+    Other padding has a right result, but a low precision need not keep it.
+    """
+    masks, found = masks_in(example, roles), {}
+    if len(masks) != 1:  # with several, nothing says which one an output's tokens go by
+        return {}
+    mask, declared = case.inputs[masks[0]], graph.input(masks[0])
+    is_padding = np.cumsum(mask != 0, 1) == 0 if only_left else mask == 0
+    length = declared.shape[1] if declared and declared.shape else None
+    # A step of a decoder has outputs for only the last of the tokens.
+    lengths = {x.shape[1] for x in case.inputs.values() if x.ndim == 2 and len(x) == len(mask)}
+    for info in graph.outputs if is_padding.any() else ():
+        output = case.outputs.get(info.name)
+        if output is None or output.ndim not in (3, 4) or len(output) != len(mask):
+            continue
+        stated = info.shape[-2] if info.shape and len(info.shape) == output.ndim else None
+        is_by_token = stated == length if isinstance(stated, int) else True
+        if is_by_token and (tokens := output.shape[-2]) in lengths and tokens <= mask.shape[1]:
+            shape = (len(mask), *[1] * (output.ndim - 3), tokens, 1)
+            found[info.name] = is_padding[:, mask.shape[1] - tokens :].reshape(shape)
+    return found
