@@ -9,8 +9,6 @@ from typing import Any
 from ..core.result import BackendUnavailable
 from .base import Array, Backend, Feed
 
-EVALUATOR = "the ONNX reference"  # its name as a witness
-
 
 class EvaluatorBackend(Backend):
     distributions = ("onnx",)

@@ -13,10 +13,10 @@ from typing import Any
 
 import msgspec
 
-from ..backends.evaluator import EVALUATOR
 from ..cache.shared import Shared
 from ..core.outcome import Outcome
 from ..core.progress import Progress, show_progress
+from ..core.recording import EVALUATOR
 from ..core.result import Cell, Party, Stage, Status
 from ..core.row import Row
 from ..core.tolerance import Tolerance

@@ -52,7 +52,7 @@ class Scorecard:
                 which = "Probes of the second round" if is_late else "With data=, automatic probes"
                 self._doubts.setdefault(
                     name,
-                    f"on the probe {case.name}, '{name}' is far from eager torch's (cosine "
+                    f"on the probe {case.name}, '{name}' is far from the model's (cosine "
                     f"{found:.2f}). {which} do not count towards a metric, so it did not fail",
                 )
         return uncounted

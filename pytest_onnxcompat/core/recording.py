@@ -17,6 +17,7 @@ from .trace import Trace
 
 Array = NDArray[Any]
 Arrays = Mapping[str, Array]
+EVALUATOR = "the ONNX reference"  # its name as a witness, and so as a `Recording.reference`
 _INPUTS_SHOWN = 3
 _HALVES = frozenset({"float16", "bfloat16"})
 
@@ -83,6 +84,7 @@ class Origin:
     doubt: str | None = None  # where the input may be illegal, how the user can say whether it is
     needs_only_numbers: bool = False  # any finite result is right for it
     reaches_piece: bool = False  # one that differs, and that no earlier probe gets to
+    is_corner: bool = False  # of a profile, and so only for a backend that has it
 
     def may_repeat(self, known: Origin | None) -> bool:
         """Whether a fault on another case, if it shows here alike, is taken to be the same one."""

@@ -77,7 +77,7 @@ class Status(StrEnum):
 
 
 # In the star of an axis that is declared dynamic.
-TAKES_ONE_SIZE = "eager torch rejects the other sizes that were tried"
+TAKES_ONE_SIZE = "the model rejects the other sizes that were tried"
 
 
 class GoalState(StrEnum):

@@ -181,7 +181,7 @@ def _weigh(
     failed: FailedCheck, votes: Sequence[Vote], is_right_on_example: Callable[[Worker], bool]
 ) -> tuple[str, str]:
     family, fault = family_of(failed.worker), failed.fault
-    truth = "torch" if failed.live else "the expected outputs"
+    truth = "torch" if failed.live and not failed.is_of_a_file else "the expected outputs"
     if fault.cause is Cause.MISMATCH:  # the reference cannot be its own witness
         own = [v.family for v in votes if v.voter.name == failed.recording.reference]
         votes = [vote for vote in votes if vote.family not in own]

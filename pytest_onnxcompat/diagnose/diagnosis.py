@@ -79,6 +79,8 @@ def diagnose(
         if budget:
             keep(replace(cell, diagnosis=investigation.diagnosis))
             guarded("trying remedies", lambda: _remedy(investigation, search, flag, locating))
+        if failed.is_of_a_file and investigation.diagnosis.blame == "exporter":
+            investigation.update(blame="file")
         cell = replace(cell, remedies=tuple(search.remedies))
         guarded(
             "writing artifacts",

@@ -87,6 +87,11 @@ class FailedCheck:
         return self.comparer.recording
 
     @property
+    def is_of_a_file(self) -> bool:
+        """Whether the model is a file, so that no exporter had a part in the check."""
+        return bool(self.comparer and (self.recording.model_file or self.recording.reference))
+
+    @property
     def live(self) -> LiveModel | None:
         return self.comparer.live if self.comparer else None
 

@@ -25,6 +25,7 @@ from ..graph.nodes import Node, find_node, unwrapped
 from ..graph.validate import misfit
 from ..pieces.cutting import Sides
 from .blame import Blame, Vote, assign_blame, blame_as_a_whole, patience_for
+from .changed import what_changed
 from .failed_check import Clues, FailedCheck, torch_operators_behind
 from .layers import layer_errors
 from .locate import Locator, first_non_finite, step_behind
@@ -341,9 +342,12 @@ class Investigation:
             run = partial(self._runner.side_by_side, self._workers(blame, everything))
             locator = Locator(sides, values, run, threshold)
             step, index = locator.first_difference(failed.wrong_outputs) or (None, None)
+            if step and (file := failed.recording.model_file):
+                step, index, change = what_changed(sides, step, index, file)
+                self.note(change)
             if index is not None:
                 self._name(cutter.table[index], values=values)
-            if step:
+            if step and not failed.is_of_a_file:
                 self._place(step)
                 self.note(
                     f"the graph first differs from eager torch at its call of {step.place.function}"
@@ -358,7 +362,7 @@ class Investigation:
 
     def _sides(self, values: Arrays) -> Sides | None:
         failed = self.failed
-        self._runner.step("comparing with eager torch's intermediate values")
+        self._runner.step("comparing with the model's intermediate values")
         if not (trace := failed.live and failed.live.trace(failed.case)):
             return None
         samples = {name: Sample.of(x) for name, x in values.items() if not is_text(x)}
@@ -377,6 +381,8 @@ class Investigation:
         self.update(source=node.source or self.diagnosis.source)
 
     def _place(self, step: Step) -> None:
+        if self.failed.is_of_a_file:  # whose steps know no more than its nodes
+            return
         module, module_class, source, self._function = step.place
         self.update(module=module, module_class=module_class, source=source)
 

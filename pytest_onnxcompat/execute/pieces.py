@@ -45,7 +45,7 @@ def _unfollowed(pieces: Pieces, piece: PieceGoal, difference: Difference) -> Goa
         x[number].flat[at] for x in (difference.actual, pieces.expected[piece.output])
     )
     star = (
-        f"the graph differs from eager torch on {piece.goal}. It gives {listed([actual])} in "
+        f"the graph differs from the model on {piece.goal}. It gives {listed([actual])} in "
         f"place of {listed([expected])}. Whether an input can get there is not known, since "
         "looking for one needs the model: run its test on this backend"
     )

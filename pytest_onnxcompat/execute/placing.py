@@ -27,7 +27,7 @@ def doubted(fault: Fault, origin: Origin) -> str:
     """The star for a fault on an input that may be illegal."""
     problem = fault.message.partition("\n")[0][:_PROBLEM_WIDTH]
     return (
-        f"the graph differs from eager torch on {origin.goal}, which the example does not show to "
+        f"the graph differs from the model on {origin.goal}, which the example does not show to "
         f"be legal ({problem}). {origin.doubt}"
     )
 
@@ -37,7 +37,7 @@ def undecided(case: Case) -> Goal:
     assert case.origin is not None
     star = (
         f"the graph is slightly beyond the tolerance on the probe '{case.name}' "
-        f"({case.origin.special}), but rounding may explain that: it changes eager torch's own "
+        f"({case.origin.special}), but rounding may explain that: it changes the model's own "
         "result there too. To check it, give such an input in probes="
     )
     return Goal(case.origin.goal or case.name, GoalState.UNMET, star)

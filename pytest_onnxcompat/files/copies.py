@@ -23,6 +23,7 @@ _ROUNDED = re.compile(
     "Attention|AveragePool|Conv|CumSum|Einsum|Exp$|GRU|Gelu|Gemm|LSTM|Log|MatMul|Norm|Pow"
     "|Reduce(L|Mean|Sum)|Soft"
 )
+_PERIODIC = ("Cos", "Sin", "Tan")  # which magnify even the error of a fused product
 _DISCONTINUOUS = frozenset(
     {"ArgMax", "ArgMin", "Ceil", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
     | {"Mod", "NonMaxSuppression", "Round", "Sign", "TopK"}
@@ -55,11 +56,12 @@ def perturbed(cutter: Cutter) -> Path:
             continue
         inexact.update(node.output)
         rounds = op in _APPROXIMATED or bool(_ROUNDED.search(op))
+        readers = {cutter.nodes[at].op_type for at in cutter.readers.get(name, ())}
+        rounds |= op in ("Add", "Div", "Mul") and not readers.isdisjoint(_PERIODIC)
         if cutter.is_data(name) and (rounds or not rounded.isdisjoint(reads)):
             rounded.update(node.output)
         if name not in rounded or name not in types or types[name].dtype != "float32":
             continue
-        readers = (cutter.nodes[at].op_type for at in cutter.readers.get(name, ()))
         is_judged = not _DISCONTINUOUS.isdisjoint(readers)
         if rounds or is_judged:
             step = _MARGIN if is_judged else 2 * _EPSILON

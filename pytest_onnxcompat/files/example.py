@@ -65,7 +65,8 @@ def example_for(
     options = " ".join(map(_shape_for, are_open[:4])) + (" ..." if are_open[4:] else "")
     raise mistake(
         f"the graph runs with none of the {len(candidates)} sets of sizes that were tried. Give "
-        f"{options}. For the first, the runtime says: {excerpt(failures[0].message, 1, 200)}"
+        f"{options} with a number for each open size. For the first, the runtime says: "
+        f"{excerpt(failures[0].message, 1, 200)}"
     )
 
 

@@ -11,14 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ..backends.evaluator import EVALUATOR
 from ..backends.isolation.worker import Worker
 from ..backends.pool import WorkerPool
 from ..compare.probes import largest_difference
 from ..core.attribution import call_users
 from ..core.inputs import Inputs
 from ..core.ranges import read_ranges
-from ..core.recording import Array, Arrays, Case, Graph, Recording
+from ..core.recording import EVALUATOR, Array, Arrays, Case, Graph, Recording
 from ..core.result import EXAMPLE, BackendUnavailable, Fault, StageError, mistake
 from ..core.text import unknown_name
 from ..graph.axes import Axis, dynamic_axes

@@ -45,6 +45,8 @@ class Roles:
 
     def __init__(self, cutter: Cutter) -> None:
         self.lookups: dict[str, set[Lookup]] = {}
+        #: The weights that an input's ids pick rows of, each with what is added to the ids.
+        self.tables: dict[str, list[tuple[ir.TensorProtocol, int]]] = {}
         self.uses: dict[str, set[Use]] = {}
         self.sought: dict[str, set[int]] = {}  # as in `ids == image_token`
         self.lengths: set[str] = set()  # compared with positions
@@ -70,9 +72,11 @@ class Roles:
             return
         for at in (at for at in SIZING.get(op, ()) if at < len(reads)):
             self.sizing |= self.sources[reads[at]]
-        for indices, rows in tables_of(node):
+        for indices, rows, weight in tables_of(node):
             for copy in self.copies[indices]:
                 self.lookups.setdefault(copy.input, set()).add(Lookup(rows, *copy[1:]))
+                if weight is not None and weight.shape[0] == rows and not copy.column:
+                    self.tables.setdefault(copy.input, []).append((weight, copy.shift))
         self._note_integers(node, reads)
         prepared, copies = self._note_masks(node, reads, sources), self._copies_made(node, reads)
         for name in (value.name for value in node.outputs if value.name):
@@ -127,18 +131,18 @@ def names_of(node: ir.Node) -> list[str]:
     return [value.name or "" if value else "" for value in node.inputs]
 
 
-def tables_of(node: ir.Node) -> list[tuple[str, int]]:
-    """The operands that index a table of a known size, each with that size."""
+def tables_of(node: ir.Node) -> list[tuple[str, int, ir.TensorProtocol | None]]:
+    """The operands that index a table of a known size, each with that size and the table."""
     found, reads = [], names_of(node)
     axis = node.attributes.get_int("gather_axis") or node.attributes.get_int("axis", 0)
     for indices, at in _TABLES.get(node.op_type, ()):
         table = node.inputs[at] if max(indices, at) < len(reads) and reads[indices] else None
         while table and (maker := table.producer()) and maker.op_type in _KEEPING_SHAPE:
             table = maker.inputs[0]
-        weight = table and ir.convenience.get_const_tensor(table)
+        weight = ir.convenience.get_const_tensor(table) if table else None
         shape = weight.shape if weight is not None else table and table.shape
         if shape and isinstance(rows := shape[axis], int):
-            found.append((reads[indices], rows))
+            found.append((reads[indices], rows, weight))
     return found
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,17 +10,20 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from ..core.recording import Array, Arrays, Case, Origin, Recording
 from ..core.result import BackendUnavailable, Cause, StageError
 from ..core.seeds import derive_seed
 from ..core.text import some_of
 from ..graph.axes import Axis
+from ..graph.cutting import Cutter
 from ..pieces.bounds import ANY, Range
 from ..pieces.cutting import Piece, Sides
 from ..pieces.steering import Conformed, Steering
 from ..probes.automatic import Task
-from ..probes.goals import Refusal, rejected, stopped
+from ..probes.domains.integers import Integers
+from ..probes.goals import Refusal, Why, rejected, stopped
 from ..probes.observe.observation import Choice, Observation
 from ..probes.piecewise import Piecewise
 from ..probes.search import Admitted, Scope, Search, Trial
@@ -27,11 +31,13 @@ from ..probes.steadiness import Differences, if_steady, movements, not_finite
 from . import copies
 from .example import is_unknown_integer
 from .reference import FileReference
+from .roles import Roles
 from .trace import GraphTrace
 from .watching import Watcher
 
 # An input of the example's size may take this many times as long, or this many seconds.
 _SLOWER, _PATIENCE = 1000, 10
+_ROWS = 4
 
 
 class FileSearch(Search):
@@ -67,6 +73,10 @@ class FileSearch(Search):
 
     def _observed(self, tensors: Arrays, until: Choice | None = None) -> Observation | Refusal:
         self._count += 1
+        # ONNX counts these from the table's end, but no tokenizer gives them.
+        ids = (name for name in self.usual.lookups if (self.example[name] >= 0).all())
+        if any((tensors[name] < 0).any() for name in ids):
+            return Refusal(Why.REJECTED, "ids are not negative")
         try:
             outputs, seen = self._watcher.run(tensors, self._seconds)
         except (StageError, BackendUnavailable) as error:
@@ -94,6 +104,20 @@ class FileSearch(Search):
             return Admitted(case)
         is_coarse = self.is_in_second_round and not self.leaves_range
         return if_steady(case, example, self._perturbed(case), lambda: self._usual, is_coarse)
+
+    def probe_own(self) -> None:
+        """A few changed rows of a large table are found only by looking at the table."""
+        if (graph := self.recording.graph).path == self.reference.graph.path:
+            return
+        new = Roles(Cutter(graph)).tables
+        for name, tables in self.reference.roles.tables.items():
+            pairs = itertools.product(tables, new.get(self.recording.inputs.get(name, ""), ()))
+            ids = [row - shift for (a, shift), (b, _) in pairs for row in _changed_rows(a, b)]
+            if ids and isinstance(domain := self.domains[name], Integers):
+                origin = Origin(f"'{name}' picks the rows that differ most between the files")
+                planted = (domain.planted(some) for some in (ids, ids[:1]))
+                attempts = ({**self.example, name: x} for x in planted if x is not None)
+                self.first_of(self.free_name("changed rows"), origin, attempts)
 
     def settle_own(self) -> None:
         reference = self.reference
@@ -135,6 +159,17 @@ class FileSearch(Search):
     @cached_property
     def _perturbed_copy(self) -> Path:
         return copies.perturbed(self.reference.cutter)
+
+
+def _changed_rows(old: ir.TensorProtocol, new: ir.TensorProtocol) -> list[int]:
+    """The few that have changed most. Quantised rows have other units, so their direction counts."""
+    if old.shape != new.shape or ir.DataType.STRING in (old.dtype, new.dtype):
+        return []
+    a, b = (t.numpy().reshape(t.shape[0], -1).astype(np.float32, copy=False) for t in (old, new))
+    if old.dtype.is_floating_point() != new.dtype.is_floating_point():
+        a, b = ((x - x.mean(1, keepdims=True)) / (x.std(1, keepdims=True) + 1e-12) for x in (a, b))
+    distances = np.abs(a - b).max(1, initial=0)
+    return [int(row) for row in np.argsort(-distances)[:_ROWS] if distances[row]]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from ..backends.isolation.worker import Worker
 from ..compare.outputs import is_float
@@ -121,8 +120,7 @@ class GraphTrace:
             return Step(INPUT, (), sample)
         node, op = cutter.table[index], cutter.nodes[index].op_type
         weights = (cutter.weight(n) for n in cutter.reads([index]) if not cutter.is_data(n))
-        attributes = cutter.nodes[index].attributes.values()
-        settings = sorted(str(a) for a in attributes if a.type is not ir.AttributeType.GRAPH)
+        settings = tuple((key, str(value)) for key, value in sorted(node.attributes.items()))
         return Step(
             op,
             tuple(dict.fromkeys(self._parents(index))),
@@ -130,7 +128,7 @@ class GraphTrace:
             Place(node.module or "", node.module_class, node.source, op),
             tuple(numbers_of(cutter, self._samples, index)),
             sum(weight.size for weight in weights if weight is not None),
-            (op, *settings, *numbers_of(cutter, self._samples, index, most=1)),
+            (settings, op, *numbers_of(cutter, self._samples, index, most=1)),
             is_view=op in MOVES
             and sum(map(cutter.is_data, cutter.reads([index]))) == 1
             and cutter.is_data(cutter.reads([index])[0]),

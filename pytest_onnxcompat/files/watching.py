@@ -38,7 +38,7 @@ class Watcher:
         self._tables = {
             DecisionPoint(Kind.TABLE, _place(node), at, 0): (indices, rows)
             for at, node in enumerate(cutter.nodes)
-            for indices, rows in tables_of(node)
+            for indices, rows, _ in tables_of(node)
             if self._varies(indices) and not roles.copies[indices]
             if not self._varies(names_of(node)[0])
         }

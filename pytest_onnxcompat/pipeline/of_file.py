@@ -120,7 +120,7 @@ class _OfFile(Preparation):
         self.output_names = tuple(example.compared or reference.names)
         self.shared = self.shared.identified(partial(reference.fingerprint, graph))
         inputs, outputs = ({n: n for n in side} for side in (example.inputs, reference.names))
-        recording = Recording(model, inputs, outputs, tuple(reference.given), casts=True)
+        recording = Recording(model, inputs, outputs, tuple(reference.given), casts=not is_alone)
         if not inputs:
             notes.append("the graph has no inputs, so it always computes the same result")
         elif reference.generated:

@@ -115,6 +115,7 @@ class Preparation(ABC):
     ) -> Recording:
         if (task := self._task(exported, stays_in_range, to_cut or exported)) is None:
             return replace(exported, cases=(*exported.cases, *data))
+        task = replace(task, profiles=self._context.resources.profiles)
         shared = self._after_transform if to_cut else self.shared
         probes = shared.obtain(f"probes {stays_in_range}", task.probes)
         self.follow_up = partial(task.follow_up, probes)

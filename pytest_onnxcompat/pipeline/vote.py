@@ -11,15 +11,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from ..backends.builtin import is_pinned
-from ..backends.evaluator import EVALUATOR
 from ..backends.isolation.worker import Session, Worker
 from ..backends.pool import WorkerPool, family_of
 from ..compare.cases import Comparer
-from ..compare.outputs import Comparison
+from ..compare.outputs import Comparison, is_float
 from ..compare.scorecard import Scorecard
 from ..core.outcome import Outcome
-from ..core.recording import Array, Case, Recording
+from ..core.recording import EVALUATOR, Array, Case, Recording
 from ..core.result import BackendUnavailable, Goal, GoalState, Stage, StageError
 from ..core.text import natural_order, some_of
 from ..execute.backend import Prepared
@@ -27,6 +28,7 @@ from ..execute.witnesses import attempt, runtime_if_any
 from ..graph.noise import pinned
 from ..graph.validate import fits
 
+_ROUNDING_ROOM = 10  # a backend may be this many times as far off as rounding puts the reference
 _Answers = dict[str, Sequence[Array] | str]  # by case: the outputs, or why there are none
 
 
@@ -155,7 +157,7 @@ class _Vote(Comparer):
         if not found.faults or case.is_certain or not is_typed:
             return found
         allies = self._allies(case, outputs, {fault.output for fault in found.faults})
-        if allies is None or not (allies or self._is_doubtful):
+        if allies is None or not (allies or self._is_doubtful or self._is_rounding(case, found)):
             return found
         if allies and self._is_doubtful:
             name, theirs = next(iter(allies.items()))
@@ -164,9 +166,8 @@ class _Vote(Comparer):
             )
             agreed = super().compare(_with_outputs(self, case, theirs), outputs)
             return replace(agreed, notes=(note,))
-        doubt = (
-            f"{next(iter(allies))} agrees with the backend" if allies else "it is not always right"
-        )
+        doubt = "it is not always right" if self._is_doubtful else "rounding moves its own as far"
+        doubt = f"{next(iter(allies))} agrees with the backend" if allies else doubt
         doubt = f"only {reference} objects to its result, and {doubt}"
         if case.origin:  # the user's own inputs may still give a verdict
             doubts = {"": f"a probe, '{case.name}', is undecided: {doubt}. Add a backend"}
@@ -199,6 +200,23 @@ class _Vote(Comparer):
                     Comparer.compare(self, *pair).faults for pair in zip(cases, runs, strict=False)
                 ):
                     yield other
+
+    def _is_rounding(self, case: Case, found: Comparison) -> bool:
+        """Whether the reference moves about as far when its inputs round otherwise."""
+        generator, feed = np.random.default_rng(0), dict(self.recording.feed(case))
+        for name, x in feed.items():
+            if is_float(x):  # whole numbers are exact, and may well be indices
+                ways = generator.choice([-np.inf, np.inf], x.shape).astype(x.dtype)
+                feed[name] = np.where(x == np.floor(x), x, np.nextafter(x, ways))
+        if (
+            shaken := attempt(self.pool.literal, self.recording.graph.path, [feed]).outputs
+        ) is None:
+            return False
+        noise = {r.name: r.max_scaled_error or 0 for r in super().compare(case, shaken).results}
+        return all(
+            fault.size and fault.size <= _ROUNDING_ROOM * noise.get(fault.output or "", 0)
+            for fault in found.faults
+        )
 
     def _allies(
         self, case: Case, outputs: Sequence[Array], wrong: set[str | None]

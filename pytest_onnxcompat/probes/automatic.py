@@ -5,13 +5,14 @@ from __future__ import annotations
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ..backends.isolation.worker import Worker
+from ..backends.profiles import Profile
 from ..core.recording import Case, PieceGoal, Pieces, Recording
 from ..core.result import Goal
 from ..graph.axes import Axis
@@ -42,6 +43,7 @@ class Task(ABC):
     stays_in_range: bool
     to_cut: Recording  # the same, or its graph after a transform that keeps the precision
     witness: Worker
+    profiles: Sequence[Profile] = field(default=(), kw_only=True)  # those of any backend
 
     @property
     @abstractmethod
@@ -87,6 +89,7 @@ def _searched(pieces: Piecewise, task: Task) -> Probes:
         probe_near_example(search)
         sizes.probe_near()
         probe_widely(search)
+        search.probe_own()
         search.renew_calls()
         probe_far(sizes)
         sizes.probe_jointly()
@@ -107,10 +110,12 @@ def _searched(pieces: Piecewise, task: Task) -> Probes:
     settle_decisions(search, pieces)
     joined, why_not = pieces.settled()
     made = [trial.case for trial in (*search.trials, *search.doubtful)]
+    goals = search.settled_goals()  # the corners come after them, since not all backends get those
+    made[:0] = sizes.at_corners(task.profiles) if is_on else ()
     return Probes(
         tuple(case for case in made if case.origin and not case.origin.goal),
         tuple(case for case in made if case.origin and case.origin.goal),
-        search.settled_goals(),
+        goals,
         (*notes, *why_not),
         joined,
     )

@@ -124,6 +124,9 @@ class Search(ABC):
     def settle_own(self) -> None:
         """Settle the goals that only this kind of model has."""
 
+    def probe_own(self) -> None:  # noqa: B027 (most have none)
+        """Make the first round's probes that only this kind of model has."""
+
     def other_side(self, point: DecisionPoint, trial: Trial) -> OtherSide:
         return OtherSide.DIFFERS
 

@@ -18,7 +18,7 @@ def rounding_note(found: Sequence[OnlyRounding]) -> str:
     return (
         f"on {first.probe}, '{first.output}' is over the default tolerance by rounding alone, so "
         f"it passes: against the model in float64, the backend is off by {first.backend_error:.1g} "
-        f"and eager torch by {first.eager_error:.1g}{more}"
+        f"and the model by {first.eager_error:.1g}{more}"
     )
 
 

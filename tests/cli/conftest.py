@@ -11,8 +11,8 @@ def cli(tmp_path, monkeypatch, capsys):
     def run(command):
         status = main(command.split())
         out, err = capsys.readouterr()
-        if status == 2:
-            assert len(err.splitlines()) == 1
+        if status == 2:  # on a slow machine, lines of progress may come before it
+            assert len(err[err.index("onnxcompat: ") :].splitlines()) == 1
         return status, " ".join((out + err).split())
 
     return run

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from pytest_onnxcompat.cli import doctor
+from pytest_onnxcompat.backends import ort
 from tests.helpers import graph, needs_tvm
 
 X = np.float32([[1, 2, 3]])
@@ -103,8 +103,8 @@ def test_bad_report_path_leaves_the_other_reports(cli):
 
 
 def test_doctor(cli, monkeypatch):
-    real = doctor.installed_version
-    monkeypatch.setattr(doctor, "installed_version", lambda n: n == "onnxruntime-gpu" or real(n))
+    real = ort.installed_version
+    monkeypatch.setattr(ort, "installed_version", lambda n: n == "onnxruntime-gpu" or real(n))
     status, text = cli("doctor")
     assert status == 1
     assert "runs a tiny model correctly takes opsets up to" in text

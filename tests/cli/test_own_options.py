@@ -30,19 +30,19 @@ BRANCH = """g (bool x) => (float y) {y = If(x) <
     ],
 )
 def test_advice_names_an_option_that_the_command_takes(cli, options, advised):
-    onnx.save(graph("g (float[n] x) => (float[n] y) {y = Neg(x)}"), "m.onnx")
+    onnx.save(graph("g (int64[n] x) => (int64[n] y) {y = Neg(x)}"), "m.onnx")
     Path("own.py").write_text(BACKENDS)
     _, text = cli(f"check m.onnx --backends-from=own.py {options}")
-    assert set(re.findall(r"--[a-z-]+", text)) - {"--inputs"} == {advised}
+    assert set(re.findall(r"--[a-z-]+", text)) - {"--inputs", "--ranges"} == {advised}
 
 
 @pytest.mark.parametrize(
     ("text", "x", "stars"),
     [
         ("g (float[3] x) => (float[3] y) {y = Neg(x)}", np.float32([1, 2, 3]), 0),
-        ("g (float[n] x) => (float[n] y) {y = Neg(x)}", np.float32([1, 2, 3]), 1),
+        ("g (float[n] x) => (float[n] y) {y = Neg(x)}", np.float32([1, 2, 3]), 0),
         ("g (int64[30] x) => (int64[30] y) {y = Neg(x)}", np.arange(30), 1),
-        (BRANCH, np.array(True), 1),
+        (BRANCH, np.array(True), 0),
     ],
 )
 def test_pass_on_a_generated_input_says_what_that_left_out(cli, text, x, stars):

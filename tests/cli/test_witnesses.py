@@ -28,12 +28,12 @@ class SkewedEvaluator(EvaluatorBackend):
 
 class BadOptimiser(OrtBackend):
     def run(self, engine, feed):
-        return [y + 1 for y in super().run(engine, feed)]
+        return [y + (len(y) == 3) for y in super().run(engine, feed)]  # not at start-up
 
 
 class WrongShape(OrtBackend):
     def run(self, engine, feed):
-        return [y[1:] for y in super().run(engine, feed)]
+        return [y[:2] for y in super().run(engine, feed)]
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def verdicts(cli, monkeypatch):
         status, text = cli(f"check m.onnx {options}")
         cells = {c["backend"]: c for c in json.loads(Path("r.json").read_text())["cells"]}
         for cell in cells.values():
-            assert cell["status"] != "pass" or [o["differing"] for o in cell["outputs"]] == [0]
+            assert cell["status"] != "pass" or {o["differing"] for o in cell["outputs"]} == {0}
         return status, [cells[name]["status"] for name in backends], text
 
     return verdicts

@@ -128,11 +128,12 @@ def settle_far(sizes: SizeProbes) -> None:
         goals.refuse(goal, star, refusal)
     for group in filter(sizes.has_moved, sizes.layout.free):
         if group.most not in (visited := sizes.visited(group)):
-            _settle_largest(search, group, max(visited))
+            goal = f"{group.label} up to {max(visited)}, the largest size that was tried"
+            _meet_at(search, group, max(visited), goal)
         for n, special in ((group.least, "its least size"), (group.most, _MAXIMUM)):
             goal = f"{group.label} at {n}, {special}"
-            if n in visited:
-                goals.meet(goal)
+            if n is not None and n in visited:
+                _meet_at(search, group, n, goal)
             elif n is not None and goal not in goals:
                 goals.refuse(goal, f"{group} was not probed with {goal}", sizes.refusal(group, n))
     for kind in (Kind.SIZE, Kind.LIMIT, Kind.REMAINDER):
@@ -156,11 +157,11 @@ def settle_far(sizes: SizeProbes) -> None:
                 goals.miss(goal, f"no probe had {goal}", NOT_FOUND)
 
 
-def _settle_largest(search: Search, group: AxisGroup, n: int) -> None:
-    """Say how far an axis was tried. That holds for a backend only if it gets that probe."""
-    search.goals.meet(goal := f"{group.label} up to {n}, the largest size that was tried")
+def _meet_at(search: Search, group: AxisGroup, n: int, goal: str) -> None:
+    """A goal that an axis has this size. It holds for a backend only if it gets that probe."""
+    search.goals.meet(goal)
     at, trial = next((i, t) for i, t in enumerate(search.trials) if group.n_in(t.tensors) == n)
-    if (origin := trial.case.origin) and origin.goal:
+    if origin := trial.case.origin:
         origin = replace(origin, is_routine=False, other_goals=(*origin.other_goals, goal))
         search.trials[at] = replace(trial, case=replace(trial.case, origin=origin))
 

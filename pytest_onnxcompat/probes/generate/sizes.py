@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...backends.profiles import Profile, corners
 from ...compare.outputs import is_float
-from ...core.recording import Array, Arrays, Origin
+from ...core.recording import Array, Arrays, Case, Origin
 from ...core.result import TAKES_ONE_SIZE
 from ...graph.axes import Axis
 from ..domains.kinds import Causal, Draw, Mask
@@ -111,6 +112,26 @@ class SizeProbes:
             elif not others:
                 self.along[member][size] = made
         return made if isinstance(made, Trial) else None
+
+    def at_corners(self, profiles: Sequence[Profile]) -> Iterator[Case]:
+        """Probes at the corners that no other has. Only a backend with that profile gets them."""
+        search, example = self.search, self.search.example
+        ours = {theirs: own for own, theirs in search.recording.inputs.items()}
+        for corner in corners([p for p in profiles if p.keys() <= ours.keys()]).values():
+            shapes = {ours[name]: shape for name, shape in corner.items()}
+            if any(len(shape) != example[name].ndim for name, shape in shapes.items()) or any(
+                all(trial.case.inputs[name].shape == shape for name, shape in shapes.items())
+                for trial in search.trials
+            ):
+                continue
+            sizes = {(n, axis): size for n in shapes for axis, size in enumerate(shapes[n])}
+            moved = {at: n for at, n in sizes.items() if n != example[at[0]].shape[at[1]]}
+            name = ",".join(f"{n}={'x'.join(map(str, shape))}" for n, shape in corner.items())
+            special = f"the shapes {name}, a corner of the backend's profiles"
+            origin = Origin(special, is_wide=False, resizes=True, is_corner=True)
+            with search.vouching():
+                trial = search.first_of(name, origin, self._attempts(name, moved))
+            yield from [trial.case] if trial else ()
 
     def unsteady(self, group: AxisGroup, n: int) -> Trial | None:
         """What was tried at this size, if it was refused only for being slightly unsteady."""

@@ -1,0 +1,283 @@
+"""`check("model.onnx")`, and `check("deployed.onnx", onnx_model="new.onnx")`."""
+
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnx_ir
+import pytest
+import torch
+from onnx import numpy_helper
+from torch import nn
+
+from pytest_onnxcompat.core.tolerance import Tolerance
+from tests.harness import open_resources
+from tests.helpers import graph, module, verdict
+from tests.pieces.kernels import WrongAbove
+
+RANDOM = np.random.default_rng(0)
+TABLE, PLACES = (RANDOM.normal(size=(rows, 4)).astype("f") for rows in (1000, 40))
+WEIGHT = RANDOM.normal(size=(4, 4)).astype("f")
+ENCODER = """g (int64[batch,length] ids, int64[batch,length] keep) => (float[batch,length,4] y)
+<int64 zero = {0}, int64 one = {1}, int64[1] middle = {1}, float fill = {-1e9}> {
+    shape = Shape(ids)
+    length = Gather(shape, one)
+    positions = Range(zero, length, one)
+    words = Gather(table, ids)
+    places = Gather(position_table, positions)
+    h = Add(words, places)
+    turned = Transpose<perm=[0,2,1]>(h)
+    scores = MatMul(h, turned)
+    flags = Cast<to=9>(keep)
+    keys = Unsqueeze(flags, middle)
+    masked = Where(keys, scores, fill)
+    shares = Softmax<axis=-1>(masked)
+    mixed = MatMul(shares, h)
+    y = Tanh(mixed)
+}"""
+NORMED = """g (float[n,4] x) => (float[n,4] y) <int64[1] last = {1}, float epsilon = {1e-8}> {
+    h = MatMul(x, w)
+    positive = Softplus(h)
+    cut = LeakyRelu<alpha=0.0>(h)
+    total = ReduceSum(positive, last)
+    safe = Add(total, epsilon)
+    y = Div(cut, safe)
+}"""
+NOISY = """g (float[n,4] x) => (float[n,4] y) <float scale = {0.5}> {
+    noise = RandomNormalLike(x)
+    scaled = Mul(noise, scale)
+    y = Add(x, scaled)
+}"""
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(text, opset=20, **weights):
+        weights = {"table": TABLE, "position_table": PLACES, "w": WEIGHT, **weights}
+        model, path = graph(text, opset), tmp_path / f"{len(list(tmp_path.iterdir()))}.onnx"
+        read = {name for node in model.graph.node for name in node.input}
+        for node in model.graph.node:
+            node.name = f"to_{node.output[0]}"
+        model.graph.initializer.extend(
+            numpy_helper.from_array(array, name) for name, array in weights.items() if name in read
+        )
+        onnx.save(model, path)
+        return path
+
+    return save
+
+
+@pytest.fixture(scope="module")
+def diagnosing():
+    with open_resources(diagnose_seconds=60) as resources:
+        yield resources
+
+
+def goals(cell):
+    return {goal.goal: goal.state for goal in cell.goals}
+
+
+def probes(cell):
+    return {output.probe for output in cell.outputs}
+
+
+def test_inputs_are_read_from_the_graph(check, save):
+    cell = check(save(ENCODER))
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
+    assert {"padded on the right", "length=40", "batch=1"} <= probes(cell)
+    assert goals(cell)["'ids' at 999, an end of its table"] == "met"
+    assert goals(cell)["negative values in 'ids'"] == "ruled out"
+    assert "the expected outputs are those of the ONNX reference" in cell.notes
+
+
+def zeroed(table, rows):
+    return np.where(np.isin(np.arange(len(table)), rows)[:, None], 0, table).astype("f")
+
+
+@pytest.mark.parametrize(
+    ("change", "weights"),
+    [
+        (("", ""), {"table": zeroed(TABLE, range(2, 1000))}),
+        (("", ""), {"table": zeroed(TABLE, [999])}),
+        (("", ""), {"table": zeroed(TABLE, [617])}),
+        (("", ""), {"position_table": zeroed(PLACES, [39])}),
+        (("Where(keys, scores, fill)", "Where(keys, scores, scores)"), {}),
+    ],
+    ids=["most rows", "last row", "one row", "last position", "mask"],
+)
+def test_change_that_the_example_hides_fails(check, save, change, weights):
+    ids = np.array([[0, 1, 1, 0]])
+    new = save(ENCODER.replace(*change), **weights)
+    assert verdict(check(save(ENCODER), (ids,), onnx_model=new)) == "fail compare mismatch"
+
+
+def test_piece_that_differs_is_reached(check, save):
+    old = "g (float[2,4] x) => (float[2,4] y) {h = MatMul(x, w) s = Softplus(h) y = MatMul(s, w)}"
+    naive = "e = Exp(h) one = Constant<value=float {1}>() t = Add(e, one) s = Log(t)"
+    x = np.full((2, 4), 1e-2, "f") * RANDOM.normal(size=(2, 4)).astype("f")
+    cell = check(save(old), x, onnx_model=save(old.replace("s = Softplus(h)", naive)))
+    assert (verdict(cell), cell.faults[0].probe) == ("fail compare mismatch", "near overflow")
+
+
+def test_backends_kernel_is_compared_piece_by_piece(check, save):
+    text = "g (float[2,4] x) => (float[2,4] y) {h = MatMul(x, w) s = Softsign(h) y = MatMul(s, w)}"
+    x = RANDOM.normal(size=(2, 4)).astype("f")
+    with open_resources({"wrong": WrongAbove()}, ("wrong",), diagnose_seconds=0) as resources:
+        cell = check(save(text), x, backend="wrong", resources=resources)
+    assert verdict(cell) == "fail compare mismatch"
+
+
+@pytest.mark.parametrize(
+    ("change", "weights", "node", "said"),
+    [
+        (("", ""), {"w": WEIGHT + np.eye(4, dtype="f")}, "to_h", "weight 'w' has changed: 4 of 16"),
+        (("Softplus", "Exp"), {}, "to_positive", "has Softplus"),
+        (("alpha=0.0", "alpha=0.5"), {}, "to_cut", "alpha is 0.5, and 0.0"),
+        (("1e-8", "0.25"), {}, "to_safe", "'epsilon' is 0.25, and 1e-08"),
+    ],
+)
+def test_diagnosis_says_what_changed(check, save, diagnosing, change, weights, node, said):
+    new = save(NORMED.replace(*change), **weights)
+    found = check(save(NORMED), onnx_model=new, resources=diagnosing).diagnosis
+    assert (found.blame, found.node) == ("file", node)
+    assert said in " ".join(found.notes)
+    assert "torch" not in " ".join([found.evidence, *found.notes])
+
+
+@pytest.mark.parametrize(
+    ("change", "opset", "status"),
+    [
+        (("x", "z"), 20, "fail validate error"),
+        (("[n,4]", "[2,4]"), 20, "fail validate error"),
+        (("", ""), 21, "fail validate error"),
+        (("", ""), 19, "pass"),
+    ],
+)
+def test_interfaces_are_compared(check, save, change, opset, status):
+    cell = check(save(NORMED), onnx_model=save(NORMED.replace(*change), opset), auto_probes=False)
+    assert verdict(cell) == status
+    assert bool(cell.warnings) == (status == "pass")
+
+
+def test_files_with_nothing_in_common_get_one_message(check, save):
+    other = save("g (float[3] a) => (float[3] b) {b = Neg(a)}")
+    [fault] = check(save(ENCODER), onnx_model=other).faults
+    assert "no input or output in common" in fault.message
+
+
+def test_noise_is_pinned(check, save):
+    path = save(NOISY)
+    for cell in (check(path), check(path, onnx_model=path)):
+        assert verdict(cell) == "pass"
+        assert ["is random" in star for star in cell.unchecked] == [True]
+    assert verdict(check(path, onnx_model=save(NOISY.replace("0.5", "0.51")))).startswith("fail")
+
+
+def test_padding_does_not_count_towards_a_cosine(check, save):
+    spoilt = """z = Tanh(mixed)
+        last = Constant<value=int64[1] {2}>()
+        rows = Unsqueeze(flags, last)
+        wrong = Neg(z)
+        y = Where(rows, z, wrong)"""
+    old, new = save(ENCODER), save(ENCODER.replace("y = Tanh(mixed)", spoilt))
+    rough = [Tolerance(min_cosine=0.99, axis=-1)]
+    assert verdict(check(old, onnx_model=new, tolerances=rough)) == "pass"
+    assert verdict(check(old, onnx_model=new)) == "fail compare mismatch"
+
+
+def test_both_sides_of_a_branch_are_compared(check, save):
+    text = """g (float[4] x) => (float[4] y) <float limit = {500}> {
+        most = ReduceMax<keepdims=0>(x)
+        is_large = Greater(most, limit)
+        y = If(is_large) <
+            then_branch = a () => (float[4] p) {p = Neg(x)},
+            else_branch = b () => (float[4] q) {q = Abs(x)}>
+    }"""
+    cell = check(save(text), onnx_model=save(text.replace("Neg", "Identity")))
+    assert (verdict(cell), cell.faults[0].probe) == ("fail compare mismatch", "other branch")
+
+
+def test_input_that_decides_sizes_keeps_its_range(check, save):
+    text = """g (float n) => (float[m] y) <float zero = {0}, float step = {1e-3}> {
+        y = Range(zero, n, step)
+    }"""
+    path = save(text)
+    assert any("'n' beyond" in star for star in check(path, onnx_model=path).unchecked)
+    assert check(path, onnx_model=path, ranges={"n": (0.5, 2)}).unchecked == ()
+
+
+def test_transform_with_data_from_a_loader(check, save):
+    data = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(8, 4)), 4)
+    rough = [Tolerance(min_cosine=0.9)]
+    cell = check(save(NORMED), transform="int8", data=data, tolerances=rough)
+    assert (verdict(cell), cell.transform) == ("pass", "int8")
+    assert 0.9 < cell.metrics[0].value < 1
+
+
+def test_keywords_and_forms_of_a_graph(check, save):
+    proto = onnx.load(save(NORMED))
+    wrong = onnx.load(save(NORMED.replace("alpha=0.0", "alpha=0.5")))
+    options = {"kwargs": {"x": torch.randn(3, 4)}, "probes": [np.ones((7, 4), "f")]}
+    cell = check(onnx_ir.from_proto(proto), dynamic_axes={"x": {0: "rows"}}, **options)
+    assert {"example", "probes[0]", "rows=1"} <= probes(cell)
+    positive = {"postprocess": lambda y, inputs: y.clip(0), "auto_probes": False}
+    assert verdict(check(proto, onnx_model=wrong, **positive, **options)) == "pass"
+    assert verdict(check(proto, onnx_model=wrong, **options)) == "fail compare mismatch"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "said"),
+    [
+        ({"kwargs": {"z": 1}}, "'z'"),
+        ({"args": np.ones((2, 4))}, "float64"),
+        ({"args": (1, 2)}, "2 inputs"),
+        ({"exporter": "dynamo"}, "exporter="),
+        ({"outputs": ["z"]}, "'z'"),
+        ({"dynamic_axes": {"x": [1]}}, "fixed"),
+        ({"onnx_model": "missing.onnx"}, "missing.onnx"),
+    ],
+)
+def test_mistake_is_named(check, save, keywords, said):
+    cell = check(save(NORMED), **keywords)
+    assert (cell.status, cell.faults[0].party) == ("fail", "test")
+    assert said in cell.message
+
+
+def test_the_two_exporters_agree(check, tmp_path):
+    layers = {"words": nn.Embedding(50, 8), "norm": nn.LayerNorm(8), "head": nn.Linear(8, 3)}
+    model = module(
+        lambda s, x: s.head(nn.functional.gelu(s.norm(s.words(x)))).softmax(-1), **layers
+    )
+    paths = [tmp_path / "dynamo.onnx", tmp_path / "torchscript.onnx"]
+    for path in paths:
+        names = {"input_names": ["x"], "output_names": ["y"], "opset_version": 18}
+        example = (torch.tensor([[1, 2, 3], [4, 5, 6]]),)
+        torch.onnx.export(model.eval(), example, path, dynamo=path is paths[0], **names)
+    cell = check(paths[0], onnx_model=paths[1])
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
+    assert any(goal.startswith("edge values") for goal in goals(cell))
+
+
+@pytest.mark.slow
+def test_fronts_import_no_torch(save, tmp_path):
+    code = f"""
+import sys, pytest_onnxcompat
+matrix = pytest_onnxcompat.check({str(save(NORMED))!r})
+matrix.save("kept.onnx")
+assert matrix.ok and "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_replay_does_not_compare_a_runtime_with_itself(project, save):
+    from pytest_onnxcompat.cli import main
+
+    project.tests(f"def test_file(onnx_compat):\n    onnx_compat.check({str(save(NORMED))!r})")
+    project.pytester.makeconftest(
+        "from tests.fakes import Fake\ndef pytest_onnx_backends():\n    return {'other': Fake()}"
+    )
+    project.run("--onnx-record=rec", "--onnx-backends=other")
+    assert main(["replay", "rec", "--report=replay.json"]) == 0
+    assert "those of the ONNX reference" in (project.path / "replay.json").read_text()
