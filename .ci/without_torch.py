@@ -9,6 +9,8 @@ from pathlib import Path
 
 import onnx.parser
 
+import pytest_onnxcompat
+
 GRAPH = """<ir_version: 8, opset_import: ["": 18]>
     g (float[n,3] x) => (float[n,3] y) {s = Mul(x, x) y = Softmax(s)}"""
 BACKENDS = """
@@ -36,6 +38,12 @@ onnxcompat(
 cells = json.loads(Path("check.json").read_text())["cells"]
 assert {cell["backend"]: cell["status"] for cell in cells} == {"ort": "pass", "plain": "pass"}
 assert all(cell["latency"] for cell in cells)
+
+# The function, with a new graph against the deployed one.
+onnx.save(onnx.parser.parse_model(GRAPH.replace("Mul", "Add")), "new.onnx")
+assert pytest_onnxcompat.check("model.onnx", onnx_model="model.onnx").ok
+[cell] = pytest_onnxcompat.check("model.onnx", onnx_model="new.onnx").cells
+assert (cell.status, cell.stage) == ("fail", "compare")
 
 shutil.copytree(Path(__file__).parents[1] / "tests/released/recording-1", "recordings")
 onnxcompat(

@@ -30,8 +30,10 @@ def what_changed(sides: Sides, step: Step, node: int | None, file: str) -> Chang
         return [n for n, x in sides.samples.items() if agree(steps[number].sample, x, 1e-6)]
 
     own = steps.index(step)  # which may stand for a later one that does nothing in the old file
-    near = (at for at in range(own, len(steps)) if at == own or own in steps[at].parents)
-    last = next((at for at in near if not equals(at)), own)
+    near = [at for at in range(own, len(steps)) if at == own or own in steps[at].parents]
+    operator = None if node is None else cutter.nodes[node].op_type
+    idle = (at for at in near if steps[at].operator == operator)
+    last = next((at for at in near if not equals(at)), next(idle, own))
     lost = reachable(
         [last], lambda s: [parent for parent in steps[s].parents if not equals(parent)]
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,7 @@ class FileRequest:
     # The rest is for the command. Its cases have names, and may have outputs.
     cases: Sequence[Case] = ()
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    largest: Mapping[str, int] = field(default_factory=dict)
     runtime: str | None = None  # the witness that the user has chosen as the reference
 
     @staticmethod
@@ -119,6 +120,20 @@ def declared_axes(request: FileRequest, example: Arrays, outputs: Sequence[str])
             spec = {index: f"{name}_{index}" for index in spec}
         if name in example and spec is not None:
             axes += tensor_axes(spec, name, example[name].ndim, f"{keyword} for '{name}'")
+    return axes
+
+
+def with_largest(axes: list[Axis], largest: Mapping[str, int], example: Arrays) -> list[Axis]:
+    for name, most in largest.items():
+        known = [
+            (axis, key) for axis in axes for key in (axis.symbol, f"{axis.input}:{axis.index}")
+        ]
+        if not (named := [axis for axis, key in known if key == name]):
+            keys = dict.fromkeys(key for _, key in known if key)
+            raise mistake(f"--max: {unknown_name('dynamic size', name, keys)}")
+        if (size := example[named[0].input].shape[named[0].index]) > most:
+            raise mistake(f"--max: {name} is {size} in the example. Make that {most} with --shape")
+        axes = [replace(axis, most=most) if axis in named else axis for axis in axes]
     return axes
 
 

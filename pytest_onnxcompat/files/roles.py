@@ -117,7 +117,7 @@ class Roles:
         ):
             is_made_bool = op == "Cast" and node.attributes["to"].value == ir.DataType.BOOL
             is_tested = op == "Equal" and any(np.isin(x, (0, 1)).all() for x in numbers)
-            is_filled = op == "Mul" and any((abs(x.astype(float)) >= _FILL).all() for x in numbers)
+            is_filled = op == "Mul" and any(_is_fill(x, node.inputs[at]) for x in numbers)
             if is_made_bool or is_tested or is_filled or (op in _LOGIC and (op, at) < ("Where", 1)):
                 self.uses.setdefault(name, set()).add(Use.SWITCH)
             elif op in MOVES or op == "Cast" or (op in ("Add", "Mul", "Sub") and numbers):
@@ -125,6 +125,15 @@ class Roles:
             elif op in ("Conv", "Gemm", "MatMul") and len(sources) == 1:
                 self.uses.setdefault(name, set()).add(Use.DATA)
         return None
+
+
+def _is_fill(factor: Array, value: ir.Value | None) -> bool:
+    """As in `mask * -1e9` or `(mask - 1) * 1e9`, and unlike `sound * 32768`."""
+    maker = value.producer() if value else None
+    terms = [_number(maker, at) for at in (0, 1)] if maker and maker.op_type == "Sub" else []
+    is_turned = any(term is not None and (term == 1).all() for term in terms)
+    factor = factor.astype(float)
+    return bool(((abs(factor) if is_turned else -factor) >= _FILL).all())
 
 
 def names_of(node: ir.Node) -> list[str]:

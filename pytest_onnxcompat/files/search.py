@@ -162,10 +162,11 @@ class FileSearch(Search):
 
 
 def _changed_rows(old: ir.TensorProtocol, new: ir.TensorProtocol) -> list[int]:
-    """The few that have changed most. Quantised rows have other units, so their direction counts."""
+    """The few that changed most. Quantised rows have other units, so their direction counts."""
     if old.shape != new.shape or ir.DataType.STRING in (old.dtype, new.dtype):
         return []
-    a, b = (t.numpy().reshape(t.shape[0], -1).astype(np.float32, copy=False) for t in (old, new))
+    tables = old.numpy(), new.numpy()
+    a, b = (table.reshape(len(table), -1).astype(np.float32, copy=False) for table in tables)
     if old.dtype.is_floating_point() != new.dtype.is_floating_point():
         a, b = ((x - x.mean(1, keepdims=True)) / (x.std(1, keepdims=True) + 1e-12) for x in (a, b))
     distances = np.abs(a - b).max(1, initial=0)

@@ -34,13 +34,14 @@ class Watcher:
         self._measured = list(filter(self._varies, cutter.tensors_of(nodes)))
         ifs = (at for at, node in enumerate(cutter.nodes) if node.op_type == "If")
         self._branches = [b for b in map(self._branch, ifs) if self._varies(b.condition)]
-        # Positions end with their table. Ids are no positions.
+        # Positions end with their table. Ids are no positions, and a remainder starts over.
         self._tables = {
             DecisionPoint(Kind.TABLE, _place(node), at, 0): (indices, rows)
             for at, node in enumerate(cutter.nodes)
             for indices, rows, _ in tables_of(node)
             if self._varies(indices) and not roles.copies[indices]
             if not self._varies(names_of(node)[0])
+            if cutter.nodes[cutter.producers[indices]].op_type != "Mod"
         }
         shown = [name for b in self._branches for name in (b.condition, *b.compared)]
         self._shown = list(dict.fromkeys([*shown, *(name for name, _ in self._tables.values())]))

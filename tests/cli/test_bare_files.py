@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from pytest_onnxcompat.backends import ort
+from pytest_onnxcompat.cli import doctor
 from tests.helpers import graph, needs_tvm
 
 X = np.float32([[1, 2, 3]])
@@ -103,14 +103,24 @@ def test_bad_report_path_leaves_the_other_reports(cli):
 
 
 def test_doctor(cli, monkeypatch):
-    real = ort.installed_version
-    monkeypatch.setattr(ort, "installed_version", lambda n: n == "onnxruntime-gpu" or real(n))
+    real = doctor.installed_version
+    monkeypatch.setattr(doctor, "installed_version", lambda n: n == "onnxruntime-gpu" or real(n))
     status, text = cli("doctor")
     assert status == 1
     assert "runs a tiny model correctly takes opsets up to" in text
     assert "takes IR versions up to" in text
     assert text.count("PROBLEM") == 1
     assert "onnxruntime-gpu and onnxruntime are installed over each other" in text
+
+
+def test_largest_size_is_probed_and_not_exceeded(cli):
+    assert cli("check m.onnx --max n=23 --report r.json")[0] == 0
+    [cell] = json.loads(Path("r.json").read_text())["cells"]
+    goals = {goal["goal"]: goal["state"] for goal in cell["goals"]}
+    assert goals["n at 23, its declared maximum"] == "met"
+    assert cli("check m.onnx --max x:0=23")[0] == 0
+    for wrong in ("m=3", "n=1", "n"):
+        assert cli(f"check m.onnx --max {wrong}")[0] == 2
 
 
 def test_open_sizes_are_some_that_the_graph_can_run(cli):

@@ -86,8 +86,11 @@ def test_unoptimised_onnxruntime_needs_no_second_witness(verdicts):
 def test_what_rounding_explains_is_no_failure(verdicts):
     text = "g (float[99] x) => (float[99] y) <float k = {1e6}> {z = Mul(x, k) y = Sin(z)}"
     onnx.save(graph(text), "m.onnx")
-    assert verdicts(2, other=Fake(offsets=(0.05,)))[:2] == (2, ["skip"])
-    assert verdicts(2, other=Fake(offsets=(100,)))[:2] == (1, ["fail"])
+    assert verdicts(2, "--no-probes", other=Fake(offsets=(0.05,)))[:2] == (2, ["skip"])
+    assert verdicts(2, "--no-probes", other=Fake(offsets=(100,)))[:2] == (1, ["fail"])
+    # For zeros, rounding explains nothing.
+    status, _, text = verdicts(2, other=Fake(offsets=(0.05,)))
+    assert (status, "zeros" in text) == (1, True)
 
 
 def test_declared_shape_needs_no_witness(verdicts):

@@ -166,11 +166,21 @@ def test_files_with_nothing_in_common_get_one_message(check, save):
     assert "no input or output in common" in fault.message
 
 
+def test_scaled_sound_is_no_mask(check, save):
+    text = """g (float[n,4] x) => (float[n,4] y) <float full = {32768}> {
+        loud = Mul(x, full)
+        y = %s(loud)
+    }"""
+    # They are alike on zeros and ones, which are all that a mask has.
+    assert verdict(check(save(text % "Abs"), onnx_model=save(text % "Relu"))).startswith("fail")
+
+
 def test_noise_is_pinned(check, save):
     path = save(NOISY)
     for cell in (check(path), check(path, onnx_model=path)):
         assert verdict(cell) == "pass"
         assert ["is random" in star for star in cell.unchecked] == [True]
+        assert not [goal for goal in goals(cell) if "table" in goal]  # as that of the noise is
     assert verdict(check(path, onnx_model=save(NOISY.replace("0.5", "0.51")))).startswith("fail")
 
 
