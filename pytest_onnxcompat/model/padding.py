@@ -2,7 +2,7 @@
 
 Such a token attends to nothing, so any result is right for it. This finds the elements from the
 mask that transformers is given, and so serves every case at no cost. For automatic probes of any
-other model, `probes/admission.py` finds them by experiment.
+other model, `probes/eager/admission.py` finds them by experiment.
 """
 
 from __future__ import annotations
