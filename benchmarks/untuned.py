@@ -2,7 +2,7 @@
 
 The cases are model-written, from the manual alone, and were all validated before the plugin first
 saw one. Do not change a case because of its verdict. Once the search is mended for one of them, the
-counts stop being those of unseen faults, and docs/probes.md must say so.
+counts stop being those of unseen faults, and docs/results.md must say so.
 
 `python -m benchmarks.untuned` validates the cases with plain torch and onnxruntime, and then counts
 the plugin's verdicts. `--validate` stops after the first step. Names select cases.

@@ -20,7 +20,7 @@ from .pair import Chunk, Errors, Index, Pair, ratio, unequal
 from .rounding import Exact, is_within_scatter, second_opinion
 from .scale import rms
 
-# The factor of the default tolerance, and the type's smallest step. docs/tolerances.md has the
+# The factor of the default tolerance, and the type's smallest step. docs/results.md has the
 # measurements behind the factors.
 _FLOAT_TYPES = {
     "float64": (1e-7, 2.0**-1074),

@@ -1,7 +1,7 @@
 """Finding the steps at which the model itself has magnified rounding errors in its state.
 
 Eager torch takes the steps a second time, on state that is perturbed as another runtime's would be.
-A backend that drifts where this run does too is not at fault. `probes/eager/admission.py` asks the same
+A backend that drifts where this run does too is not at fault. `probes/steadiness.py` asks the same
 of a single call, and perturbs each operator instead of the state.
 """
 
