@@ -1,8 +1,8 @@
 """Verdicts, remedies and times on architectures that a hash picked, with a column for each backend.
 
-A column has three rounds, each in a new process: `first` starts with an empty cache, `again`
-repeats it unchanged, and `failures` diagnoses what failed, pastes the remedies, and asks the raw
-libraries. The later columns get the architectures that the first could export.
+Each round runs in a new process. `first` gives the verdicts, from an empty cache. `raw` repeats
+each failure without the plugin. `remedies` diagnoses it, and pastes its remedy. `again` repeats
+`first` unchanged, for its time. The later columns get the architectures that the first could export.
 """
 
 import argparse
@@ -12,48 +12,40 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.architectures import rounds, summary
+from benchmarks.architectures.results import Results
 
-ROUNDS = ["first", "again", "failures"]
+ROUNDS = {
+    "first": rounds.verdicts,
+    "again": rounds.verdicts,
+    "raw": rounds.raw,
+    "remedies": rounds.remedies,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these, as in transformers/bert or timm/eva")
     parser.add_argument(
-        "--rounds", nargs="*", choices=ROUNDS, default=ROUNDS, help="none shows the last results"
+        "--rounds",
+        nargs="*",
+        choices=ROUNDS,
+        default=["first", "raw", "remedies"],
+        help="none shows the last results",
     )
-    parser.add_argument("--backends", default="ort", help="as in ort,trt,tvm,openvino,ort-web")
+    parser.add_argument("--backends", default="ort,trt,tvm,openvino,ort-web")
+    parser.add_argument("--resume", action="store_true", help="keep the cells that are done")
     parser.add_argument("--folder", type=Path, default=Path("build/architectures"))
     options = parser.parse_args()
-    columns, names = {}, options.names
-    for backend in options.backends.split(","):
-        folder = options.folder / backend
-        _run_column(backend, names, options.rounds, folder)
-        if not (rows := summary.read(folder, "first")):
-            parser.error(f"{folder} has no results of the round `first`")
-        if not columns:  # what is left out or does not export says nothing about a backend
-            names = [name for name in summary.exported(rows) if name in (options.names or rows)]
-        columns[backend] = rows
-        print(f"\n{backend}")
-        summary.show(folder)
-        if not names:
-            break
-    summary.show_matrix(columns)
-
-
-def _run_column(backend, wanted, round_names, folder):
-    if "first" in round_names:
-        for stale in [*ROUNDS, "cache"]:
-            shutil.rmtree(folder / stale, ignore_errors=True)
-    for name in sorted(round_names, key=ROUNDS.index):
-        names = wanted
-        if name != "first":
-            results = ["fail"] if name == "failures" else ["pass", "pass*", "built", "fail"]
-            due = summary.having(summary.read(folder, "first"), *results)
-            if not (names := [key for key in due if key in wanted or not wanted]):
-                continue
+    folder, columns = options.folder, options.backends.split(",")
+    stale = [*ROUNDS, "cache", "evidence"] if "first" in options.rounds else options.rounds
+    for name in [] if options.resume else stale:
+        shutil.rmtree(folder / name, ignore_errors=True)
+    for name in filter(options.rounds.__contains__, ROUNDS):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            process.submit(rounds.run, name, names, folder, backend).result()
+            process.submit(ROUNDS[name], Results(folder, name), options.names, columns).result()
+    if not Results(folder).column(columns[0]):
+        parser.error(f"{folder} has no results of the round `first` on {columns[0]}")
+    summary.show(folder, columns)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,52 @@
 """A second opinion on a failed cell, from torch and the runtime alone."""
 
 import copy
-import multiprocessing
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.architectures.sample import build
 
-def fault_without_the_plugin(model, inputs, dynamic_shapes, failing_inputs, run):
-    """What goes wrong for someone who exports and runs by hand, or None if nothing does."""
+
+def fault_without_the_plugin(name, column, evidence, is_graph_in_doubt):
+    """What goes wrong for someone who does it by hand, or None if nothing does.
+
+    A graph that has passed on another backend is not exported again.
+    """
+    graph, inputs = evidence / "model.onnx", evidence / f"{column}.npz"
+    with tempfile.TemporaryDirectory() as folder:
+        if is_graph_in_doubt:
+            graph = Path(folder, "model.onnx")
+            if fault := _fault_of_export(graph, **_arguments(name, evidence)):
+                return fault
+        if not inputs.exists():
+            return None
+        outputs = Path(folder, "outputs.npz")
+        if fault := _fault_of_runtime(column, graph, inputs, outputs):
+            return fault
+        actual = list(np.load(outputs).values())
+    model, feed = _arguments(name, evidence)["model"], np.load(inputs)
+    expected = _eager(model, feed, torch.float32)
+    exact = _eager(copy.deepcopy(model).double(), feed, torch.float64)
+    return next(filter(None, map(_difference, actual, expected, exact)), None)
+
+
+def _arguments(name, evidence):
+    arguments = build(name)
+    if (weights := evidence / "weights.pt").exists():
+        arguments["model"].load_state_dict(torch.load(weights))
+    return arguments
+
+
+def _fault_of_export(path, model, kwargs, dynamic_shapes, **_):
     try:
         program = torch.onnx.export(
-            model, kwargs=inputs, dynamic_shapes=dynamic_shapes, dynamo=True, verbose=False
+            model, kwargs=kwargs, dynamic_shapes=dynamic_shapes, dynamo=True, verbose=False
         )
     except Exception as error:
         return f"the export raises {_root_cause(error)}"
@@ -25,49 +56,17 @@ def fault_without_the_plugin(model, inputs, dynamic_shapes, failing_inputs, run)
             return f"the graph has no input {name}"
         if any(isinstance(shapes[name][axis], int) for axis in axes):
             return f"the graph's {name} has the shape {shapes[name]}"
-    feed = failing_inputs or {name: tensor.numpy() for name, tensor in inputs.items()}
+    program.save(path)
+    return None
+
+
+def _fault_of_runtime(*arguments):
+    command = [sys.executable, "-m", "benchmarks.architectures.runtimes", *arguments]
     try:
-        expected = _eager(model, feed, torch.float32)
-    except Exception:
-        return None  # an input that the model rejects proves nothing
-    try:
-        actual = run(program, dict(feed))
-    except Exception as error:
-        return f"the runtime raises {_root_cause(error)}"
-    exact = _eager(copy.deepcopy(model).double(), feed, torch.float64)
-    return next(filter(None, map(_difference, actual, expected, exact)), None)
-
-
-def on_onnxruntime(program, feed):
-    return onnxruntime.InferenceSession(program.model_proto.SerializeToString()).run(None, feed)
-
-
-def on_runtime(source, cell, program, feed):
-    """Through the `load` that a reproducer has, in a process that may crash or hang."""
-    context = multiprocessing.get_context("spawn")
-    reader, writer = context.Pipe(duplex=False)
-    with tempfile.TemporaryDirectory() as folder:
-        program.save(path := Path(folder, "model.onnx"))
-        arguments = (source, path, feed, not cell.cannot_run, writer)
-        (process := context.Process(target=_load_and_run, args=arguments)).start()
-        writer.close()
-        try:
-            result = reader.recv() if reader.poll(600) else "it does not finish"
-        except EOFError:
-            result = "it crashes"
-        process.kill()
-    if isinstance(result, str):
-        raise RuntimeError(result)
-    return result
-
-
-def _load_and_run(source, path, feed, can_run, pipe):
-    exec(source, module := {})
-    try:
-        run = module["load"](path, feed)
-        pipe.send(run(feed) if can_run else [])
-    except Exception as error:
-        pipe.send(" ".join(str(error).split()))
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    except subprocess.TimeoutExpired:
+        return "the runtime does not finish"
+    return f"status {done.returncode}: {done.stderr[-2000:]}" if done.returncode else None
 
 
 def _eager(model, feed, dtype):

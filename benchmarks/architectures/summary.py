@@ -1,47 +1,41 @@
-"""The counts and ratios of a finished run."""
+"""The counts and ratios of a run, as far as it has got."""
 
-import json
-import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 
-
-def read(folder, round_name):
-    rows = (json.loads(path.read_text()) for path in sorted((folder / round_name).glob("*.json")))
-    return {row["name"]: row for row in rows}
+from benchmarks.architectures.results import Results, is_exported
 
 
-def having(rows, *results):
-    return [name for name, row in rows.items() if row["result"] in results]
+def show(folder, columns):
+    for column in columns:
+        first, raw, remedies = (
+            Results(folder, name).column(column) for name in ("first", "raw", "remedies")
+        )
+        print(f"\n{column}")
+        _show_verdicts(first)
+        _show_failures(first, raw, remedies)
+    first = Results(folder).column(columns[0])
+    print(f"\ntimes on {columns[0]}, which has the work that the columns share")
+    _show_times(checked := {n: row for n, row in first.items() if row["result"] != "left out"})
+    again = Results(folder, "again").column(columns[0])
+    if again := {name: row for name, row in again.items() if name in checked}:
+        _show_rerun(checked, again)
+    _show_matrix({column: Results(folder).column(column) for column in columns})
 
 
-def exported(rows):
-    """The names whose graph got as far as a backend."""
-    early = (None, "reference", "export", "validate")
-    failed = [name for name in having(rows, "fail") if rows[name]["stage"] not in early]
-    return sorted([*having(rows, "pass", "pass*", "built"), *failed])
-
-
-def show_matrix(columns):
-    """In Markdown."""
-    print(f"\n| architecture | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
-    for name in exported(next(iter(columns.values()))):
-        cells = (_words(rows[name]) if name in rows else "" for rows in columns.values())
-        print(f"| {name} | {' | '.join(cells)} |")
+def _show_matrix(columns):
+    """In Markdown, with one row for the architectures whose cells are alike."""
+    alike = defaultdict(list)
+    for name, row in next(iter(columns.values())).items():
+        if row["result"] != "left out":
+            cells = tuple(_words(rows[name]) if name in rows else "" for rows in columns.values())
+            alike[not is_exported(row), cells].append(name.removeprefix("transformers/"))
+    print(f"\n| {' | '.join(columns)} | architectures |\n{'|---' * (len(columns) + 1)}|")
+    for (_, cells), names in sorted(alike.items(), key=lambda x: (x[0][0], -len(x[1]))):
+        print(f"| {' | '.join(cells)} | {', '.join(names)} |")
 
 
 def _words(row):
-    return f"fail at {row['stage']}" if row["result"] == "fail" else row["result"]
-
-
-def show(folder):
-    first, again, failures = (read(folder, name) for name in ("first", "again", "failures"))
-    _show_verdicts(first)
-    checked = {name: row for name, row in first.items() if row["result"] != "left out"}
-    _show_times(checked)
-    if again:
-        _show_rerun(checked, again)
-    if failures:
-        _show_failures(failures)
+    return f"**{row['stage']}**" if row["result"] == "fail" else row["result"]
 
 
 def _show_verdicts(rows):
@@ -96,16 +90,15 @@ def _show_rerun(first, again):
             print(f"{name}: not reused: {row['why not reusable']}")
 
 
-def _show_failures(rows):
-    for name, row in rows.items():
-        remedy = f"{row['remedy']} ({row['price']}): {row['pasted']}" if "remedy" in row else None
-        print(f"{name}, at {row['stage']}\n  raw: {row['raw']}\n  remedy: {remedy}")
-    print("false alarms:", [name for name in having(rows, "fail") if not rows[name]["raw"]])
-    mended = {name: row for name, row in rows.items() if "remedy" in row}
-    for stage, count in Counter(rows[name]["stage"] for name in having(rows, "fail")).items():
-        print(f"at {stage}: {sum(r['stage'] == stage for r in mended.values())} of {count} mended")
-    in_vain = [name for name, row in mended.items() if row["pasted"] not in ("pass", "built")]
-    print("remedies that fail when pasted:", in_vain)
-    if mended:
-        median = statistics.median(row["exports to the first"] for row in mended.values())
-        print(f"the first remedy takes a median of {median:.1f} exports")
+def _show_failures(first, raw, remedies):
+    failed = {name: row for name, row in first.items() if row["result"] == "fail"}
+    for name, row in failed.items():
+        print(row["text"].partition("  if known:")[0].rstrip())
+        if name in raw:
+            print(f"  raw: {' '.join(str(raw[name]['text']).split())[-300:]}")
+        if name in remedies:
+            print(f"  remedy: {remedies[name].get('remedy')}: {remedies[name]['result']}")
+    alarms = [name for name, row in raw.items() if row["result"] != "fail"]
+    print(f"of {len(failed)} failures, {len(raw)} were repeated raw. These do not show: {alarms}")
+    results = dict(Counter(row["result"] for row in remedies.values()))
+    print(f"of {len(failed)} failures, {len(remedies)} were diagnosed. With the remedy: {results}")
