@@ -2,7 +2,7 @@
 
 Each round runs in a new process. `first` gives the verdicts, from an empty cache. `raw` repeats
 each failure without the plugin. `remedies` diagnoses it, and pastes its remedy. `again` repeats
-`first` unchanged, for its time. The later columns get the architectures that the first could export.
+`first` unchanged, for its time. The later columns get what the first could export.
 """
 
 import argparse

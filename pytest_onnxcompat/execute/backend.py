@@ -21,6 +21,7 @@ from .calls import Calls
 from .carried import Carried
 from .pieces import FollowUp, check_pieces
 from .placement import with_placement
+from .profiles import follow_up_within, within_profiles
 from .timing import time_example
 
 
@@ -88,6 +89,10 @@ def execute(
             return Executed(tracker.outcome)
         if getattr(worker.backend, "static_shapes", False):
             comparer = _without_routine_sizes(comparer, tracker)
+        profiles, follow_up = worker.backend._profiles, prepared.follow_up
+        recording = within_profiles(comparer.recording, profiles, tracker)
+        comparer = replace(comparer, recording=recording)
+        follow_up = follow_up and partial(follow_up_within, follow_up, recording, profiles)
         for part in comparer.parts:  # one, unless the model is several graphs
             with Session(worker, part.recording.graph.path, timeout, cached=not timeout) as session:
                 parsed = build(session, part.recording, tracker)
@@ -95,9 +100,7 @@ def execute(
                     tracker.add(faults=part.compare_types(parsed))
                     continue
                 calls = Calls(session, part, tracker, carried, judge)
-                calls.make_all(
-                    progress or Progress(), lambda p: check_pieces(p, bench, prepared.follow_up)
-                )
+                calls.make_all(progress or Progress(), lambda p: check_pieces(p, bench, follow_up))
                 further += calls.further
                 wrong_outputs |= calls.wrong_outputs
                 is_undecided |= bool(calls.set_aside and calls.set_aside.faults)

@@ -21,6 +21,7 @@ def resources():
     backends = {
         "trt": HostTrt(),
         "small": HostTrt(most_elements=1000),
+        "limited": HostTrt(profiles=[{"x": [(2, 4), (3, 4), (n, 4)]} for n in (5, 77)]),
         "t4": HostTrt(capability="7.5"),
         "h100": HostTrt(capability="9.0"),
         "unsupported": HostTrt(build_error="Target GPU SM 61 is not supported by this release"),
@@ -138,6 +139,13 @@ def test_far_probes_have_engines_of_their_own(check):
     cell = check(torch.neg, example, probes=probes[:4], backend="small", **options)
     assert cell.faults[0].probe == "probes[0]"
     assert {"example", "probes[1]", "probes[2]"} <= {output.probe for output in cell.outputs}
+
+
+def test_users_profiles_take_every_probe_that_is_left(check):
+    model, axes = module(lambda self, x: x.tanh()), ({0: "batch"},)
+    cell = check(model, torch.randn(2, 4), dynamic_shapes=axes, exporter=TS, backend="limited")
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
+    assert "x=77x4" in {output.probe for output in cell.outputs}
 
 
 def test_doctor_names_the_limits_of_the_gpu(monkeypatch, capsys):
