@@ -13,7 +13,7 @@ from typing import Any
 
 from .backends.pool import backend_names
 from .backends.registry import Registry
-from .core.progress import show_progress
+from .core.progress import show_progress, ticking
 from .core.result import Cell, Party, Status
 from .core.row import Row
 from .core.seeds import seeded_without_torch
@@ -82,16 +82,16 @@ def check(
             f"backends takes names, such as ['ort', 'ort==1.17.3'], not {backends!r}. "
             "A variant of a backend needs pytest, and the hook pytest_onnx_backends"
         )
-    held = Held()
+    held, name = Held(), _name_of(model)
     settings = Settings(backends=backend_names(",".join(names), known), save=held.root)
-    test, cells = Row.of_call(_name_of(model)).test, []
+    test, cells = Row.of_call(name).test, []
     # Each backend makes a check of its own, and must not find `data=` or `steps=` used up.
     copies = {
         key: iter(itertools.tee(value, len(settings.backends)))
         for key, value in keywords.items()
         if isinstance(value, Iterator)
     }
-    with TURN, contextlib.closing(Resources(settings, known, show_progress)) as resources:
+    with TURN, ticking(name), contextlib.closing(Resources(settings, known)) as resources:
         resources.pool.install(show_progress)
         for worker in resources.pool.selected.values():
             worker.launch()

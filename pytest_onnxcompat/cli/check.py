@@ -15,7 +15,7 @@ import msgspec
 
 from ..cache.shared import Shared
 from ..core.outcome import Outcome
-from ..core.progress import Progress, show_progress
+from ..core.progress import show_progress, ticking
 from ..core.recording import EVALUATOR
 from ..core.result import Cell, Party, Stage, Status
 from ..core.row import Row
@@ -56,17 +56,15 @@ def check(options: Namespace) -> int:
     clear_report_paths(options.report)
     request, row = _request(options), Row(options.model.as_posix())
     with _published_if_interrupted(options.report) as keep, contextlib.ExitStack() as cleanup:
-        resources = Resources(settings, selection.known, show_progress)
+        cleanup.enter_context(ticking(row.label))
+        resources = Resources(settings, selection.known)
         cleanup.callback(resources.close)
         resources.pool.install(show_progress)
         for worker in resources.pool.selected.values():
             worker.launch()
-        shared, progress = (
-            Shared(resources.exports, row.test, row.key),
-            Progress(show_progress, row.label),
-        )
+        shared = Shared(resources.exports, row.test, row.key)
         resources.exports.alone.update([] if settings.backends[1:] else [row.test])
-        context = Context(resources, settings.seed, shared, (), tolerances, progress)
+        context = Context(resources, settings.seed, shared, (), tolerances)
         prepared, checked = prepare_file(request, context, cleanup), []
         for fault in prepared.outcome.faults[:1]:
             if not prepared.outcome.error and (

@@ -22,7 +22,7 @@ from ..backends.isolation.worker import Worker
 from ..backends.ort import OrtBackend
 from ..backends.pool import WorkerPool
 from ..core.environment import installed_version
-from ..core.progress import show_progress
+from ..core.progress import show_progress, ticking
 from ..core.result import BackendUnavailable, Stage, StageError
 from ..core.settings import Settings
 from ..core.text import describe_error, one_line
@@ -55,7 +55,7 @@ def doctor(options: Namespace) -> int:
     known = known_backends(options.backends_from)
     names = tuple(known) if options.backends is None else backend_names(options.backends, known)
     pool = WorkerPool(known, Settings(backends=names, environments=options.environments))
-    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(pool):
+    with ticking("doctor"), tempfile.TemporaryDirectory() as scratch, contextlib.closing(pool):
         for worker in pool.selected.values():
             worker.launch(show_progress)
         exporter, exported = _exporter(Path(scratch))

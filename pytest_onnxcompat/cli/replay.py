@@ -19,7 +19,7 @@ from ..cache.disk import EngineCache
 from ..core.environment import EXPORTING
 from ..core.files import check_writable, write_atomically
 from ..core.machine import machine_share
-from ..core.progress import Progress, show_progress
+from ..core.progress import got_to, show_progress, ticking
 from ..core.result import Cell
 from ..core.text import natural_order, one_line, plural
 from ..pipeline.plan import Variant
@@ -53,6 +53,7 @@ def replay(options: Namespace) -> int:
     rows, whole_files = _recorded_rows(options.folders)
     tests = _selected_tests(rows, options.k, options.shard)
     with _published_if_interrupted(options) as keep, contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(ticking("replay"))
         if saving := options.save and SavingRun(options.save):
             cleanup.callback(saving.close)
             chosen = [row.manifest for test in tests for row in test]
@@ -65,7 +66,7 @@ def replay(options: Namespace) -> int:
         for index in range(count):
             if count > 1:  # a pool's processes get the share that is in force when it is made
                 cleanup.enter_context(machine_share(index, count))
-            slots.append(Resources(settings, selection.known, show_progress, baseline, cache))
+            slots.append(Resources(settings, selection.known, baseline, cache))
             cleanup.callback(slots[-1].close)
             slots[-1].pool.install(show_progress)
             for worker in slots[-1].pool.selected.values():
@@ -74,12 +75,12 @@ def replay(options: Namespace) -> int:
             [open_row(row, scratch / str(number) / str(n)) for n, row in enumerate(test)]
             for number, test in enumerate(tests)
         ]
-        items, progress = list[Replayed](), Progress(show_progress, "replay")
+        items = list[Replayed]()
         replayed = _replayed(opened, slots, metrics, keep)
         cleanup.callback(replayed.close)
         for number, of_test in enumerate(replayed, 1):
             items += of_test
-            progress.show(f"{number} of {plural(len(tests), 'test')} done")
+            got_to(f"{number} of {plural(len(tests), 'test')} done")
         if saving:
             saving.finish(gathered(c for item in items for c in item.cells), _tested(items, rows))
     cells, remarks = _publish(items, options)

@@ -7,9 +7,10 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from .attribution import WatcherError, fault_of
+from .progress import doing
 from .result import (
     BackendUnavailable,
     Fault,
@@ -98,7 +99,8 @@ class Tracker:
         started = time.perf_counter()
         try:
             # Only the model's own warnings are for the project's filters to judge.
-            with warnings.catch_warnings(action=None if stage is Stage.REFERENCE else "ignore"):
+            action: Literal["ignore"] | None = None if stage is Stage.REFERENCE else "ignore"
+            with doing(stage.value), warnings.catch_warnings(action=action):
                 yield
         finally:
             self.add(reached=stage, seconds={stage.value: time.perf_counter() - started})

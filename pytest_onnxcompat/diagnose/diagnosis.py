@@ -18,7 +18,6 @@ from ..compare.outputs import default_factor, is_float, least_atol
 from ..core.attribution import WatcherError
 from ..core.recording import Arrays
 from ..core.result import Cause, Cell, Stage, Symptom
-from ..core.row import Row
 from ..core.settings import Settings
 from ..core.text import describe_error
 from ..graph.writing import save_model
@@ -39,12 +38,7 @@ _REDRAWN = "redrawn/"
 _SHARE_FOR_LOCATING = 2 / 3  # at most; the rest is for remedies
 
 
-def diagnose(
-    failed: FailedCheck,
-    settings: Settings,
-    show: Callable[[str], None],
-    keep: Callable[[Cell], None],
-) -> Cell:
+def diagnose(failed: FailedCheck, settings: Settings, keep: Callable[[Cell], None]) -> Cell:
     """The cell with a diagnosis and remedies. Whatever happens on the way, its verdict stays.
 
     `keep` gets the cell with what has been found, before each further piece of work.
@@ -56,16 +50,12 @@ def diagnose(
         return cell
 
     flag = f"{settings.dashes}diagnose"
-
-    def report(doing: str) -> None:
-        show(f"diagnosing {Row.of(cell).label} on {cell.backend}: {doing}")
-
     with (
         tempfile.TemporaryDirectory(prefix="onnxcompat-", ignore_cleanup_errors=True) as scratch,
         warnings.catch_warnings(action="ignore"),
         np.errstate(all="ignore"),
     ):
-        runner = Runner(Path(scratch), budget * _SHARE_FOR_LOCATING, report)
+        runner = Runner(Path(scratch), budget * _SHARE_FOR_LOCATING)
         investigation = Investigation(failed.at_fault(), runner)
         guarded = partial(_guarded, investigation, flag)
         if budget:

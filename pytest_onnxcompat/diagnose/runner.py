@@ -15,14 +15,13 @@ from ..backends.isolation.worker import Worker
 from ..compare.cases import Comparer
 from ..compare.outputs import compare_outputs, default_factor, is_float
 from ..core.outcome import Outcome
+from ..core.progress import got_to
 from ..core.recording import Array, Arrays
 from ..core.result import Cause, Stage
 from ..execute.backend import Executed, Prepared, execute
 from ..execute.witnesses import Attempt, attempt, runtime_if_any
 from ..graph.cutting import Cutter, Subgraph, side_by_side
 
-_QUIET_SECONDS = 3  # a quick diagnosis needs no progress report
-_REPORT_EVERY = 5
 _AUTO_SECONDS, _AUTO_EXPORTS = 60, 12
 
 
@@ -35,11 +34,9 @@ def automatic_budget(export_seconds: float) -> float:
 
 
 class Runner:
-    def __init__(self, folder: Path, budget: float, report: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, budget: float) -> None:
         self.folder = folder
         self._deadline = time.monotonic() + budget
-        self._next_report = time.monotonic() + _QUIET_SECONDS
-        self._report = report
         self._is_timed = True
         self._numbers = itertools.count()
 
@@ -63,9 +60,7 @@ class Runner:
     def step(self, doing: str) -> None:
         if self.seconds_left <= 0:
             raise OutOfTime
-        if time.monotonic() >= self._next_report:
-            self._next_report = time.monotonic() + _REPORT_EVERY
-            self._report(f"{doing} ({self.seconds_left:.0f} s left)" if self._is_timed else doing)
+        got_to(doing)
 
     def attempt(
         self,

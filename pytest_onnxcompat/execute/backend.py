@@ -10,7 +10,6 @@ from ..backends.isolation.worker import Session, Worker
 from ..cache.shared import Shared
 from ..compare.cases import Comparer
 from ..core.outcome import Outcome, Tracker
-from ..core.progress import Progress
 from ..core.recording import Array, Case, Graph, Recording
 from ..core.result import Goal, GoalState, Runtime, Stage, StageError, TensorInfo
 from ..graph.validate import misfit
@@ -53,7 +52,6 @@ def execute(
     prepared: Prepared,
     worker: Worker,
     judge: Judge | None = None,
-    progress: Progress | None = None,
     *,
     is_timed: bool = False,
     timeout: Callable[[], float] | None = None,
@@ -72,7 +70,7 @@ def execute(
             prepared,
             prepared.comparer,
             sampling,
-            partial(execute, worker=worker, judge=judge, progress=progress, timeout=timeout),
+            partial(execute, worker=worker, judge=judge, timeout=timeout),
             lambda graph: Session(worker, graph.path, timeout, cached=not timeout),
         ).run(is_timed)
     comparer, session, carried = prepared.comparer, None, Carried()
@@ -100,7 +98,7 @@ def execute(
                     tracker.add(faults=part.compare_types(parsed))
                     continue
                 calls = Calls(session, part, tracker, carried, judge)
-                calls.make_all(progress or Progress(), lambda p: check_pieces(p, bench, follow_up))
+                calls.make_all(lambda p: check_pieces(p, bench, follow_up))
                 further += calls.further
                 wrong_outputs |= calls.wrong_outputs
                 is_undecided |= bool(calls.set_aside and calls.set_aside.faults)

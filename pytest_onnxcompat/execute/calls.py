@@ -12,7 +12,7 @@ from ..compare.outputs import Comparison
 from ..compare.scorecard import Scorecard
 from ..compare.weakness import has_only_nan, weak_outputs
 from ..core.outcome import Outcome, Tracker
-from ..core.progress import Progress
+from ..core.progress import got_to
 from ..core.recording import Array, Arrays, Case, Graph, Pieces, Role
 from ..core.result import (
     Cause,
@@ -83,16 +83,16 @@ class Calls:
         self._worst_of_data: dict[str, OutputResult] = {}  # by output
         self._only_rounding: list[OnlyRounding] = []
 
-    def make_all(self, progress: Progress, check_pieces: CheckPieces) -> None:
+    def make_all(self, check_pieces: CheckPieces) -> None:
         cases, tracker = self._recording.cases, self._tracker
         try:
             for number, case in enumerate(cases):
-                progress.show(f"{number} of {plural(len(cases), 'call')} compared")
+                got_to(f"{number} of {plural(len(cases), 'call')} compared")
                 # A known crash must not hide the other probes, but each may cost a whole timeout.
                 fatal = [fault for fault in self._make(case) if fault.cause.is_fatal]
                 if not all(map(self._is_expected, fatal)):
                     break
-            self._second_round(progress, check_pieces)
+            self._second_round(check_pieces)
             with tracker.stage(
                 Stage.RUN if tracker.outcome.reached is Stage.RUN else Stage.COMPARE
             ):
@@ -107,14 +107,14 @@ class Calls:
     def _is_expected(self, fault: Fault) -> bool:
         return self._judge is not None and self._judge.expects(fault, self._so_far)
 
-    def _second_round(self, progress: Progress, check_pieces: CheckPieces) -> None:
+    def _second_round(self, check_pieces: CheckPieces) -> None:
         """It ends at a fault that cannot be a known one."""
         cases, failed = self._recording.second_round, list[tuple[Case, _Call]]()
         pieces = self._recording.pieces
         known = [*self._so_far.faults, *self._scorecard.verdict()[1]] if cases or pieces else []
         is_over = not all(map(self._is_expected, known))
         if pieces and not is_over:
-            progress.show("comparing the graph piece by piece")
+            got_to("comparing the graph piece by piece")
             with self._tracker.stage(Stage.RUN):
                 goals, self.further = check_pieces(pieces)
             origins = {case.name: case.origin for case in self.further}
@@ -125,7 +125,7 @@ class Calls:
             if is_over or any(f.cause.is_fatal and self._follows(case, f) for f in known):
                 self._leave_unmet(case, "not tried after the fault")
                 continue
-            progress.show(f"{number} of {plural(len(cases), 'further probe')} compared")
+            got_to(f"{number} of {plural(len(cases), 'further probe')} compared")
             if faults := (call := self._further_call(case)).comparison.faults:
                 case, call = self._as_expected(case, call, [*cases, *(c for c, _ in failed)])
                 faults = call.comparison.faults

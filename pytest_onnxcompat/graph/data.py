@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.attribution import call_users
-from ..core.progress import Progress
+from ..core.progress import got_to
 from ..core.recording import Arrays, Case, Recording, Role
 from ..core.result import StageError, mistake
 from ..core.text import describe_error
@@ -32,7 +32,6 @@ def data_cases(
     read: Read,
     run: Callable[[str, Arrays], Case],
     recording: Recording,
-    progress: Progress,
     folder: Path,
 ) -> tuple[Case, ...]:
     __tracebackhide__ = True
@@ -46,7 +45,7 @@ def data_cases(
     written = 0
     for number, inputs in enumerate(calls):
         name = f"data[{number}]"
-        progress.show(f"the model is on {name}")
+        got_to(f"the model is on {name}")
         try:
             case = run(name, inputs)
         except StageError:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..cache.shared import Shared
 from ..core.outcome import Tracker
-from ..core.progress import Progress
+from ..core.progress import ticking
 from ..core.result import EXPORTERS, CannotGoOn, Cell, CheckFailed, StageError, Status, mistake
 from ..core.row import Row
 from ..core.seeds import derive_seed
@@ -49,8 +49,9 @@ class Item:
 
     def check(self, name: str | None, **arguments: Any) -> Cell:
         __tracebackhide__ = True
-        row = self._row(name, arguments)
-        with contextlib.ExitStack() as cleanup:  # what it holds stays until the diagnosis is done
+        row, backend = self._row(name, arguments), self.plan.variant.backend
+        # What `cleanup` holds stays until the diagnosis is done.
+        with ticking(f"{row.label} on {backend}"), contextlib.ExitStack() as cleanup:
             prepared, skip = self._prepare(row, cleanup, **arguments), None
             if self.recorder:  # a test is recorded even if its backend cannot be asked here
                 prepared, skip = self.recorder.keep(row, prepared), self.cells.early_skip(row)
@@ -146,7 +147,6 @@ class Item:
             Shared(resources.exports, row.test, share_as),
             chain,
             self.plan.tolerances_for(reading.outcome.transform),
-            Progress(resources.report, row.label),
         )
         if request:
             from .of_file import prepare_file  # which imports onnx_ir

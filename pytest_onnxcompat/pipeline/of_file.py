@@ -162,8 +162,8 @@ class _OfFile(Preparation):
                 party = error.faults[0].party
                 raise error if party else mistake(f"the model fails on {name}: {error}") from None
 
-        read, progress = partial(arrays_of, reference.graph), self._context.progress
-        return () if data is None else data_cases(data, read, run, recording, progress, folder)
+        read = partial(arrays_of, reference.graph)
+        return () if data is None else data_cases(data, read, run, recording, folder)
 
     def _task(
         self, recording: Recording, stays_in_range: bool, to_cut: Recording

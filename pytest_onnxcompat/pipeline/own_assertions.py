@@ -84,7 +84,7 @@ class ExportedModel:
             return nodes
         feed = self._recording.feed(self._recording.cases[0])
         with tempfile.TemporaryDirectory(prefix="onnxcompat-") as scratch:
-            runner = Runner(Path(scratch), math.inf, lambda _: None)
+            runner = Runner(Path(scratch), math.inf)
             values = runner.values([*self._pool.witnesses.values()], Cutter(graph), unknown, feed)
         return tuple(node.with_shapes_from(values) for node in nodes)
 

@@ -7,14 +7,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from ..cache.shared import Shared
 from ..compare.cases import Comparer
 from ..core.outcome import Tracker
-from ..core.progress import Progress
 from ..core.recording import Case, Graph, LiveModel, Recording, Sampling
 from ..core.result import BackendUnavailable, Stage
 from ..core.tolerance import Tolerance
@@ -35,7 +34,6 @@ class Context:
     shared: Shared
     chain: Sequence[Transform] = ()
     tolerances: Sequence[Tolerance] = ()
-    progress: Progress = field(default_factory=Progress)
 
 
 class Preparation(ABC):

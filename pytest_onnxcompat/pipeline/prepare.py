@@ -60,9 +60,7 @@ class _OfModel(Preparation):
         if not reference.carry and request.steps is None:
             return Steps()
         with reference.eager.state.in_a_series():
-            steps = self.shared.obtain(
-                "steps", lambda to: take_steps(reference, to, context.progress)
-            )
+            steps = self.shared.obtain("steps", lambda to: take_steps(reference, to))
         reference.axes += steps.axes
         if steps.exported_from:
             reference.call.exported_with = reference.tensors(steps.exported_from)
@@ -114,7 +112,7 @@ class _OfModel(Preparation):
         if (data := self._request.data) is None:
             return ()
         read, run = self.reference.read_batch, self.reference.case_of
-        return data_cases(data, read, run, recording, self._context.progress, folder)
+        return data_cases(data, read, run, recording, folder)
 
     def _task(self, recording: Recording, stays_in_range: bool, to_cut: Recording) -> EagerTask:
         witness = self._context.resources.pool.literal

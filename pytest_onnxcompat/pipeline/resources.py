@@ -23,7 +23,6 @@ class Resources:
         self,
         settings: Settings,
         backends: Mapping[str, Backend],
-        report: Callable[[str], None] = lambda _: None,
         baseline: Baseline | None = None,
         cache: EngineCache | None = None,
         transforms: Mapping[str, Callable[..., None]] | None = None,
@@ -37,7 +36,6 @@ class Resources:
         self.mended: dict[object, list[str]] = {}  # see `FailedCheck`
         self.exports = ExportStore()
         self.expectations = Expectations(baseline or Baseline(), settings.updates_baseline)
-        self.report = report  # shows the progress of something slow
 
     def for_test(self, markers: Sequence[Marker]) -> Self:
         """With the backends as the test's `onnx_options` make them."""

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..core.outcome import Outcome, Tracker
-from ..core.progress import Progress
+from ..core.progress import doing, ticking
 from ..core.recording import Precision, Recording
 from ..core.result import Cause, Cell, Stage, StageError, Status, Symptom
 from ..execute.backend import Executed, Prepared, execute
@@ -36,12 +36,19 @@ def check(
 ) -> tuple[Cell, Executed]:
     """One row on one backend. `keep` gets a failure early, in case this call never returns."""
     __tracebackhide__ = True
+    with ticking(f"{judge.row.label} on {judge.backend}"):
+        return _check(prepared, judge, resources, keep)
+
+
+def _check(
+    prepared: Prepared, judge: Judge, resources: Resources, keep: Keep
+) -> tuple[Cell, Executed]:
+    __tracebackhide__ = True
     worker, is_timed = resources.pool.workers[judge.backend], resources.settings.measures_latency
-    progress = Progress(resources.report, f"{judge.row.label} on {judge.backend}")
     prepared = for_backend(prepared, worker, resources.pool)
     prepared, tracker = replace(prepared, outcome=prepared.outcome + described(prepared)), Tracker()
     try:
-        executed = execute(prepared, worker, judge, progress, is_timed=is_timed, tracker=tracker)
+        executed = execute(prepared, worker, judge, is_timed=is_timed, tracker=tracker)
     except BaseException:  # an interruption, perhaps in a slow probe after the example has failed
         so_far = tracker.outcome
         if so_far.runtime and so_far.faults and (cell := judge.cell(so_far)).status is Status.FAIL:
@@ -94,7 +101,8 @@ def diagnosed(
         prepared = replace(prepared, comparer=replace(comparer, recording=recording))
     of_run = resources.pool, resources.transforms, resources.exporters, resources.mended
     failed = FailedCheck(cell, prepared, executed, *of_run)
-    return diagnose(failed, resources.settings, resources.report, lambda c: keep(_unfinished(c)))
+    with doing("diagnose"):
+        return diagnose(failed, resources.settings, lambda found: keep(_unfinished(found)))
 
 
 def _unfinished(cell: Cell) -> Cell:

@@ -20,6 +20,7 @@ from ..compare.cases import Comparer
 from ..compare.outputs import Comparison, is_float
 from ..compare.scorecard import Scorecard
 from ..core.outcome import Outcome
+from ..core.progress import got_to
 from ..core.recording import EVALUATOR, Array, Case, Recording
 from ..core.result import BackendUnavailable, Goal, GoalState, Stage, StageError
 from ..core.text import natural_order, some_of
@@ -67,6 +68,7 @@ def _answers(witness: Worker, recording: Recording) -> _Answers:
         graph = pinned(recording.graph, Path(folder)) if can_pin else recording.graph
         with Session(witness, graph.path, cached=False) as session:
             for number, case in enumerate(cases):
+                got_to(f"{witness.name} has answered {number} of {len(cases)} calls")
                 try:
                     if not number:
                         session.load()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -17,6 +18,7 @@ from ..backends.base import Backend
 from ..cache.disk import EngineCache
 from ..core.attribution import fault_of
 from ..core.machine import gc_paused
+from ..core.progress import ticking
 from ..core.result import CannotGoOn, Cell, CheckFailed, StageError, Status, worst
 from ..core.text import one_line, printable
 from ..pipeline.plan import Plan
@@ -60,7 +62,6 @@ class ItemHooks:
         self._resources = Resources(
             config.stash[SETTINGS],
             backends,
-            partial(_show_progress, config),
             load_baseline(config),
             EngineCache(folder) if (folder := cache_folder(config)) else None,
             transforms,
@@ -73,6 +74,11 @@ class ItemHooks:
         # The items that record, each with whether it must run even though its backend is skipped.
         self._recording: dict[pytest.Item, bool] = {}
         config.add_cleanup(self._resources.close)
+        # pytest captures stderr during a test, but not now. xdist's workers have the user's too.
+        self._stderr = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+        config.add_cleanup(self._stderr.close)
+        self._progress = contextlib.ExitStack()
+        config.add_cleanup(self._progress.close)  # an interrupted test has no teardown
 
     def pytest_deselected(self, items: Iterable[pytest.Item]) -> None:
         output = getattr(self._config, "workeroutput", {})
@@ -97,6 +103,10 @@ class ItemHooks:
         if item not in self._plans:
             return (yield)
         plan = self._plans[item]
+        cleanup = item.stash[_CLEANUP] = contextlib.ExitStack()
+        # A line begins with its break, as pytest's own cursor stands behind its last dot.
+        self._progress.enter_context(ticking(item.nodeid, self._stderr, "\n{} "))
+        cleanup.callback(self._progress.close)
         while self._to_launch:  # workers start up while torch is imported and the model exported
             self._resources.pool.workers[self._to_launch.pop()].launch()
         with warnings.catch_warnings(action="ignore"), gc_paused():  # torch warns on import
@@ -109,7 +119,6 @@ class ItemHooks:
         )
         item.stash[ITEM] = Item(plan, self._resources.for_test(plan.markers), recorder)
         item.stash[ITEM].cells.on_change = partial(_send_ahead, item)
-        cleanup = item.stash[_CLEANUP] = contextlib.ExitStack()
         cleanup.callback(self._release, item)
         cleanup.enter_context(self._seeded(plan.test))
         cleanup.enter_context(fair_share_of_cores())
@@ -230,14 +239,6 @@ def _keeping_failure(item: pytest.Item) -> Iterator[None]:
         cells.own_faults.append(fault_of(error))  # a recording lacks the test's later checks
         cells.add(replace(cell, notes=(*cell.notes, str(error))))
         _raise_outcome(item, error)
-
-
-def _show_progress(config: pytest.Config, line: str) -> None:
-    terminal = config.pluginmanager.get_plugin("terminalreporter")
-    capture = config.pluginmanager.get_plugin("capturemanager")
-    if terminal and not hasattr(config, "workerinput"):
-        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-            terminal.write(f"\n{one_line(line)} ", flush=True)
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..backends.isolation.worker import Worker
 from ..backends.profiles import Profile
+from ..core.progress import doing
 from ..core.recording import Case, PieceGoal, Pieces, Recording
 from ..core.result import Goal
 from ..graph.axes import Axis
@@ -63,7 +64,7 @@ class Task(ABC):
 
         They are never cached: they depend on code and data that no run of the model has to touch.
         """
-        with np.errstate(all="ignore"):
+        with doing("searching for probes"), np.errstate(all="ignore"):
             return _searched(self.pieces(folder), self)
 
     def follow_up(

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..core.progress import Progress
+from ..core.progress import got_to, ticking
 from ..core.text import natural_order, one_line
 from .folders import CannotInstall, default_root, made_once, python_in
 from .processes import running
@@ -77,9 +77,9 @@ class Pip:
 
     def _call(self, arguments: Sequence[str], **settings: str) -> tuple[str, str | None]:
         """What `pip install` printed, and its log if it failed."""
-        progress, lines, python = Progress(self.report, "pip"), [], self._python()
+        lines, python = [], self._python()
         target = [f"--python={sys.executable}"] if python != sys.executable else []
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        with ticking("pip"), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             log = Path(scratch, "log")  # only there does pip say that an index did not answer
             # These overrule any place that the user's configuration names.
             nowhere = ["--target=", "--prefix=", f"--root={log.anchor}"]
@@ -89,7 +89,7 @@ class Pip:
                 for line in process.stdout or ():
                     lines.append(line)
                     if line.strip():
-                        progress.show(line[:200])
+                        got_to(line.strip()[:200])
                 if not process.wait():
                     return "".join(lines), None
             return "".join(lines), log.read_text("utf-8", "replace") if log.exists() else ""

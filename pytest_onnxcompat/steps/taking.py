@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.export import Dim
 
-from ..core.progress import Progress
+from ..core.progress import got_to
 from ..core.recording import Array, Arrays, Case, Role
 from ..core.result import mistake
 from ..core.text import describe_error, plural, some_of
@@ -54,7 +54,7 @@ class _Borrowed(Mapping[str, Array]):
         return len(self.places)
 
 
-def take_steps(reference: Reference, folder: Path, progress: Progress) -> Steps:
+def take_steps(reference: Reference, folder: Path) -> Steps:
     __tracebackhide__ = True
     request, call = reference.request, reference.call
     steps = _DEFAULT_STEPS if request.steps is None else request.steps
@@ -73,7 +73,7 @@ def take_steps(reference: Reference, folder: Path, progress: Progress) -> Steps:
     shapes = [{name: tensor.shape for name, tensor in tensors.items()}]
     for number, step in enumerate([call.tensors] * count if drawer else given, 1):
         name = name_of(number - 1)
-        progress.show(f"eager torch has taken {plural(number, 'step')}")
+        got_to(f"eager torch has taken {plural(number, 'step')}")
         state = state_of(reference, outputs, cases[-1].name)
         others = drawer.next(name, tensors, state) if drawer else _checked(reference, step, name)
         tensors = {**others, **state}

@@ -171,3 +171,17 @@ def test_xdist_without_the_names_that_grouping_needs(project, monkeypatch):
     result = project.run("-n1", "--onnx-backends=ort,other")
     assert set(result.statuses.values()) == {"pass"}
     assert "scheduler has no _pending_of" in result.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
+def test_slow_build_is_not_silent(project, workers):
+    project.backends(fake="Fake('compile', 'hang')")
+    conftest = project.path / "conftest.py"
+    quicker = "from pytest_onnxcompat.core import progress\nprogress.EVERY_IN_A_LOG = 0.2\n"
+    conftest.write_text(quicker + conftest.read_text())
+    project.tests("def test_slow(onnx_compat): quick(onnx_compat)")
+    result = project.run("--onnx-backends=fake", "--onnx-timeout=2", workers, subprocess=True)
+    lines = [line for line in result.errlines if "test_slow on fake: compile" in line]
+    assert len(lines) > 1
+    assert "Captured stderr" not in result.text
