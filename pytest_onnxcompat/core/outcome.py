@@ -47,6 +47,7 @@ class Outcome:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # changes that are not failures
     unchecked: tuple[str, ...] = ()
+    noise_star: str | None = None  # of those, the one that any graph of a model that samples gets
     goals: tuple[Goal, ...] = ()  # a backend's word on a goal follows the search's
     origins: Mapping[str | None, Origin] = field(default_factory=dict)  # of the automatic probes
     outputs: tuple[OutputResult, ...] = ()

@@ -76,10 +76,6 @@ class Status(StrEnum):
         return self in (Status.FAIL, Status.FIXED)
 
 
-# In the star of an axis that is declared dynamic.
-TAKES_ONE_SIZE = "the model rejects the other sizes that were tried"
-
-
 class GoalState(StrEnum):
     MET = "met"
     RULED_OUT = "ruled out"  # by the model or by the user
@@ -309,6 +305,7 @@ class Remedy:
     is_only_built: bool = False  # the backend cannot run here
     error: float | None = None  # the largest scaled one; onnxruntime's, if it was only built
     fails_later_at: Stage | None = None  # if it got past the failure, and then met another
+    leads_to_best: bool = False  # if it failed alone, and is the first part of the best one
     tried_only_on: str | None = None  # in old reports: a part of the model, on which it failed
     kinds: tuple[str, ...] = ()  # of each of its steps, such as "decomposition"
     code: str | None = None  # if it works: a remedy.py that makes the change without this package

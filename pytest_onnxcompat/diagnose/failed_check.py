@@ -89,7 +89,9 @@ class FailedCheck:
     @property
     def is_of_a_file(self) -> bool:
         """Whether the model is a file, so that no exporter had a part in the check."""
-        return bool(self.comparer and (self.recording.model_file or self.recording.reference))
+        if not self.comparer:
+            return not (self.retry or self.cell.exporter)
+        return bool(self.recording.model_file or self.recording.reference)
 
     @property
     def live(self) -> LiveModel | None:

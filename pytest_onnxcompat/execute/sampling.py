@@ -28,7 +28,7 @@ from .backend import Executed, Prepared, build
 from .calls import run
 
 NOISE = "noise"  # what a fault in the distribution of a graph's own draws is about
-HOW_TO_CHECK_ALL = "To check all of it, pass the noise in as an input"  # how its star ends
+_HOW_TO_CHECK_ALL = "To check all of it, pass the noise in as an input"
 _UNFREEZE = "draw the noise with torch inside forward(), or pass it in as an input"
 
 
@@ -133,7 +133,8 @@ class SamplingCheck:
                 tracker.outcome = _with_line(tracker.outcome, name, found, recording.cases[0].name)
             else:
                 tracker.add(faults=(self._fault(name, found),))
-        tracker.add(unchecked=(_star(sampling, is_pinned, pairs, bool(must_only_vary)),))
+        star = _star(sampling, is_pinned, pairs, bool(must_only_vary))
+        tracker.add(unchecked=(star,), noise_star=star)
 
     def _differences(
         self, actual: Arrays, must_only_vary: Collection[str]
@@ -226,4 +227,4 @@ def _star(sampling: Sampling, is_pinned: bool, pairs: int, must_only_vary: bool)
     if is_pinned:
         how = f"compared with the same noise on both sides. The backend's own draws were {how}"
     each = "each of the outputs" if len(sampling.draws) > 1 else "output"
-    return f"{each} {some_of(sampling.draws)} is random, and was {how}. {HOW_TO_CHECK_ALL}"
+    return f"{each} {some_of(sampling.draws)} is random, and was {how}. {_HOW_TO_CHECK_ALL}"

@@ -23,7 +23,7 @@ from ..core.result import (
 from ..core.row import Row
 from ..core.text import one_line, plural, printable, some_of
 from ..verdict import stars
-from .wording import ONLY_BY_DRIFT, remedy_in_short, remedy_lines
+from .wording import ONLY_BY_DRIFT, in_vain, remedy_advice
 
 _FULL_FAULTS = 8
 _HEADLINES = {
@@ -120,13 +120,9 @@ def _findings(found: Diagnosis) -> Iterator[tuple[str, str]]:
 def _remedies(cell: Cell) -> Iterator[tuple[str, str]]:
     folder = cell.diagnosis and cell.diagnosis.artifacts
     if best := next((remedy for remedy in cell.remedies if remedy.is_best), None):
-        yield "remedy", "\n".join(remedy_lines(best, cell, folder or None))
-        if folder and best.code and not best.has_code:
-            yield "code", f"{folder}/remedy.py makes that change without this plugin"
-    # The first half of the remedy, which failed by itself, was not in vain.
-    failed = [remedy for remedy in cell.remedies if not remedy.works]
-    if in_vain := [r for r in failed if not (best and best.what.startswith(f"{r.what} and "))]:
-        yield "in vain", "; ".join(dict.fromkeys(map(remedy_in_short, in_vain)))
+        yield from remedy_advice(best, cell, folder or None)
+    if tried := in_vain(cell):
+        yield "in vain", "; ".join(tried)
 
 
 def _problems(faults: Sequence[Fault]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from ..core.text import plural
 from .account import account
 from .figures import duration, metric_figure
 from .plots import is_incomparable, is_over_limit, layers_plot, steps_plot
-from .wording import remedy_in_short, remedy_lines
+from .wording import Paste, in_vain, lines_to_paste, remedy_result
 
 _SERIES = re.compile(r"(step)=\d+|(data)\[\d+\]")
 _SHORT_SERIES = 3  # up to this many steps or batches are listed one by one
@@ -43,7 +43,7 @@ def opened_cell(cell: Cell) -> dict[str, Any]:
         "message": account(cell) if cell.status.is_red else cell.message,
         "remarks": [[kind, text] for kind, texts in remarks.items() for text in texts],
         "remedies": [_remedy(r, cell) for r in sorted(working, key=lambda r: not r.is_best)],
-        "inVain": [remedy_in_short(remedy) for remedy in cell.remedies if not remedy.works],
+        "inVain": in_vain(cell),
         "goals": _goals(cell.goals),
         "metrics": [_metric(metric, cell) for metric in cell.metrics],
         "timings": _timings(cell),
@@ -66,17 +66,15 @@ def _why_undiagnosed(cell: Cell) -> list[str]:
 
 def _remedy(remedy: Remedy, cell: Cell) -> dict[str, Any]:
     """Whoever reads the page has no artifacts, so it holds all that a remedy takes."""
-    result, *lines = remedy_lines(remedy, cell, None)
-    lines = lines[1:] if remedy.price else lines
     defined = re.findall(r"^def (\w+)", remedy.code or "", re.MULTILINE)
     used = re.findall(r"""(?<![\w."'])\w+\b(?![=."'])""", re.sub(r"# .*", "", remedy.change))
     imported = [name for name in defined if name in used and remedy.has_code]
     is_lost = remedy.has_code and not remedy.code  # as in a report of an earlier release
     folder = cell.diagnosis.artifacts if cell.diagnosis and remedy.is_best else None
     return {
-        "result": result,
+        "result": remedy_result(remedy, cell),
         "price": remedy.price,
-        "paste": [] if is_lost and not folder else _placed(lines, Row.of(cell)),
+        "paste": [] if is_lost and not folder else _placed(remedy, cell),
         "imports": f"from remedy import {', '.join(imported)}" if imported else "",
         "code": remedy.code,
         "calls": [name for name in ("changed", "export", "transform", "load") if name in defined],
@@ -84,17 +82,17 @@ def _remedy(remedy: Remedy, cell: Cell) -> dict[str, Any]:
     }
 
 
-def _placed(lines: Sequence[str], row: Row) -> list[list[str]]:
+def _placed(remedy: Remedy, cell: Cell) -> list[list[str]]:
     """The lines to paste, under where they go."""
-
-    def place(line: str) -> str:
-        if line.startswith("@"):
-            return "Put this above the test" if row.is_from_test else "Put this above the caller"
-        if re.match(r"\w+=", line):
-            return f"Pass this to {'the ' if row.has_model else 'pytest_onnxcompat.'}check"
-        return "Register this" if re.match(r"\w+Backend\(", line) else "Run this before the check"
-
-    return [[where, "\n".join(own)] for where, own in itertools.groupby(lines, place)]
+    row = Row.of(cell)
+    places = {
+        Paste.DECORATOR: f"Put this above the {'test' if row.is_from_test else 'caller'}",
+        Paste.KEYWORDS: f"Pass this to {'the ' if row.has_model else 'pytest_onnxcompat.'}check",
+        Paste.BACKEND: "Register this",
+        Paste.STATEMENT: "Run this before the check",
+    }
+    groups = itertools.groupby(lines_to_paste(remedy, cell), lambda pair: pair[0])
+    return [[places[kind], "\n".join(line for _, line in own)] for kind, own in groups]
 
 
 def _interface(interface: Interface) -> list[list[Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from enum import Enum
 
 from ..core.result import Cell, Fault, OnlyRounding, OutputResult, Remedy
 from ..core.row import Row
@@ -22,25 +23,47 @@ def rounding_note(found: Sequence[OnlyRounding]) -> str:
     )
 
 
-def remedy_lines(remedy: Remedy, cell: Cell, folder: str | None) -> Iterator[str]:
+class Paste(Enum):
+    """The kinds of line in a remedy's `change`, each with the way that it begins."""
+
+    DECORATOR = "@"
+    KEYWORDS = r"\w+="
+    BACKEND = r"\w+Backend\("
+    STATEMENT = ""
+
+
+def lines_to_paste(remedy: Remedy, cell: Cell) -> Iterator[tuple[Paste, str]]:
+    for line in remedy.change.splitlines():
+        kind = next(kind for kind in Paste if re.match(kind.value, line))
+        if kind is Paste.BACKEND:
+            line += f"   # under a new name in pytest_onnx_backends{_where_hooks_are(cell)}"
+        yield kind, line
+
+
+def remedy_result(remedy: Remedy, cell: Cell) -> str:
     error = "" if remedy.error is None else f" ({remedy.error:.0e})" if remedy.error else " (exact)"
     error = f" ({metric_text(remedy.metric)})" if remedy.metric else error
     result = f"passes on {cell.backend}{error}"
     if remedy.is_only_built:
         result = f"only built on {cell.backend}, which cannot run here"
         result += f"; passes on onnxruntime{error}" if error else ""
-    yield f"{remedy.what}: {result}"
-    if remedy.price:
-        yield f"price: {remedy.price}"
-    for line in remedy.change.splitlines():
-        if re.match(r"\w+Backend\(", line):
-            yield f"{line}   # under a new name in pytest_onnx_backends{_where_hooks_are(cell)}"
-        elif not re.match(r"\w+=", line):
-            yield line
-        elif not Row.of(cell).has_model:  # a bare file has no keywords
-            yield f"use {folder}/mended.onnx" if folder else line
-        else:
-            yield f"{line}   # from {folder}/remedy.py" if folder and remedy.has_code else line
+    return f"{remedy.what}: {result}"
+
+
+def remedy_advice(remedy: Remedy, cell: Cell, folder: str | None) -> Iterator[tuple[str, str]]:
+    """With labels, for a reader who has the artifacts in that folder."""
+    lines = [remedy_result(remedy, cell), *([f"price: {remedy.price}"] if remedy.price else ())]
+    takes_keywords = Row.of(cell).has_model  # which the command does not
+    is_imported = remedy.has_code and takes_keywords
+    for kind, line in lines_to_paste(remedy, cell):
+        if kind is Paste.KEYWORDS and folder and not takes_keywords:
+            line = f"use {folder}/mended.onnx"
+        elif kind is Paste.KEYWORDS and folder and is_imported:
+            line += f"   # from {folder}/remedy.py"
+        lines.append(line)
+    yield "remedy", "\n".join(lines)
+    if folder and remedy.code and not is_imported:
+        yield "code", f"{folder}/remedy.py makes that change without this plugin"
 
 
 def _where_hooks_are(cell: Cell) -> str:
@@ -49,7 +72,12 @@ def _where_hooks_are(cell: Cell) -> str:
     return ", which needs pytest" if row.has_model else ", in a file for --backends-from"
 
 
-def remedy_in_short(remedy: Remedy) -> str:
+def in_vain(cell: Cell) -> list[str]:
+    failed = (remedy for remedy in cell.remedies if not (remedy.works or remedy.leads_to_best))
+    return list(dict.fromkeys(map(_in_short, failed)))
+
+
+def _in_short(remedy: Remedy) -> str:
     is_brief = not remedy.has_code and len(remedy.change) <= 48 and "#" not in remedy.change
     change = remedy.change.replace("\n", " with ") if is_brief else remedy.what
     if remedy.tried_only_on:

@@ -95,6 +95,9 @@ class Change:
         agree = all(self.keywords.get(key, new) == new for key, new in later.keywords.items())
         return agree and later.steps[0] not in self.steps
 
+    def extends(self, first: Change) -> bool:
+        return self.steps[: len(first.steps)] == first.steps != self.steps
+
     @property
     def kinds(self) -> tuple[str, ...]:
         return tuple(step.kind for step in self.steps)

@@ -86,7 +86,8 @@ def _transforming(trial: Trial, trials: Trials) -> Iterator[str]:
     start = max((at + 1 for at in theirs if at < changed), default=0)
     end = min((at for at in theirs if at > changed), default=len(chain))
     steps = chain[start:end]
-    source = "the result of your own transform" if start else "the exported graph"
+    is_exported = not trials.failed.is_of_a_file
+    source = "the result of your own transform" if start else "the graph"
     yield f'"""Read {source} from the file `source`, and write the file `target`.\n'
     if any(step.name == "int8" for step in steps):
         yield "`feeds` are for calibration: dicts of NumPy arrays, by the graph's input names."
@@ -94,7 +95,7 @@ def _transforming(trial: Trial, trials: Trials) -> Iterator[str]:
         yield f"The check used {inputs}."
     else:
         yield "`feeds` is not used."
-    if any(step.options.get("keep") for step in steps):
+    if is_exported and any(step.options.get("keep") for step in steps):
         yield "Export as the check does, since the names of the nodes depend on that."
     yield from ["Your own further transforms come after this."] * (end < len(chain))
     yield '"""'

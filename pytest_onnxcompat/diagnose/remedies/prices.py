@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ...core.result import TAKES_ONE_SIZE
 from ...core.text import plural
-from ...execute.sampling import HOW_TO_CHECK_ALL
 from ...graph.model import read_model
 from ..runner import OutOfTime
 from .change import Cost, Trial
@@ -16,7 +14,8 @@ from .trials import Trials
 def price_of(trial: Trial, trials: Trials) -> tuple[str | None, Cost]:
     """In words, and as a rank."""
     losses = [(step.price, step.cost) for step in trial.change.steps]
-    losses += [*_measured(trial, trials.original), *_on_other_backends(trial, trials)]
+    losses += [*_measured(trial, trials.original), *_new_stars(trial, trials)]
+    losses += _on_other_backends(trial, trials)
     if trials.retry and trials.retry.has_own_assertions:
         losses.append(("only the example was compared, not the test's own assertions", Cost.SOME))
     words = dict.fromkeys(price for price, _ in losses if price)
@@ -42,15 +41,29 @@ def _measured(trial: Trial, original: Trial) -> Iterator[tuple[str, Cost]]:
                 yield f"axis {axis} of '{info.name}' is fixed at {size}", Cost.FIXED
     if trial.change.captures and _axis_names(trial) - _axis_names(original):
         yield "the graph's axes get torch's own names", Cost.SOME
-    had_stars = original.cell.unchecked
-    had_star_for_noise = any(star.endswith(HOW_TO_CHECK_ALL) for star in had_stars)
+
+
+def _new_stars(trial: Trial, trials: Trials) -> Iterator[tuple[str, Cost]]:
+    pretends = _stuck_axes(trial) - _stuck_axes(trials.original)
     for sentence in trial.compared.unchecked:
         # The failed check did not get as far as this star, which is no fault of the change.
-        if sentence.endswith(HOW_TO_CHECK_ALL) and not had_star_for_noise:
+        if sentence in trials.noise_stars and not trials.failed.executed.outcome.noise_star:
             yield "a star, as for every graph of a model that samples", Cost.NOTHING
-        elif sentence not in had_stars:
-            cost = Cost.PRETENCE if TAKES_ONE_SIZE in sentence else Cost.NARROWER
-            yield f"a star, since {sentence}", cost
+        elif sentence not in trials.failed.cell.unchecked:
+            yield f"a star, since {sentence}", Cost.PRETENCE if pretends else Cost.NARROWER
+
+
+def _stuck_axes(trial: Trial) -> set[tuple[str, int]]:
+    """Those that are dynamic in a graph, and for which the search has found no second size."""
+    stuck = set[tuple[str, int]]()
+    for part in (part for part in trial.parts if any(case.origin for case in part.cases)):
+        ours = {theirs: name for name, theirs in part.inputs.items()}
+        for info in (info for info in part.graph.inputs if info.name in ours):
+            shapes = [case.inputs[ours[info.name]].shape for case in part.cases]
+            for axis, size in enumerate(info.shape or ()):
+                if not isinstance(size, int) and len({s[axis : axis + 1] for s in shapes}) == 1:
+                    stuck.add((ours[info.name], axis))
+    return stuck
 
 
 def _axis_names(trial: Trial) -> set[object]:

@@ -34,6 +34,7 @@ class Search:
         self._offered: list[Change] = []  # for the check's own failure
         self._waiting: list[tuple[Change, Fault]] = []  # each with the fault that it is for
         self._mended_last: list[str] = []
+        self._followed: dict[int, Change] = {}  # those that failed, by their place in `remedies`
         # The longest that the check has taken, with any change or none, in seconds.
         own = sum(trials.failed.cell.seconds.values())
         self._longest = max(own, trials.retry.seconds if trials.retry else 0)
@@ -97,6 +98,7 @@ class Search:
         else:
             is_later = _phase(trial.fault) > _phase(self._trials.failed.fault)
             later = trial.fault.stage if is_later else None
+            self._followed[len(self.remedies)] = trial.change
             self.remedies.append(replace(self._remedy(trial), fails_later_at=later))
             self._follow_up(trial, fault)
 
@@ -111,7 +113,11 @@ class Search:
         code = remedy_py(trial, self._export_source(trial), self._trials)
         if is_best := self._is_wanted(trial.change, cost):
             self.best, self._least_cost = trial, cost
-            self.remedies = [replace(remedy, is_best=False) for remedy in self.remedies]
+            halves = [at for at, first in self._followed.items() if trial.change.extends(first)]
+            self.remedies = [
+                replace(remedy, is_best=False, leads_to_best=at in halves)
+                for at, remedy in enumerate(self.remedies)
+            ]
         remedy = replace(self._remedy(trial), price=price, is_best=is_best, code=code)
         remedy = replace(remedy, is_only_built=trial.cell.status is Status.BUILT)
         error, metric = largest_error(trial.compared), deciding_metric(trial.compared.metrics)

@@ -53,6 +53,7 @@ class Trials:
         self.original = Trial(Change(), failed.cell, failed.prepared)
         cell, is_strict = failed.cell, settings.is_strict
         self._judge = Judge(Row.of(cell), cell.backend, 0, is_strict=is_strict)
+        self.noise_stars = set[str | None]()  # which the trials so far have got
         self._budget, self._is_automatic = budget, settings.diagnose_seconds is None
         # After a time-out, the backend's own limit would be a long wait for another.
         self._has_a_free_change = self._is_automatic and cell.cause is not Cause.TIMEOUT
@@ -104,6 +105,7 @@ class Trials:
     def cell_on(self, worker: Worker, prepared: Prepared) -> Cell:
         executed = execute(prepared, worker, timeout=self.runner.timeout_for(worker))
         cell = self._judge.cell(executed.outcome)
+        self.noise_stars.add(executed.outcome.noise_star)
         if (cell.stage, cell.cause) == (Stage.EXPORT, Cause.TIMEOUT):
             raise OutOfTime
         if cell.cause is Cause.TIMEOUT:

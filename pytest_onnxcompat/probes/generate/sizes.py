@@ -11,7 +11,6 @@ import numpy as np
 from ...backends.profiles import Profile, corners
 from ...compare.outputs import is_float
 from ...core.recording import Array, Arrays, Case, Origin
-from ...core.result import TAKES_ONE_SIZE
 from ...graph.axes import Axis
 from ..domains.kinds import Causal, Draw, Mask
 from ..goals import NO_CANDIDATE, SPENT, Refusal, Why
@@ -181,8 +180,8 @@ class SizeProbes:
                 goals.rule_out(goal, stuck.reason)
                 yield f"{star}, since the model takes no other size"
             else:
-                advice = "Give an input of another size in probes="
-                goals.miss(goal, f"{star}: {TAKES_ONE_SIZE}. {advice}")
+                why = "the model rejects the other sizes that were tried"
+                goals.miss(goal, f"{star}: {why}. Give an input of another size in probes=")
 
     def allows(self, group: AxisGroup, n: int) -> bool:
         return group.allows(n) and n <= self.table_ends.get(group, n)

@@ -76,7 +76,7 @@ function remediesPart({ remedies = [], inVain }) {
       Boolean(code) && codePart(remedy, !place),
     );
   };
-  const tried = inVain && [...new Set(inVain)].join("; ");
+  const tried = inVain && inVain.join("; ");
   return [...remedies.map(card), tried && element("p", { class: "in-vain quiet" }, element("b", {}, "Tried in vain: "), tried)];
 }
 
