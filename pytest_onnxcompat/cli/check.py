@@ -45,6 +45,8 @@ _OPTIONS = {
     r"(?<!-)\beffort=": "--effort",
     r"\ban input (\S+)\[(\S*)\]": r"--shape \1=\2",
     r"\bDim\(\.\.\., max=\)": "--max",
+    r"\bDim\(\.\.\., min=, max=\) in dynamic_shapes=": "--max",
+    r"\bauto_probes=False": "--no-probes",
     r"\bauto_probes is off": "--no-probes is given",
 }
 

@@ -74,14 +74,15 @@ def _advice(cell: Cell) -> Iterator[tuple[str, str]]:
     for note in cell.notes:
         yield "note", note
     yield from _remedies(cell)
-    # Advice on exporters and markers is of no use for a bare file. That on options is.
-    is_about_option = cell.cause is Cause.TIMEOUT or cell.faults[0].about == UNCHECKED
-    if not cell.faults[0].is_excusable or not (Row.of(cell).has_model or is_about_option):
+    if not cell.faults[0].is_excusable:
         return
+    # Hints on exporters and markers are of no use for a bare file. Those on options are.
+    is_about_option = cell.cause is Cause.TIMEOUT or cell.faults[0].about == UNCHECKED
     # For a file that is too new, the hint names the change that is tried first.
     is_hint_tried = cell.remedies and cell.faults[0].about == "version"
     kinds = {kind for remedy in cell.remedies if remedy.works for kind in remedy.kinds}
-    if not is_hint_tried and not any(remedy.works for remedy in cell.remedies):
+    is_settled = is_hint_tried or any(remedy.works for remedy in cell.remedies)
+    if not is_settled and (Row.of(cell).has_model or is_about_option):
         for hint in dict.fromkeys(filter(None, (fault.hint for fault in cell.faults))):
             yield "note" if cell.faults[0].about == UNCHECKED else "guess", hint
     rule_out = next((fault.rule_out for fault in cell.faults if fault.rule_out), None)

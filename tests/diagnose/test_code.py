@@ -19,7 +19,7 @@ from torch.nn import functional as F
 
 from pytest_onnxcompat.core.source import standalone
 from pytest_onnxcompat.core.tolerance import Tolerance
-from pytest_onnxcompat.diagnose.remedies import export_source
+from pytest_onnxcompat.diagnose.remedies import export_source, of_graph, of_model
 from pytest_onnxcompat.diagnose.remedies.code import IMPORTS
 from pytest_onnxcompat.graph.writing import save_model
 from pytest_onnxcompat.report.account import account
@@ -28,6 +28,12 @@ from tests.helpers import TS, graph, needs_tvm
 
 pytestmark = pytest.mark.usefixtures("no_reproducer")
 X = torch.linspace(-1, 1, 6).reshape(2, 3)
+OF_EXPORT = [
+    *("no_optimiser", "decomposition", "other_exporter", "no_gradients", "plain_attention"),
+    *("float32", "opset", "narrower_axes", "batched_experts", "fixed_sizes", "static_quantisation"),
+    *("float64", "no_limits"),
+]
+OF_GRAPH = ["nodes_in_float32", "nodes_in_float32", "ir_version", "inlining", "folding", "slim"]
 PRODUCTION = """
 import pickle, runpy, sys
 from pathlib import Path
@@ -70,8 +76,8 @@ def production(check, tmp_path):
                 axes = {"x": {0: "n"}} if "dynamic_shapes" in options else None
                 names = {"input_names": ["input"], "dynamic_axes": axes and {"input": axes["x"]}}
                 torch.onnx.export(model, (x,), folder / "source.onnx", dynamo=False, **names)
-            name = "x" if "onnx_model" in options else "input"
-            (folder / "inputs").write_bytes(pickle.dumps((call, {name: x.float().numpy()})))
+            feed = feed_for(f"{cell.diagnosis.artifacts}/mended.onnx", x)
+            (folder / "inputs").write_bytes(pickle.dumps((call, feed)))
             folders.append((folder, cell))
             return best_of(cell)
 
@@ -92,21 +98,29 @@ def interface_and_operators(path):
     return inputs, operators, model.ir_version, model.opset_import[0].version
 
 
-def output_of(path, x):
-    session = onnxruntime.InferenceSession(path)
-    return session.run(None, {session.get_inputs()[0].name: x.float().numpy()})[0]
+def feed_for(path, x):
+    [info] = onnx.load(path).graph.input
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+    return {info.name: x.float().numpy().astype(dtype)}
 
 
-def assert_same_as_the_graphs_that_passed(results, x=X):
+def assert_same_as_the_graphs_that_passed(results):
     for path, cell in results:
         mended = f"{cell.diagnosis.artifacts}/mended.onnx"
         assert interface_and_operators(path) == interface_and_operators(mended), cell.model
-        np.testing.assert_array_equal(output_of(path, x), output_of(mended, x), cell.model)
+        _, feed = pickle.loads(path.with_name("inputs").read_bytes())
+        outputs = (onnxruntime.InferenceSession(p).run(None, feed)[0] for p in (path, mended))
+        np.testing.assert_array_equal(*outputs, cell.model)
+
+
+def test_every_kind_is_tested_here():
+    kinds = {offer.__name__ for of in (of_model, of_graph) for offer, *_ in of.CATALOGUE.kinds}
+    assert kinds == {*OF_EXPORT, *OF_GRAPH, "backend_options"}
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_changes_to_the_export(production):
+def test_changes_to_the_export(production, only):
     class Attending(nn.Linear):
         def __init__(self):
             super().__init__(3, 3)
@@ -119,6 +133,22 @@ def test_changes_to_the_export(production):
             if torch.jit.is_tracing() and self.config._attn_implementation != "eager":
                 raise ValueError("no")
             return super().forward(x) * scale
+
+    class Experts(Attending):
+        num_experts = 2
+
+        def set_experts_implementation(self, name):
+            self.config._experts_implementation, self.config._attn_implementation = name, "eager"
+
+    def chunked(x):
+        padded = x.shape[0] + (32 - x.shape[0] % 32) % 32
+        return x.sin() if padded == 32 else x.cos()
+
+    quantised = graph("""g (float[2,3] x) => (float[2,3] y) <float[3,3] w = {1,0,0, 0,1,0, 0,0,1}> {
+        q, s, z = DynamicQuantizeLinear(x) d = DequantizeLinear(q, s, z) y = MatMul(d, w)
+    }""")
+    same, cosine = nn.Linear(3, 3, bias=False), [Tolerance(min_cosine=0.99)]
+    nn.init.eye_(same.weight)
 
     linear, dynamic = nn.Linear(3, 2), {"dynamic_shapes": ({0: "n"},)}
 
@@ -143,15 +173,22 @@ def test_changes_to_the_export(production):
         production.add(
             nn.Linear(3, 2), X, dynamic_shapes=({0: "n", 1: "width"},), auto_probes=True
         ),
+        production.add(Experts(), X, exporter=TS),
     ]
-    kinds = "no_optimiser decomposition other_exporter no_gradients plain_attention float32 opset"
-    assert [r.kinds for r in remedies] == [(kind,) for kind in [*kinds.split(), "narrower_axes"]]
+    only("fixed_sizes static_quantisation float64 narrower_axes no_limits")
+    remedies += [
+        production.add(nn.Tanh(), X, "works", exporter=TS, **dynamic),
+        production.add(same, X, "picky", onnx_model=quantised, tolerances=cosine),
+        production.add(lambda x: x.expand(2000, -1).sum(), torch.full([2000], 0.3), exporter=TS),
+        production.add(chunked, X[0], auto_probes=True, **dynamic),
+    ]
+    assert [remedy.kinds[-1] for remedy in remedies] == OF_EXPORT
     assert_same_as_the_graphs_that_passed(production.run())
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_changes_to_the_graph(production):
+def test_changes_to_the_graph(production, only):
     class Norm(nn.Module):
         def forward(self, input):
             return input / (input * 500).square().mean().sqrt()
@@ -174,8 +211,9 @@ def test_changes_to_the_graph(production):
         production.add(F.mish, X, "picky", **given("{ y = Mish(x) }", "n")),
         production.add(lambda x: x + torch.arange(3), X, "picky", **given(ranged)),
     ]
-    kinds = ["nodes_in_float32", "nodes_in_float32", "ir_version", "inlining", "folding"]
-    assert [remedy.kinds[0] for remedy in remedies] == kinds
+    only("slim")
+    remedies.append(production.add(lambda x: x + torch.arange(3), X, "picky", **given(ranged)))
+    assert [remedy.kinds[0] for remedy in remedies] == OF_GRAPH
     assert not any("import torch" in remedy.code for remedy in remedies)
     results = production.run()
     assert_same_as_the_graphs_that_passed(results)

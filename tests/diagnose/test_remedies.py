@@ -261,8 +261,10 @@ def test_gradients_are_turned_off(mend):
 
 def test_two_changes_where_the_first_moves_the_failure_on(mend):
     model = module(needs_no_gradients, linear=nn.Linear(3, 2).bfloat16())
-    _, best = mend(model=model, args=X.bfloat16(), exporter=TS)
+    cell, best = mend(model=model, args=X.bfloat16(), exporter=TS)
     assert best.change.splitlines()[:2] == ["@torch.no_grad()", "model.float()"]
+    assert [r.change for r in cell.remedies if r.leads_to_best] == ["@torch.no_grad()"]
+    assert account(cell).count("@torch.no_grad()") == 1  # so it was not in vain
 
 
 def test_data_that_can_be_read_only_once_is_not_left_out_of_a_trial(check):
@@ -315,6 +317,31 @@ def test_definitions_are_inlined_until_the_backend_has_all_the_operators(mend, o
     assert re.findall("definition of (\\w+)", best.what) == ["Mish", "Softplus"]
     mended = onnx.load(Path(cell.diagnosis.artifacts, "mended.onnx"))
     assert mended.graph.input[0].type.tensor_type.shape.dim[0].dim_param == "n"
+
+
+@pytest.mark.parametrize(
+    ("backend", "body", "transform", "kind"),
+    [
+        ("picky", "{ y = Mish(x) }", None, "inlining"),
+        ("ir9", "{ y = Neg(x) }", None, "ir_version"),
+        (
+            "ort",
+            "<float k = {1000}> { a = Mul(x, k) b = Mul(a, a) y = Div(b, k) }",
+            "fp16",
+            "nodes_in_float32",
+        ),
+    ],
+)
+def test_model_that_is_a_file(mend, tmp_path, backend, body, transform, kind):
+    onnx.save(graph(f"g (float[n,3] x) => (float[n,3] y) {body}"), path := tmp_path / "m.onnx")
+    _, best = mend(backend, model=path, args=X, transform=transform)
+    assert best.kinds[0] == kind
+    assert "export" not in best.code.partition("def transform(")[2].split('"""')[1].lower()
+
+
+def test_invalid_file_has_no_exporter_to_blame(check):
+    invalid = graph("g (float[2,3] x) => (float[2,3] y) { y = Add(x, nothing) }")
+    assert check(invalid).diagnosis.blame == "file"
 
 
 def test_dynamic_quantisation_gives_way_to_static(mend):

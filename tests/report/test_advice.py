@@ -26,6 +26,14 @@ def test_guess_gives_way_to_a_remedy(works, shown):
     assert labels(cell) == [*shown, "if known:"]
 
 
+def test_bare_file_gets_the_code_of_its_remedy_and_how_to_rule_a_probe_out():
+    remedy = Remedy("transform=fold", True, has_code=True, is_best=True, code="def fold(): ...")
+    cell = failed_cell("m.onnx", hint="use another exporter", rule_out="give --ranges")
+    assert labels(cell) == ["rule out:"]
+    cell = dataclasses.replace(cell, remedies=(remedy,), diagnosis=Diagnosis(artifacts="at"))
+    assert [part in account(cell) for part in ("at/mended.onnx", "at/remedy.py", "=")] == [1, 1, 0]
+
+
 def test_marker_matches_a_short_error_and_not_its_place():
     cell = failed_cell(stage="export", message="RuntimeError: boom\nat conftest.py:6")
     assert 'match="RuntimeError: boom"' in account(cell)
