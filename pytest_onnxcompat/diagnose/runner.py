@@ -18,7 +18,8 @@ from ..core.outcome import Outcome
 from ..core.progress import got_to
 from ..core.recording import Array, Arrays
 from ..core.result import Cause, Stage
-from ..execute.backend import Executed, Prepared, execute
+from ..execute.backend import Executed, Prepared
+from ..execute.stage import execute
 from ..execute.witnesses import Attempt, attempt, runtime_if_any
 from ..graph.cutting import Cutter, Subgraph, side_by_side
 

@@ -1,4 +1,4 @@
-"""The stage `execute`: a prepared check is loaded, compiled, run and compared on one backend."""
+"""A backend's turn: a prepared check is loaded, compiled, run and compared on it."""
 
 from __future__ import annotations
 
@@ -48,31 +48,16 @@ class Executed:
     further: Sequence[Case] = ()  # the probes that were made for this backend alone
 
 
-def execute(
+def take_turn(
     prepared: Prepared,
     worker: Worker,
-    judge: Judge | None = None,
-    *,
-    is_timed: bool = False,
-    timeout: Callable[[], float] | None = None,
+    judge: Judge | None,
+    timeout: Callable[[], float] | None,
+    is_timed: bool,
     tracker: Tracker | None = None,
 ) -> Executed:
-    """The judge tells which crashes are known gaps, after which the other cases still run.
-
-    `timeout` is for a trial with a budget of its own, whose engines are not worth caching.
-    In a `tracker` of its own, the caller has what was found even after an interruption.
-    """
+    """The arguments are those of `execute`."""
     __tracebackhide__ = True
-    if prepared.comparer and (sampling := prepared.comparer.recording.sampling):
-        from .sampling import SamplingCheck  # which builds on this module
-
-        return SamplingCheck(
-            prepared,
-            prepared.comparer,
-            sampling,
-            partial(execute, worker=worker, judge=judge, timeout=timeout),
-            lambda graph: Session(worker, graph.path, timeout, cached=not timeout),
-        ).run(is_timed)
     comparer, session, carried = prepared.comparer, None, Carried()
     wrong_outputs: dict[str | None, Sequence[Array]] = {}
     is_undecided, further = False, list[Case]()

@@ -17,8 +17,8 @@ from ..core.recording import Guard
 from ..core.result import StageError, mistake
 from ..core.text import plural, some_of
 from ..core.time_limit import TimeIsUp, time_limit
+from ..graph.axes import Axis
 from ..graph.nodes import WRAPPED
-from ..model.arguments.axes import Axis
 from ..model.arguments.containers import Path as Place
 from ..model.arguments.containers import containers, leaves, split, unique_names
 from ..model.arguments.outputs import in_graph_order, picked
@@ -91,7 +91,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
     def arguments() -> tuple[nn.Module, tuple[Any, ...]]:
         """Fresh copies for each attempt, as a model may change its inputs. It updates `options`."""
         model: Any = eager.model
-        call, tensors = eager.call, eager.call.for_export()
+        call, tensors = eager.call, reference.for_export()
         if why_wrapped:
             model, args, kwargs = Wrapper(eager), tuple(tensors.values()), {}
             shapes: Any = (tuple(map(declared.get, tensors)),)

@@ -12,11 +12,12 @@ import torch
 from ..core.machine import gc_paused
 from ..core.recording import Graph, Recording
 from ..core.result import StageError
+from ..graph.axes import Axis, dynamic_axes
 from ..graph.binding import bind_export, bind_foreign
 from ..graph.model import read_graph
 from ..graph.writing import write_own_graph
 from ..model.arguments.arrays import output_leaves
-from ..model.arguments.axes import Axis, dynamic_axes, read_named_axes
+from ..model.arguments.axes import read_named_axes
 from ..model.reference import Reference
 from ..model.request import ExportSettings, OwnExporter
 from .exporters import Written, export, requested_names
@@ -42,7 +43,7 @@ def _write_graph(reference: Reference, folder: Path) -> Written:
         with gc_paused():
             return export(reference, source, folder / "model.onnx")
     if isinstance(source, OwnExporter):
-        inputs, seconds = call.with_tensors(call.for_export()), source.timeout
+        inputs, seconds = call.with_tensors(reference.for_export()), source.timeout
         with noting_programs() as programs:
             written = export_with(source, reference.eager, inputs, folder)
     else:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..core.recording import Guard
-from ..model.arguments.axes import Axis
+from ..graph.axes import Axis
 
 UNKNOWN = "the limits that the exporter put on sizes were not probed"
 _NO_LIMIT = 2**24  # larger limits only reflect what torch's kernels can index

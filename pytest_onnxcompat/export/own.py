@@ -11,10 +11,10 @@ from typing import Any
 import onnx
 import torch
 
+from ..core.inputs import Inputs
 from ..core.result import Cause, Fault, Stage, StageError
 from ..core.time_limit import TimeIsUp, time_limit
 from ..graph.writing import KINDS, copy_graph, write_own_graph
-from ..model.arguments.call import Inputs
 from ..model.eager.runs import Eager
 from ..model.request import OwnExporter
 from .exporters import Written, baked_notes

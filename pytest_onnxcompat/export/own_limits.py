@@ -13,8 +13,8 @@ from torch.export import Dim
 
 from ..core.recording import Recording
 from ..core.time_limit import TimeIsUp, time_limit
+from ..graph.axes import Axis, dynamic_axes
 from ..graph.model import read_model
-from ..model.arguments.axes import Axis, dynamic_axes
 from ..model.reference import Reference
 from .exporters import Wrapper
 from .guards import UNKNOWN, Limits, limits_of
@@ -65,7 +65,7 @@ def _is_from_dynamo(path: Path) -> bool:
 
 
 def _captured(reference: Reference, axes: Sequence[Axis], seconds: float) -> Limits:
-    tensors = reference.call.for_export()
+    tensors = reference.for_export()
     shapes = tuple({a.index: Dim.AUTO for a in axes if a.input == name} for name in tensors)
     options = {"kwargs": {}, "dynamic_shapes": (shapes,)}
     try:

@@ -51,7 +51,10 @@ class FileReference:
         seed: int,
         folder: Path,
         cleanup: contextlib.ExitStack,
+        is_exact: bool,
+        needs_pieces: bool,
     ) -> None:
+        __tracebackhide__ = True
         self.request, self.graph, self.seed, self._pool = request, graph, seed, pool
         self.engines = Engines(cleanup)
         self.noises = noises_behind(graph)
@@ -70,14 +73,15 @@ class FileReference:
         self.generated: Sequence[str] = ()  # the example's inputs that we made up
         self.given: Sequence[Case] = ()
         self.ranges: Mapping[str, tuple[float, float]] = {}
-        self.needs_pieces = True
-        self.is_exact = True  # whether the outputs for padding are compared as well
+        self.needs_pieces = needs_pieces
+        self.is_exact = is_exact  # whether the outputs for padding are compared as well
+        self._record()
 
     @property
     def can_run(self) -> bool:
         return len(self.obstacles) < len(self._witnesses)
 
-    def record(self) -> None:
+    def _record(self) -> None:
         """Settle the user's cases. They lack outputs if none were given and nothing runs it."""
         __tracebackhide__ = True
         request, graph = self.request, self.graph

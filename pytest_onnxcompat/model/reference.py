@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,6 +14,7 @@ from ..core.attribution import call_users
 from ..core.ranges import read_ranges
 from ..core.recording import Array, Arrays, Case
 from ..core.result import EXAMPLE, mistake
+from ..graph.axes import Axis
 from .arguments.arrays import output_arrays, postprocessed_arrays, to_array, to_tensor
 from .arguments.axes import read_axes
 from .arguments.call import Tensors
@@ -29,7 +32,11 @@ def as_values(array: Array, like: torch.Tensor) -> Array:
 
 
 class Reference:
-    def __init__(self, request: Request, seed: int, *, borrows: bool = False) -> None:
+    """It does not change once it is made. `with_axes` and `exporting_from` give copies."""
+
+    def __init__(
+        self, request: Request, seed: int, *, borrows: bool = False, pins_noise: bool = False
+    ) -> None:
         """With `borrows`, cases share the test's memory, and must not outlive the check."""
         __tracebackhide__ = True
         self.request = request
@@ -53,16 +60,17 @@ class Reference:
                     "each probe is a whole call: write probes=[(x, y)], not probes=(x, y)"
                 )
             probes[f"probes[{index}]"] = call.tensors_of(probe, f"probes[{index}]")
+        self._exported_from: Tensors | None = None
         if part := request.part:
             probes = {name: call.tensors_of(probe, name) for name, probe in part.probes.items()}
-            call.exported_with = probes.get(part.exported_from or "")
+            self._exported_from = probes.get(part.exported_from or "")
         self.eager = eager = Eager(request.model, call, seed)
         eager.effort = max(1, request.effort)
         results = eager.run(call.tensors)
         call.outputs = read_outputs(request.outputs, results)
         #: The example's outputs as the model returns them.
         self.structure = picked(call.outputs, results)
-        if request.auto_probes is not None and eager.pin_noise():
+        if pins_noise and eager.pin_noise():
             self.structure = eager.run(call.tensors)
         case = partial(self.case, copy=not borrows)
         self.example = case(part.example if part else EXAMPLE, call.tensors, self.structure)
@@ -71,6 +79,26 @@ class Reference:
         if not self.example.outputs or not self.example.compared:
             culprit = "postprocess" if self.example.outputs else "the model"
             raise mistake(f"{culprit} returns no tensor or number, so there is nothing to compare")
+
+    def with_axes(self, axes: Sequence[Axis]) -> Reference:
+        """With further dynamic axes, which only the steps or the graph have shown."""
+        other = copy.copy(self)
+        other.axes = [*self.axes, *axes]
+        return other
+
+    def exporting_from(self, case: Case) -> Reference:
+        """For an example with sizes of 0 or 1, which torch would fix."""
+        other = copy.copy(self)
+        other._exported_from = self.tensors(case)
+        return other
+
+    def for_export(self) -> Tensors:
+        """Copies to export with. Inputs that are one tensor in the example remain one."""
+        call = self.call
+        if self._exported_from is not None:
+            return call.copies(self._exported_from)
+        copies = call.copies(call.tensors)
+        return {name: copies[call.aliases.get(name, name)] for name in copies}
 
     def case(self, name: str, tensors: Tensors, outputs: Any, *, copy: bool = True) -> Case:
         __tracebackhide__ = True

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from ..cache.disk import EngineCache
+from ..core.inputs import Inputs
 from ..core.recording import Array, Graph
 from ..core.result import EXAMPLE, mistake
 from ..core.text import unknown_name
-from .arguments.call import Inputs
 
 _OWN_PARAMETERS = {
     "dynamo": "exporter",
@@ -97,7 +97,7 @@ class Request:
     dynamic_axes: Any = None
     outputs: Any = None
     probes: Sequence[Any] = ()
-    auto_probes: bool | None = None  # None for a test with its own assertions
+    auto_probes: bool = False
     postprocess: Callable[[Any, Inputs], Any] | None = None
     ranges: Any = None
     effort: float = 1
@@ -106,6 +106,7 @@ class Request:
     steps: Any = None
     max_new_tokens: int | None = None  # set by `check_generation`
     part: GenerationPart | None = None
+    has_own_assertions: bool = False  # the test chooses the inputs, and compares the outputs
     trial_seconds: float | None = None  # for a remedy's export, which runs in a process of its own
     replaces: Graph | None = None  # for a remedy: the graph of the check that failed
     is_transform_optional: bool = False  # the transform is from --onnx-transforms, not the check

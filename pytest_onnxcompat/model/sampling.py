@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from ..compare.draws import affordable_pairs, summarised
 from ..compare.outputs import compare_outputs
 from ..core.recording import Arrays, Graph, Recording, Sampling
+from ..core.seeds import derive_seed
 from ..graph import noise
 from ..graph.noise import Noise, noises_behind
 from .eager.noise import PinnedNoise
-from .eager.randomness import derive_seed, seeded
+from .eager.randomness import seeded
 from .eager.runs import Eager
 from .reference import Reference
 

@@ -13,9 +13,10 @@ from torch import nn
 
 from ..core.attribution import own_code
 from ..core.result import mistake
+from ..core.seeds import derive_seed
 from .arguments.call import Call
 from .eager.limits import Cost, TooCostly
-from .eager.randomness import derive_seed, seeded
+from .eager.randomness import seeded
 from .eager.runs import Eager
 from .request import Request
 

@@ -59,7 +59,6 @@ class Compat:
         Raises if the cell is a `fail`, and returns it otherwise.
         """
         __tracebackhide__ = True
-        auto_probes = bool(auto_probes)  # None would stand for a test with its own assertions
         with TURN:
             return self._item.check(**arguments_in(locals()))
 

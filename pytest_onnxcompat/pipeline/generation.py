@@ -11,6 +11,7 @@ from typing import Any
 
 from ..cache.shared import Shared
 from ..compare.cases import Comparer
+from ..core.inputs import Inputs
 from ..core.outcome import Tracker
 from ..core.recording import Graph
 from ..core.result import Stage, mistake
@@ -22,7 +23,6 @@ from ..generation.trace import one_call
 from ..graph.model import read_graph
 from ..graph.noise import Noise, noises_behind, pinned
 from ..graph.writing import write_own_graph
-from ..model.arguments.call import Inputs
 from ..model.eager.runs import cloned
 from ..model.reference import Reference
 from ..model.request import OwnExporter, Request
@@ -30,7 +30,8 @@ from ..model.sampling import can_be_pinned
 from ..transforms.builtin import BUILT_IN, MayMiss
 from ..transforms.chain import Transform
 from .live import TorchModel
-from .prepare import Context, prepare
+from .preparation import Context
+from .prepare import prepare
 
 _PINNED = (
     "the model is random, so the backend ran a copy of the graph with the same fixed noise as "

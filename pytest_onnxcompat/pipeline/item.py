@@ -75,6 +75,7 @@ class Item:
 
         resources, effort = self._resources, self._effort(None)
         request = request_of(self.plan.variant, resources, effort=effort, **arguments)
+        request = replace(request, has_own_assertions=True)
         context = Context(resources, self._seed, Shared(resources.exports, self.plan.test, None))
         prepared = with_retry(prepare, request, context)
         return self._own.exported(replace(prepared, outcome=asked(request) + prepared.outcome))

@@ -107,15 +107,14 @@ class _OfFile(Preparation):
         request, context = self._request, self._context
         pool, is_alone = context.resources.pool, not (self._is_pair or context.chain)
         folder = self.shared.obtain("reference", Path)
-        reference = self.reference = FileReference(
-            request, model, pool, context.seed, folder, self._cleanup
-        )
         is_rough = any(tolerance.has_metrics for tolerance in context.tolerances)
-        reference.is_exact = not (context.chain or graph.precision or is_rough)
+        is_exact = not (context.chain or graph.precision or is_rough)
         # A file's own pieces would only compare onnxruntime with itself.
         others = [w for w in pool.selected.values() if family_of(w) != family_of(pool.literal)]
-        reference.needs_pieces = bool(others or context.resources.settings.record or not is_alone)
-        reference.record()
+        needs_pieces = bool(others or context.resources.settings.record or not is_alone)
+        reference = self.reference = FileReference(
+            request, model, pool, context.seed, folder, self._cleanup, is_exact, needs_pieces
+        )
         example, notes, stars = reference.given[0], list[str](), list[str]()
         self.output_names = tuple(example.compared or reference.names)
         self.shared = self.shared.identified(partial(reference.fingerprint, graph))

@@ -14,6 +14,7 @@ from typing import Any
 from ..backends.isolation.worker import Session
 from ..backends.pool import WorkerPool
 from ..compare.cases import Comparer
+from ..core.inputs import Inputs
 from ..core.outcome import Outcome, Tracker
 from ..core.recording import Case
 from ..core.result import (
@@ -36,7 +37,6 @@ from ..graph.model import read_model
 from ..graph.nodes import Node, node_table
 from ..graph.writing import private_copy
 from ..model.arguments.arrays import restructure, to_array
-from ..model.arguments.call import Inputs
 from ..report.remarks import NEVER_CALLED
 from ..verdict.judge import Judge
 from .live import TorchModel

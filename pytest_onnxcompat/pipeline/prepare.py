@@ -21,8 +21,7 @@ from ..transforms.applying import read_in_order
 from ..validate.inputs import check_graph_against_model
 from .live import TorchModel
 from .part import as_part
-from .preparation import Context as Context
-from .preparation import Preparation
+from .preparation import Context, Preparation
 
 
 def prepare(request: Request, context: Context) -> Prepared:
@@ -45,25 +44,27 @@ class _OfModel(Preparation):
             steps = self._run_eagerly()
         recording = self._extended(self._with_steps(self._export(), steps))
         # A test with its own assertions chooses its own inputs.
-        return recording if self._request.auto_probes is None else self._finished(recording)
+        return recording if self._request.has_own_assertions else self._finished(recording)
 
     def _run_eagerly(self) -> Steps:
         __tracebackhide__ = True
         request, context = self._request, self._context
         # These keep the given cases, while the test goes on and may write to its tensors.
-        is_kept = context.chain or request.carry or request.part or request.auto_probes is None
-        reference = self.reference = Reference(request, context.seed, borrows=not is_kept)
+        is_kept = context.chain or request.carry or request.part or request.has_own_assertions
+        pins_noise = not request.has_own_assertions
+        reference = Reference(request, context.seed, borrows=not is_kept, pins_noise=pins_noise)
         if request.settings and request.dynamic_axes is not None:
-            reference.axes += named_axes(reference)
+            reference = reference.with_axes(named_axes(reference))
+        self.reference = reference
         self.output_names = tuple(reference.example.compared)
         self.shared = self.shared.identified(reference.fingerprint)
         if not reference.carry and request.steps is None:
             return Steps()
         with reference.eager.state.in_a_series():
             steps = self.shared.obtain("steps", lambda to: take_steps(reference, to))
-        reference.axes += steps.axes
+        self.reference = reference.with_axes(steps.axes)
         if steps.exported_from:
-            reference.call.exported_with = reference.tensors(steps.exported_from)
+            self.reference = self.reference.exporting_from(steps.exported_from)
         return steps
 
     def _export(self) -> Recording:
@@ -83,7 +84,7 @@ class _OfModel(Preparation):
             unknown = shared.remember("checker", lambda: check_graph(graph, is_users=is_users))
             recording = bind(reference, graph)
             if not self._request.settings:
-                reference.axes += named_axes(reference, recording)
+                reference = self.reference = reference.with_axes(named_axes(reference, recording))
             harmless = shared.remember(
                 "inputs", lambda: check_graph_against_model(reference, recording)
             )

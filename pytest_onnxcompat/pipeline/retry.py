@@ -13,7 +13,7 @@ from ..diagnose.failed_check import Repeatable
 from ..execute.backend import Prepared
 from ..model.request import Request
 from ..transforms.chain import Transform, chain_name
-from .prepare import Context
+from .preparation import Context
 
 if TYPE_CHECKING:  # a green run never needs these
     from ..diagnose.remedies.change import Change, Trial
@@ -33,7 +33,7 @@ class TorchRetry:
         self._prepare, self._request, self._context = prepare, request, context
         source = first.comparer.recording.untransformed if first.comparer else None
         self._exported = source.graph if source else first.graph
-        self.has_own_assertions = request.auto_probes is None and not request.max_new_tokens
+        self.has_own_assertions = request.has_own_assertions
         # The later backends of a test take no time over the export, since they share it.
         spent, of_row = sum(first.outcome.seconds.values()), context.shared
         self.seconds = replace(of_row, key=of_row.row).remember("seconds", lambda: spent)

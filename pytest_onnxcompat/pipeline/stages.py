@@ -19,7 +19,8 @@ from ..core.outcome import Outcome, Tracker
 from ..core.progress import doing, ticking
 from ..core.recording import Precision, Recording
 from ..core.result import Cause, Cell, Stage, StageError, Status, Symptom
-from ..execute.backend import Executed, Prepared, execute
+from ..execute.backend import Executed, Prepared
+from ..execute.stage import execute
 from ..graph.interface import interface_of
 from ..saving.staging import stage
 from ..verdict.judge import Judge

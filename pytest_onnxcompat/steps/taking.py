@@ -15,10 +15,10 @@ from ..core.progress import got_to
 from ..core.recording import Array, Arrays, Case, Role
 from ..core.result import mistake
 from ..core.text import describe_error, plural, some_of
+from ..graph.axes import Axis
 from ..graph.data import MOST_CALLS, bytes_of, check_room, read_calls
 from ..graph.stored import spooled
 from ..model.arguments.arrays import output_leaves
-from ..model.arguments.axes import Axis
 from ..model.arguments.call import Tensors
 from ..model.eager.limits import TooCostly
 from ..model.reference import Reference

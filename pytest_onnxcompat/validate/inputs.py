@@ -10,10 +10,10 @@ from ..compare.outputs import are_identical, compare_outputs
 from ..core.recording import Recording
 from ..core.result import Fault, StageError
 from ..core.text import some_of
+from ..graph.axes import Axis
 from ..graph.model import invalid
 from ..graph.validate import misfit
 from ..model.arguments.arrays import output_arrays
-from ..model.arguments.axes import Axis
 from ..model.reference import Reference
 from ..probes.eager.task import varying_in_eager
 from ..probes.generate.axis_groups import is_fixed

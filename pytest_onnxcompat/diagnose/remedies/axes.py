@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...core.recording import Graph
-from ...model.arguments.axes import Axis
+from ...graph.axes import Axis
 from ...model.arguments.call import Call
 from .change import Change, Cost, Trial, one, source_of
 

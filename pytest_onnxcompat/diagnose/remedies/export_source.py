@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ...export.exporters import why_to_wrap
-from ...model.arguments.axes import Axis
+from ...graph.axes import Axis
 from ...model.arguments.containers import split
 from .axes import dim
 from .change import WITHOUT_GRADIENTS, Change, source_of

@@ -19,8 +19,9 @@ from ...core.result import mistake
 from ...core.source import standalone
 from ...core.text import describe_error
 from ...export.plain import tensors_in, with_floats_as
+from ...graph.axes import Axis
 from ...model.arguments.arrays import output_leaves
-from ...model.arguments.axes import Axis, read_axes, read_named_axes
+from ...model.arguments.axes import read_axes, read_named_axes
 from ...model.arguments.outputs import positions, read_outputs
 from ...model.carry import call_with_caches
 from ...model.eager.holdings import modules_behind

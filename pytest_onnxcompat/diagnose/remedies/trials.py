@@ -18,7 +18,8 @@ from ...core.outcome import Outcome, Tracker
 from ...core.result import EXPORTERS, Cause, Cell, Stage, Status
 from ...core.row import Row
 from ...core.settings import Settings
-from ...execute.backend import Prepared, execute
+from ...execute.backend import Prepared
+from ...execute.stage import execute
 from ...transforms.applying import audited, run_audit, transformed
 from ...transforms.builtin import BUILT_IN, OUR_OWN, MayMiss, fold, inlined
 from ...transforms.chain import Transform, chain_name

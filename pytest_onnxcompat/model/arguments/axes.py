@@ -11,9 +11,7 @@ from torch.export import Dim
 
 from ...core.result import mistake
 from ...core.text import unknown_name
-from ...graph.axes import Axis as Axis
-from ...graph.axes import dynamic_axes as dynamic_axes
-from ...graph.axes import tensor_axes
+from ...graph.axes import Axis, tensor_axes
 from .caches import cache_tensors, is_by_token, is_cache
 from .call import Call
 from .containers import Path, name_of, split

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...core.inputs import Inputs as Inputs
+from ...core.inputs import Inputs
 from ...core.result import mistake
 from ...core.text import quoted
 from .arrays import SCALARS, check_tensor
@@ -43,9 +43,6 @@ class Call:
             zip(paths, unique_names(map(name_of, paths)), strict=True)
         )
         self.tensors: Tensors = {name: found[path].detach() for path, name in self.names.items()}
-        #: Tensors to export with instead, if the example has sizes of 0 or 1, which torch would
-        #: fix.
-        self.exported_with: Tensors | None = None
         #: The patterns of `outputs=`. Without any, all of the model's outputs count.
         self.outputs: Sequence[str] = ()
         first: dict[int, str] = {}
@@ -93,13 +90,6 @@ class Call:
 
     def with_copies(self, tensors: Tensors) -> Inputs:
         return self.with_tensors(self.copies(tensors))
-
-    def for_export(self) -> Tensors:
-        """Copies to export with. Inputs that are one tensor in the example remain one."""
-        if self.exported_with is not None:
-            return self.copies(self.exported_with)
-        copies = self.copies(self.tensors)
-        return {name: copies[self.aliases.get(name, name)] for name in copies}
 
     def tensors_of(self, other: Any, what: str) -> Tensors:
         """The tensors of another call. Arguments that it leaves out stay the example's."""

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.seeds import derive_seed as derive_seed
 from ...core.seeds import seeded_without_torch
 
 

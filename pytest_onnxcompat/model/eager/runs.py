@@ -16,6 +16,7 @@ from ...core.attribution import WatcherError, call_users, own_code, raising_own_
 from ...core.exhaustion import NO_MEMORY, exhaustion
 from ...core.machine import give_back_memory, threads_per_worker
 from ...core.recording import Arrays
+from ...core.seeds import derive_seed
 from ...core.stopwatch import sample
 from ..arguments.arrays import output_arrays
 from ..arguments.call import Call, Tensors
@@ -25,7 +26,7 @@ from .gpu_guard import GpuGuard
 from .hooks import Args, Kwargs
 from .limits import NO_LIMIT, Cost, Meter, TooCostly
 from .noise import PinnedNoise
-from .randomness import derive_seed, generator_states, seeded
+from .randomness import generator_states, seeded
 from .state import ModelState
 from .tensors import is_dense
 from .tf32 import without_tf32

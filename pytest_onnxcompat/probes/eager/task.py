@@ -39,7 +39,7 @@ class EagerTask(Task):
 
     def probes(self, folder: Path) -> Probes:
         state = self.reference.eager.state
-        if self.reference.request.auto_probes is None:
+        if self.reference.request.has_own_assertions:
             return Probes()
         with state.in_a_series():
             probes = super().probes(folder)
@@ -61,4 +61,4 @@ def varying_in_eager(
 
 def _scope(reference: Reference, axes: Sequence[Axis]) -> Scope:
     request = reference.request
-    return Scope(axes, reference.ranges, False, request.effort, bool(request.auto_probes))
+    return Scope(axes, reference.ranges, False, request.effort, request.auto_probes)
