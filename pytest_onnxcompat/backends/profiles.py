@@ -31,9 +31,9 @@ def check_profiles(profiles: Any) -> None:
 
 
 def corners(profiles: Sequence[Profile]) -> dict[str, Shapes]:
-    """By the name of the probe that has these shapes."""
+    """By the goal that a probe with these shapes meets."""
     return {
-        f"{corner} shapes" + (f" of profiles[{number}]" if profiles[1:] else ""): {
+        f"the {corner} shapes of " + (f"profile {number + 1}" if profiles[1:] else "the profile"): {
             name: tuple(shapes[at]) for name, shapes in profile.items()
         }
         for number, profile in enumerate(profiles)

@@ -82,8 +82,8 @@ def _of_part(recording: Recording, profiles: Sequence[Profile], tracker: Tracker
     first, second = recording.cases, tuple(filter(is_for_this_backend, recording.second_round))
     probes = [case for case in (*first, *second) if case.role is Role.PROBE]
     tracker.add(goals=tuple(_ruled_out(probes, [case for case in probes if not is_kept(case)])))
-    for corner, shapes in ends.items():
-        goal, found = f"the profile's {corner}", any(is_at(case, shapes) for case in probes)
+    for goal, shapes in ends.items():
+        found = any(is_at(case, shapes) for case in probes)
         star = f"no probe had {goal}, {dict(shapes)}. Give such an input in probes="
         tracker.add(goals=(Goal(goal) if found else Goal(goal, GoalState.UNMET, star),))
     first, second = tuple(filter(is_kept, first)), tuple(filter(is_kept, second))

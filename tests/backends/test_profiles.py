@@ -45,7 +45,7 @@ def test_only_that_backend_keeps_within_them_and_gets_their_corners():
     assert "batch=1" in theirs - ours
     states = [{goal.goal: goal.state for goal in cell.goals} for cell in (own, other)]
     assert [each["batch at 1, its least size"] for each in states] == ["ruled out", "met"]
-    assert [each.get("the profile's greatest shapes") for each in states] == ["met", None]
+    assert [each.get("the greatest shapes of the profile") for each in states] == ["met", None]
 
 
 def test_fault_at_a_corner_is_found():

@@ -21,7 +21,6 @@ def resources():
     backends = {
         "trt": HostTrt(),
         "small": HostTrt(most_elements=1000),
-        "limited": HostTrt(profiles=[{"x": [(2, 4), (3, 4), (n, 4)]} for n in (5, 77)]),
         "t4": HostTrt(capability="7.5"),
         "h100": HostTrt(capability="9.0"),
         "unsupported": HostTrt(build_error="Target GPU SM 61 is not supported by this release"),
@@ -143,7 +142,10 @@ def test_far_probes_have_engines_of_their_own(check):
 
 def test_users_profiles_take_every_probe_that_is_left(check):
     model, axes = module(lambda self, x: x.tanh()), ({0: "batch"},)
-    cell = check(model, torch.randn(2, 4), dynamic_shapes=axes, exporter=TS, backend="limited")
+    backend = HostTrt(profiles=[{"x": [(2, 4), (3, 4), (most, 4)]} for most in (5, 77)])
+    with open_resources({"trt": backend}, ("trt",), diagnose_seconds=0) as resources:
+        options = {"exporter": TS, "backend": "trt", "resources": resources}
+        cell = check(model, torch.randn(2, 4), dynamic_shapes=axes, **options)
     assert (verdict(cell), cell.unchecked) == ("pass", ())
     assert "x=77x4" in {output.probe for output in cell.outputs}
 
