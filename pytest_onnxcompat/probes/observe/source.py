@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import inspect
-import itertools
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -30,7 +29,12 @@ def column_of(frame: FrameType) -> int | None:
     code, step = frame.f_code, frame.f_lasti // 2
     # A jump has the position of its whole `if` statement, so take the instruction before it.
     step -= "JUMP" in dis.opname[code.co_code[frame.f_lasti]]
-    return next(itertools.islice(code.co_positions(), step, None))[3]
+    return _end_columns(code)[step]
+
+
+@lru_cache(maxsize=256)
+def _end_columns(code: CodeType) -> list[int | None]:
+    return [position[3] for position in code.co_positions()]
 
 
 def is_deliberate(error: Exception) -> bool:
