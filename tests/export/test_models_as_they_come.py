@@ -218,7 +218,7 @@ class DynamicCache:
         ({"args": ({"k": object()},)}, "argument 'x_k' is a object"),
         ({"args": torch.eye(2).to_sparse()}, "argument 'x' is a sparse"),
         ({"args": (x(), x())}, "does not fit the model's parameters 'x'"),
-        ({"model": "model.pt"}, "must be a torch module or a function"),
+        ({"model": {"weight": 1}}, "must be a torch module or a function"),
         ({"model": nn.LazyLinear(2)}, "call it once first"),
         ({"model": nn.Linear(3, 3, device="meta")}, "load real ones first"),
         ({"model": torch.add, "args": (x(), x()), "probes": (x(), x())}, "is a whole call"),

@@ -21,7 +21,7 @@ exporting = torch.onnx.is_in_onnx_export
 
 @pytest.fixture(autouse=True)
 def _fewer_draws(monkeypatch):
-    monkeypatch.setattr("pytest_onnxcompat.model.sampling._MOST_PAIRS", 40)
+    monkeypatch.setattr("pytest_onnxcompat.compare.draws._MOST_PAIRS", 40)
 
 
 def autoencoder(std=lambda log_var: (log_var / 2).exp(), activation=torch.relu):
@@ -124,7 +124,7 @@ def test_mirrored_noise_is_as_good_as_the_models_own(check, gain):
 
 @pytest.mark.parametrize("shares", [(True, True), (True, False), (False, True), (False, False)])
 def test_outputs_must_share_their_draws_as_the_models_do(check, monkeypatch, shares):
-    monkeypatch.setattr("pytest_onnxcompat.model.sampling._MOST_PAIRS", 128)
+    monkeypatch.setattr("pytest_onnxcompat.compare.draws._MOST_PAIRS", 128)
 
     def model(x):
         noise = torch.randn_like(x)

@@ -181,7 +181,7 @@ def test_release_without_a_wheel_is_one_line(project, run):
         ("ort>=1.17", "as in ort==1.17.3"),
         ("ort==latest", "a version is a string like"),
         ("orb==1.17.3", "did you mean 'ort'?"),
-        ("own==1.0", "only ort, trt, tvm and their variants"),
+        ("own==1.0", "only a built-in backend"),
     ],
 )
 def test_bad_names(project, run, name, words):
