@@ -95,8 +95,8 @@ def check(
         resources.pool.install(show_progress)
         for worker in resources.pool.selected.values():
             worker.launch()
-        for backend in settings.backends:
-            item = Item(Plan(test, Variant(backend)), resources)
+        for turn, backend in enumerate(settings.backends, 1):
+            item = Item(Plan(test, Variant(backend)), resources, later=settings.backends[turn:])
             own = {**keywords, **{key: next(copy) for key, copy in copies.items()}}
             with (seeded_without_torch if is_file(model) else seeded_test)(settings.seed):
                 cells.append(_cell(item, model, args, kwargs, **own))

@@ -90,6 +90,11 @@ class Backend(ABC):
         return True
 
     @property
+    def _needs_feeds(self) -> bool:
+        """Whether its engine depends on which inputs it is compiled for."""
+        return type(self).compile is not Backend.compile
+
+    @property
     def _profiles(self) -> Sequence[Profile]:
         """The only shapes that it takes, if the user has limited them."""
         return ()

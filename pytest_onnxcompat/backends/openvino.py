@@ -52,6 +52,10 @@ class OpenVinoBackend(BuiltinBackend):
         outputs: Sequence[Array] = _in_words(engine, feed)
         return outputs
 
+    @property
+    def _needs_feeds(self) -> bool:
+        return False
+
     def _load_options(self, cell: Cell, feeds: Sequence[Feed]) -> dict[str, Any]:
         return {"device": self.device}
 

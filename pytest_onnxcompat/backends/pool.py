@@ -155,6 +155,14 @@ class WorkerPool:
             [other for other in self.selected.values() if other.backend not in known],
         )
 
+    def await_head_starts(self) -> None:
+        for worker in self._all:
+            worker.take_back()
+
+    def drop_head_starts(self) -> None:
+        for worker in self._all:
+            worker.drop_ahead()
+
     def retire(self) -> None:
         for worker in self._all:
             worker.retire()

@@ -77,6 +77,10 @@ class TvmBackend(BuiltinBackend):
     def _takes_any_gpu(self) -> bool:
         return self.target != "llvm"
 
+    @property
+    def _needs_feeds(self) -> bool:
+        return self.static_shapes
+
     def _requirements(self) -> list[str]:
         # The last two fold a graph with static shapes.
         return [f"apache-tvm=={self.version}", "onnx", "onnxruntime", "onnxscript"]

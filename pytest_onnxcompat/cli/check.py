@@ -66,7 +66,7 @@ def check(options: Namespace) -> int:
             worker.launch()
         shared = Shared(resources.exports, row.test, row.key)
         resources.exports.alone.update([] if settings.backends[1:] else [row.test])
-        context = Context(resources, settings.seed, shared, (), tolerances)
+        context = Context(resources, settings.seed, shared, (), tolerances, settings.backends)
         prepared, checked = prepare_file(request, context, cleanup), []
         for fault in prepared.outcome.faults[:1]:
             if not prepared.outcome.error and (

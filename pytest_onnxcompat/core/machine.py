@@ -44,6 +44,11 @@ def threads_per_worker() -> int | None:
     return max(1, _cores() // workers)
 
 
+def has_idle_core() -> bool:
+    """Several processes that check side by side keep all the cores busy as it is."""
+    return own_share()[1] == 1 and _cores() > 1
+
+
 def describe_machine() -> str:
     """What, beside the GPU, must be alike for two times to be comparable."""
     (_, workers), threads = own_share(), os.environ.get("OMP_NUM_THREADS")

@@ -18,6 +18,7 @@ from ..transforms.chain import Transform
 from ..verdict.judge import Judge
 from .calls import Calls
 from .carried import Carried
+from .head_start import taken_over
 from .pieces import FollowUp, check_pieces
 from .placement import with_placement
 from .profiles import follow_up_within, within_profiles
@@ -77,7 +78,10 @@ def take_turn(
         comparer = replace(comparer, recording=recording)
         follow_up = follow_up and partial(follow_up_within, follow_up, recording, profiles)
         for part in comparer.parts:  # one, unless the model is several graphs
-            with Session(worker, part.recording.graph.path, timeout, cached=not timeout) as session:
+            path = part.recording.graph.path
+            if begun := None if timeout else taken_over(worker, path):
+                tracker.add(seconds=begun.seconds)
+            with begun or Session(worker, path, timeout, cached=not timeout) as session:
                 parsed = build(session, part.recording, tracker)
                 if runtime.cannot_run:
                     tracker.add(faults=part.compare_types(parsed))

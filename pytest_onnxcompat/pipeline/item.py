@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -32,8 +32,15 @@ if TYPE_CHECKING:
 
 
 class Item:
-    def __init__(self, plan: Plan, resources: Resources, recorder: Recorder | None = None) -> None:
-        self.plan, self.recorder = plan, recorder
+    def __init__(
+        self,
+        plan: Plan,
+        resources: Resources,
+        recorder: Recorder | None = None,
+        later: Sequence[str] = (),
+    ) -> None:
+        """`later` names the backends that will make the same checks after this one."""
+        self.plan, self.recorder, self._later = plan, recorder, later
         self.cells = Cells(plan, resources)
         self.has_finished = False  # whether the test got to its end, and so made all its checks
         self._resources = resources
@@ -148,6 +155,7 @@ class Item:
             Shared(resources.exports, row.test, share_as),
             chain,
             self.plan.tolerances_for(reading.outcome.transform),
+            () if self.plan.skip_reason else (self.plan.variant.backend, *self._later),
         )
         if request:
             from .of_file import prepare_file  # which imports onnx_ir

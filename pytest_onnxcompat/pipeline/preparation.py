@@ -18,6 +18,7 @@ from ..core.recording import Case, Graph, LiveModel, Recording, Sampling
 from ..core.result import BackendUnavailable, Stage
 from ..core.tolerance import Tolerance
 from ..execute.backend import Prepared
+from ..execute.head_start import give_head_start
 from ..execute.pieces import FollowUp
 from ..probes.automatic import Task
 from ..transforms.applying import audited, run_audit, transformed
@@ -34,6 +35,7 @@ class Context:
     shared: Shared
     chain: Sequence[Transform] = ()
     tolerances: Sequence[Tolerance] = ()
+    waiting: Sequence[str] = ()  # the backends that are still to get the graph, and may start on it
 
 
 class Preparation(ABC):
@@ -76,6 +78,7 @@ class Preparation(ABC):
         """With the user's data and our probes, and after its transforms."""
         __tracebackhide__ = True
         chain, stage = self._context.chain, self.tracker.stage
+        self._give_head_start(exported)
         with stage(Stage.REFERENCE):
             data = self.shared.obtain("data", partial(self._data, exported))
             # A transform may lower the precision, and is calibrated on what it will then be given.
@@ -89,6 +92,13 @@ class Preparation(ABC):
             recording = replace(recording, goals=source.goals, second_round=source.second_round)
             recording = replace(recording, pieces=source.pieces)
         return recording
+
+    def _give_head_start(self, exported: Recording) -> None:
+        context, resources = self._context, self._context.resources
+        if not (context.chain or exported.part or resources.settings.measures_latency):
+            # The later backends get this very graph only if the check can be shared.
+            names = context.waiting if self.shared.key else context.waiting[:1]
+            give_head_start([resources.pool.workers[name] for name in names], exported)
 
     def _finished(self, recording: Recording) -> Recording:
         __tracebackhide__ = True

@@ -68,7 +68,7 @@ class TorchRetry:
         row = shared.row and f"{shared.row} {replace(change, steps=(), odds=None, options={})}"
         tolerances = [t for t in self._context.tolerances if t.is_for(chain_name(chain))]
         context = replace(self._context, shared=replace(shared, row=row))
-        context = replace(context, chain=chain, tolerances=tolerances)
+        context = replace(context, chain=chain, tolerances=tolerances, waiting=())
         try:
             with self._model.pasted(change, self.source(change)) as request:
                 request = replace(request, trial_seconds=seconds, replaces=self._exported)

@@ -103,6 +103,7 @@ def diagnosed(
     of_run = resources.pool, resources.transforms, resources.exporters, resources.mended
     failed = FailedCheck(cell, prepared, executed, *of_run)
     with doing("diagnose"):
+        resources.pool.await_head_starts()  # or they would take from the diagnosis's time
         return diagnose(failed, resources.settings, lambda found: keep(_unfinished(found)))
 
 

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import warnings
-from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -69,7 +68,7 @@ class ItemHooks:
         )
         self._installed = {name for name, backend in backends.items() if backend.is_installed()}
         self._fixtures = {name for item in plans for name in getattr(item, "fixturenames", ())}
-        self._items_left: Counter[str] = Counter()
+        self._left: dict[str, list[pytest.Item]] = {}  # by test, its items that have not ended
         self._to_launch: set[str] = set()
         # The items that record, each with whether it must run even though its backend is skipped.
         self._recording: dict[pytest.Item, bool] = {}
@@ -87,8 +86,9 @@ class ItemHooks:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         selected = {item: self._plans[item] for item in session.items if item in self._plans}
         plans = selected.values()
-        self._items_left.update(plan.test for plan in plans)
-        self._resources.exports.alone = {test for test, n in self._items_left.items() if n == 1}
+        for item, plan in selected.items():
+            self._left.setdefault(plan.test, []).append(item)
+        self._resources.exports.alone = {test for test, own in self._left.items() if len(own) == 1}
         used = {plan.variant.backend for plan in plans if plan.has_cells and not plan.skip_reason}
         self._to_launch = used & self._installed
         if self._resources.settings.record and not self._config.getoption("setuponly", False):
@@ -117,7 +117,8 @@ class ItemHooks:
         recorder = (
             Recorder(root, plan, self._resources) if root and item in self._recording else None
         )
-        item.stash[ITEM] = Item(plan, self._resources.for_test(plan.markers), recorder)
+        later = list(self._later_backends(item))
+        item.stash[ITEM] = Item(plan, self._resources.for_test(plan.markers), recorder, later)
         item.stash[ITEM].cells.on_change = partial(_send_ahead, item)
         cleanup.callback(self._release, item)
         cleanup.enter_context(self._seeded(plan.test))
@@ -203,12 +204,26 @@ class ItemHooks:
 
             return seeded_test(derive_seed(self._resources.settings.seed, name))
 
+    def _later_backends(self, item: pytest.Item) -> Iterator[str]:
+        """Those that will get the same graphs. Another plugin may have marked one to be skipped."""
+        own = self._plans[item]
+        for other in self._left.get(own.test, ()):
+            plan = self._plans[other]
+            is_alike = plan.row == own.row and _skips(other) == _skips(item)
+            if other is not item and is_alike and not plan.skip_reason:
+                yield plan.variant.backend
+
     def _release(self, item: pytest.Item) -> None:
         item.stash[ITEM].close()
-        test = self._plans[item].test
-        self._items_left[test] -= 1
-        if self._items_left[test] <= 0:
-            self._resources.exports.release(test)
+        plan = self._plans[item]
+        left = self._left[plan.test] = [i for i in self._left.get(plan.test, ()) if i is not item]
+        if not left:
+            self._resources.pool.drop_head_starts()
+            self._resources.exports.release(plan.test)
+
+
+def _skips(item: pytest.Item) -> int:
+    return sum(mark.name in ("skip", "skipif") for mark in item.iter_markers())
 
 
 def _attach(report: pytest.TestReport, ours: Item, folders: list[str]) -> None:

@@ -7,6 +7,7 @@ import io
 import itertools
 import re
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -62,6 +63,8 @@ class Worker:
         self._starting: Future[Reply] | None = None
         self._runtime: Runtime | None = None
         self._start_error: Exception | None = None
+        self.ahead: Session | None = None  # one that was begun before its turn
+        self._borrower: threading.Thread | None = None
 
     def variant(self, name: str, backend: Backend, options: Mapping[str, Any]) -> Worker:
         worker = Worker(backend, self.timeout, self.cache, name, self._dashes)
@@ -97,6 +100,7 @@ class Worker:
         return self._runtime
 
     def ready_process(self) -> Process:
+        self.take_back()
         if self._process and not self._starting and self._process.has_ended:
             self.stop()  # it died while idle, which is no fault of the next model
         self.launch()
@@ -132,7 +136,36 @@ class Worker:
         if process is not None and process is self._process:
             process.request("release", handle)
 
+    def lend(self, session: Session, work: Callable[[], None]) -> None:
+        """A thread has the worker for this work. Any other request waits until that is done."""
+        self.ahead = session
+        self._borrower = threading.Thread(target=work, name="onnxcompat-ahead", daemon=True)
+        self._borrower.start()
+
+    def take_back(self) -> None:
+        if self._is_lent:
+            assert self._borrower is not None
+            self._borrower.join()
+
+    def drop_ahead(self) -> None:
+        """Its turn has not come, and will not."""
+        if self._is_lent:
+            self.stop()
+        session, self.ahead = self.ahead, None
+        if session:
+            session.close()
+
+    @property
+    def _is_lent(self) -> bool:
+        thread = self._borrower
+        return bool(thread and thread.is_alive() and thread is not threading.current_thread())
+
     def stop(self) -> None:
+        if self._is_lent:
+            before = self._start_error
+            self.retire()  # so that the thread starts no other process
+            self.take_back()
+            self._start_error = before
         process, self._process, self._starting = self._process, None, None
         if process:
             process.kill()
@@ -204,7 +237,7 @@ class Session:
         self._timeout = timeout or (lambda: worker.timeout)
         self.worker = worker
         self.log = ""  # what the runtime printed about this graph
-        self._path = path.absolute()
+        self.path = path.absolute()
         self._handle = next(self._handles)
         self._process: Process | None = None
         self._feeds: Sequence[Feed] = ()
@@ -212,7 +245,7 @@ class Session:
 
     def load(self) -> Sequence[TensorInfo]:
         self._process = self.worker.ready_process()
-        path = self._path
+        path = self.path
         # Our own backends only read the file, which other rows share, or which is the user's.
         if not is_our_own(self.worker.backend):
             from ...graph.writing import private_copy  # which imports onnx

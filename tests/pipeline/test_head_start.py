@@ -1,0 +1,75 @@
+"""Backends build during the search, and nothing but the time shows it."""
+
+import time
+
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from pytest_onnxcompat.execute import head_start
+from tests.fakes import Fake
+from tests.harness import open_resources, run_check
+from tests.helpers import graph, verdict
+
+SUITE = """
+    def test_both(onnx_compat): quick(onnx_compat, nn.Linear(3, 2))
+
+    @pytest.mark.onnx_skip("other", reason="not there")
+    def test_skipped(onnx_compat): quick(onnx_compat, nn.Linear(3, 2))
+"""
+
+
+@pytest.fixture
+def begun(monkeypatch):
+    """The backends that got a head start. Fakes get one too."""
+    names, begin = [], head_start.HeadStart.__init__
+
+    def spy(self, worker, *arguments):
+        names.append(worker.name)
+        begin(self, worker, *arguments)
+
+    monkeypatch.setattr(head_start.HeadStart, "__init__", spy)
+    monkeypatch.setattr(head_start, "has_idle_core", lambda: True)
+    monkeypatch.setattr(head_start, "is_our_own", lambda backend: True)
+    monkeypatch.setattr(Fake, "_needs_feeds", False)
+    return names
+
+
+def check(resources):
+    options = {"exporter": "torchscript", "auto_probes": False}
+    return run_check(resources, "::t", "fake", nn.Tanh(), torch.rand(3), **options)
+
+
+def test_later_backends_build_once_unless_skipped_or_timed(project, begun):
+    project.backends(other="OrtBackend(optimization='basic')")
+    project.tests(SUITE)
+    project.run("--onnx-backends=ort,other").assert_outcomes(passed=3, skipped=1)
+    assert begun == ["ort", "other", "ort"]
+    begun.clear()
+    project.run("--onnx-backends=ort,other", "--onnx-benchmark", "-k both and ort")
+    assert not begun
+
+
+@pytest.mark.parametrize(
+    ("stage", "how", "cause"),
+    [("load", "error", "error"), ("compile", "crash", "crash"), ("compile", "hang", "timeout")],
+)
+def test_fault_is_the_one_of_an_ordinary_turn(begun, stage, how, cause):
+    backends = {"fake": Fake(stage, how)}
+    with open_resources(backends, ("fake",), diagnose_seconds=0, timeout=2) as resources:
+        cell = check(resources)
+    assert (begun, cell.stage, cell.faults[0].cause) == (["fake"], stage, cause)
+
+
+def test_build_whose_turn_never_comes_is_ended(begun, tmp_path):
+    backends = {"fake": Fake("compile", "hang", pid_file=str(tmp_path / "pid"))}
+    with open_resources(backends, ("fake",)) as resources:
+        worker, path = resources.pool.workers["fake"], tmp_path / "m.onnx"
+        onnx.save(graph("g (float[3] x) => (float[3] y) {y = Tanh(x)}"), path)
+        head_start.HeadStart(worker, path, {})
+        while not (tmp_path / "pid").exists():
+            time.sleep(0.01)
+        resources.pool.drop_head_starts()
+        worker.backend = Fake()
+        assert verdict(check(resources)) == "pass"
