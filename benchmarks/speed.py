@@ -1,7 +1,11 @@
 """Wall time of the plugin beside a bare script and a Polygraphy workflow."""
 
 import json
+import sys
 from functools import partial
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
 
 from benchmarks.measure import Row, main, plugin, python
 
@@ -51,6 +55,12 @@ def over_polygraphy(workload, runs):
     return runs.suite(workload, "ort")[0], runs.script("benchmarks.with_polygraphy", workload)
 
 
+def file_over_polygraphy(runs):
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    peer = python(Path(sys.executable).with_name("polygraphy"), "run", path, "--onnxrt")
+    return python("-m", "pytest_onnxcompat", "check", path).seconds, peer.seconds
+
+
 def exports_alone(workload, runs):
     return runs.script("benchmarks.bare", workload), runs.script("benchmarks.bare", workload, ALL)
 
@@ -59,9 +69,9 @@ def rows():
     for workload, name in NAMES.items():
         # Each with its aim for the small models, and for a large one.
         for kind, label, measure, aims in (
-            ("cold", "cold, over the bare script", over_bare(workload), (1, None)),
-            ("again", "again, over the bare script", over_bare(workload, again=True), (0.35, None)),
-            ("n2", "cold, -n 2, over the bare script", over_bare(workload, "-n2"), (0.7, None)),
+            ("cold", "cold, over the bare script", over_bare(workload), (0.75, None)),
+            ("again", "again, over the bare script", over_bare(workload, again=True), (0.25, None)),
+            ("n2", "cold, -n 2, over the bare script", over_bare(workload, "-n2"), (0.65, None)),
             (
                 "export",
                 "export stage, again over first",
@@ -73,7 +83,7 @@ def rows():
                 "probes",
                 "cold with probes, over the bare script",
                 over_bare(workload, PROBES="1"),
-                (1.25, 2.3),
+                (0.75, 2.3),
             ),
             (
                 "floor",
@@ -84,6 +94,8 @@ def rows():
         ):
             aim = aims[workload != "20"]
             yield f"{workload}-{kind}", Row(f"{name}: {label}", measure, "s", aim, bool(aim))
+    label = "MiniLM's file: onnxcompat check, over polygraphy run"
+    yield "minilm-file", Row(label, file_over_polygraphy, "s", 3)
 
 
 if __name__ == "__main__":

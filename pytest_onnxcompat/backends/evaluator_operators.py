@@ -1,6 +1,7 @@
-"""Replacements for operators that ONNX's reference evaluator gets wrong. It goes by class name.
+"""Replacements for operators that ONNX's reference evaluator gets wrong or runs too slowly.
 
-Most are for old opsets, to which the evaluator gives the newest opset's meaning and defaults.
+It goes by class name. Most are for old opsets, to which the evaluator gives the newest opset's
+meaning and defaults.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 from onnx.defs import get_schema
 from onnx.reference.op_run import OpRun
-from onnx.reference.ops import op_dequantize_linear, op_roi_align
+from onnx.reference.ops import op_dequantize_linear, op_erf, op_roi_align
 
 from ..core.recording import Array
 
@@ -30,6 +31,25 @@ class Conv(_convolution.Conv):  # type: ignore[misc,name-defined]
         return (super()._run(wide, *weights, **attributes)[0].astype(x.dtype),)
 
 
+class Erf(op_erf.Erf):
+    """The evaluator's own calls Python for each element, which is most of a transformer's time."""
+
+    _STEP = 2**-10
+    _TABLE = np.array([math.erf(step / 1024) for step in range(-6 * 1024, 6 * 1024 + 1)])
+
+    def _run(self, x: Array) -> Any:
+        if x.dtype == np.float64 or not np.isfinite(x).all():
+            return (np.vectorize(math.erf, otypes=[float])(x).astype(x.dtype),)
+        # Taylor's series around the nearest entry is exact to far beyond float32.
+        x, dtype = np.clip(x.astype(float), -6, 6), x.dtype
+        steps = np.rint(x / self._STEP)
+        near = steps * self._STEP
+        d, slope = x - near, np.exp(-near * near) * (2 / math.sqrt(math.pi))
+        rise = slope * d * (1 - d * (near - d * (2 * near * near - 1) / 3))
+        entry = self._TABLE[steps.astype(np.intp) + len(self._TABLE) // 2]
+        return (np.asarray(entry + rise).astype(dtype),)
+
+
 class _OverFlattened(OpRun):
     """Works on the rows of a matrix, in which `axis` and all later axes make one row."""
 
@@ -39,7 +59,7 @@ class _OverFlattened(OpRun):
         if not x.size:
             return (x,)
         rows = x.reshape(-1, math.prod(x.shape[axis:])).astype(np.float64)
-        shifted = rows - rows.max(1, keepdims=True)
+        shifted = np.subtract(rows, rows.max(1, keepdims=True), out=rows)
         return (self._of_rows(shifted).astype(x.dtype).reshape(x.shape),)
 
     def _of_rows(self, shifted: Array) -> Any:
@@ -48,7 +68,8 @@ class _OverFlattened(OpRun):
 
 class Softmax(_OverFlattened):
     def _of_rows(self, shifted: Array) -> Any:
-        return np.exp(shifted) / np.exp(shifted).sum(1, keepdims=True)
+        powers = np.exp(shifted, out=shifted)
+        return np.divide(powers, powers.sum(1, keepdims=True), out=powers)
 
 
 class LogSoftmax(_OverFlattened):
@@ -110,4 +131,4 @@ _REPLACED_IN: dict[type[OpRun], int] = {
 
 
 def operators_for(opset: int) -> list[type[OpRun]]:
-    return [Conv, *(old for old, replaced_in in _REPLACED_IN.items() if opset < replaced_in)]
+    return [Conv, Erf, *(old for old, replaced_in in _REPLACED_IN.items() if opset < replaced_in)]

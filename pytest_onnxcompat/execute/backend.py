@@ -10,6 +10,7 @@ from ..backends.isolation.worker import Session, Worker
 from ..cache.shared import Shared
 from ..compare.cases import Comparer
 from ..core.outcome import Outcome, Tracker
+from ..core.progress import doing
 from ..core.recording import Array, Case, Graph, Recording
 from ..core.result import Goal, GoalState, Runtime, Stage, StageError, TensorInfo
 from ..graph.validate import misfit
@@ -79,8 +80,9 @@ def take_turn(
         follow_up = follow_up and partial(follow_up_within, follow_up, recording, profiles)
         for part in comparer.parts:  # one, unless the model is several graphs
             path = part.recording.graph.path
-            if begun := None if timeout else taken_over(worker, path):
-                tracker.add(seconds=begun.seconds)
+            with doing(Stage.COMPILE.value):
+                begun = None if timeout else taken_over(worker, path)
+            tracker.add(seconds=begun.seconds_ahead if begun else {})
             with begun or Session(worker, path, timeout, cached=not timeout) as session:
                 parsed = build(session, part.recording, tracker)
                 if runtime.cannot_run:

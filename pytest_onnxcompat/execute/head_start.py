@@ -5,19 +5,19 @@ This is for speed alone. The backend's turn gets the answers that it would have 
 
 from __future__ import annotations
 
+import contextlib
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..backends.base import Feed, Placement
+from ..backends.base import Array, Feed, Placement
 from ..backends.builtin import is_our_own
 from ..backends.isolation.worker import Session, Worker
 from ..core.machine import has_idle_core
-from ..core.progress import doing
 from ..core.recording import Recording
 from ..core.result import BackendUnavailable, Cause, Stage, StageError, TensorInfo
-from ..graph.model import external_files, read_model
 from ..graph.validate import misfit
 from .witnesses import runtime_if_any
 
@@ -34,7 +34,6 @@ class HeadStart(Session):
 
     def __init__(self, worker: Worker, path: Path, example: Feed) -> None:
         super().__init__(worker, path)
-        self.seconds: dict[str, float] = {}  # by stage
         self._answers: dict[str, _Answer] = {}
         worker.lend(self, lambda: self._build(example))
 
@@ -78,7 +77,35 @@ class HeadStart(Session):
             seconds[stage.value] = seconds.get(stage.value, 0) + time.perf_counter() - started
             if answers[request].error:
                 break
-        self._answers, self.seconds = answers, seconds
+        self._answers, self.seconds_ahead = answers, seconds
+
+
+class RunsAhead(Session):
+    """A session that runs feeds as they turn up, to have their outputs when it is asked."""
+
+    def __init__(self, worker: Worker, path: Path) -> None:
+        super().__init__(worker, path, cached=False)
+        self._pending = deque[Feed]()
+        self._outputs: dict[tuple[int, ...], tuple[Feed, list[Array]]] = {}  # by their arrays' ids
+        self._has_failed = False
+
+    def expect(self, feed: Feed) -> None:
+        self._pending.append(feed)
+        if not (self.worker.is_lent or self._has_failed):
+            self.worker.lend(self, self._run_pending)
+
+    def run(self, feed: Feed) -> list[Array]:
+        self.worker.take_back()
+        known = self._outputs.get(_identity(feed))
+        return known[1] if known else super().run(feed)
+
+    def _run_pending(self) -> None:
+        try:
+            while self._pending:
+                feed = self._pending.popleft()
+                self._outputs[_identity(feed)] = feed, super().run(feed)
+        except (StageError, BackendUnavailable):  # whoever asks will get the same error
+            self._has_failed = True
 
 
 def give_head_start(workers: Iterable[Worker], recording: Recording) -> None:
@@ -92,16 +119,21 @@ def give_head_start(workers: Iterable[Worker], recording: Recording) -> None:
             HeadStart(worker, graph.path, example)
 
 
-def taken_over(worker: Worker, path: Path) -> HeadStart | None:
+def taken_over(worker: Worker, path: Path) -> Session | None:
     """The session that was begun for this graph, if any."""
-    if not isinstance(session := worker.ahead, HeadStart) or session.path != path.absolute():
+    if not (session := worker.ahead) or session.path != path.absolute():
         return None
-    with doing(Stage.COMPILE.value):
-        worker.take_back()
+    worker.take_back()
     worker.ahead = None
     return session
 
 
+def _identity(feed: Feed) -> tuple[int, ...]:
+    return tuple(id(feed[name]) for name in sorted(feed))
+
+
 def _is_large(path: Path) -> bool:
-    room = _MOST_BYTES - path.stat().st_size
-    return room < 0 or room < sum(external_files(read_model(path)).values())
+    """Going by its folder, since a graph's weights lie beside it and reading it takes long."""
+    with contextlib.suppress(OSError):
+        return sum(file.stat().st_size for file in path.parent.iterdir()) > _MOST_BYTES
+    return True

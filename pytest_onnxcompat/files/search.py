@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from ..core.recording import Array, Arrays, Case, Origin, Recording
+from ..core.recording import Array, Arrays, Case, Graph, Origin
 from ..core.result import BackendUnavailable, Cause, StageError
 from ..core.seeds import derive_seed
 from ..core.text import some_of
@@ -41,7 +41,8 @@ _ROWS = 4
 
 
 class FileSearch(Search):
-    def __init__(self, reference: FileReference, recording: Recording, scope: Scope) -> None:
+    def __init__(self, task: FileTask, scope: Scope) -> None:
+        reference, recording, self._on_probe = task.reference, task.recording, task.on_probe
         self.reference, self._count, self._watcher = reference, 0, Watcher(reference)
         self._last: tuple[Arrays, Sequence[Array]] = ({}, ())  # the inputs and outputs of a run
         started = time.perf_counter()
@@ -100,6 +101,7 @@ class FileSearch(Search):
         case = replace(case, origin=origin)
         if refusal := not_finite(case, example):
             return refusal
+        self._on_probe(case.inputs)  # though a few turn out to be unsteady
         if origin.needs_only_numbers:
             return Admitted(case)
         is_coarse = self.is_in_second_round and not self.leaves_range
@@ -211,6 +213,11 @@ class FilePiecewise(Piecewise):
     def bounds(self) -> _InputBounds:
         return _InputBounds(self.trace, self.ranges)
 
+    def cutter_of(self, graph: Graph) -> Cutter:
+        reference = self.search.reference
+        is_the_model = graph.path == reference.graph.path and not reference.is_pinned
+        return reference.cutter if is_the_model else Cutter(graph)
+
     def steering(self, piece: Piece, conformed: Conformed) -> Steering:
         return Steering(self.trace, piece, self.case.inputs, conformed)
 
@@ -221,6 +228,7 @@ class FilePiecewise(Piecewise):
 @dataclass(frozen=True)
 class FileTask(Task):
     reference: FileReference
+    on_probe: Callable[[Arrays], None]  # gets the inputs of each as soon as it is found
 
     @property
     def axes(self) -> list[Axis]:
@@ -231,5 +239,5 @@ class FileTask(Task):
         scope = Scope(
             self.varying, reference.ranges, self.stays_in_range, request.effort, request.auto_probes
         )
-        search = FileSearch(reference, self.recording, scope)
+        search = FileSearch(self, scope)
         return FilePiecewise(search, self.to_cut, self.witness, folder, probes, bool(self.axes))

@@ -35,8 +35,9 @@ def invalid(message: str, hint: str | None = None, **details: Any) -> Fault:
     return Fault(Stage.VALIDATE, Cause.ERROR, message, hint=hint, **details)
 
 
-def read_graph(path: Path) -> Graph:
-    model = read_model(path)
+def read_graph(path: Path, model: onnx.ModelProto | None = None) -> Graph:
+    """`model` spares reading the file again."""
+    model = model or read_model(path)
     _check_external_data(model, path)
     return graph_of(model, path)
 

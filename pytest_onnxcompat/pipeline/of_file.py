@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,13 @@ from typing import Any
 
 from ..backends.pool import family_of
 from ..core.changes import findings, interface_changes
+from ..core.machine import has_idle_core
 from ..core.outcome import OWN
-from ..core.recording import Arrays, Case, Graph, Recording, Sampling
+from ..core.recording import EVALUATOR, Arrays, Case, Graph, Recording, Sampling
 from ..core.result import Interface, Stage, StageError, Symptom, TensorInfo, mistake
 from ..core.text import some_of
 from ..execute.backend import Prepared
+from ..execute.head_start import RunsAhead
 from ..files.arguments import FileRequest, arrays_of
 from ..files.padding import LEFT_OUT, masks_in
 from ..files.reference import FileReference
@@ -47,6 +49,7 @@ class _OfFile(Preparation):
         super().__init__(context, request.is_transform_optional)
         self._request, self._cleanup = request, cleanup
         self._is_pair = request.onnx_model is not None
+        self._on_probe: Callable[[Arrays], None] = lambda _: None
 
     def record(self) -> Recording:
         __tracebackhide__ = True
@@ -115,6 +118,12 @@ class _OfFile(Preparation):
         reference = self.reference = FileReference(
             request, model, pool, context.seed, folder, self._cleanup, is_exact, needs_pieces
         )
+        if is_alone and self._needs_evaluator():
+            evaluator = pool.witnesses[EVALUATOR]
+            self._cleanup.callback(evaluator.drop_ahead)
+            self._on_probe = RunsAhead(evaluator, model.path).expect
+            for case in (case for case in reference.given if not case.is_certain):
+                self._on_probe(case.inputs)
         example, notes, stars = reference.given[0], list[str](), list[str]()
         self.output_names = tuple(example.compared or reference.names)
         self.shared = self.shared.identified(partial(reference.fingerprint, graph))
@@ -139,6 +148,15 @@ class _OfFile(Preparation):
             )
             recording = replace(recording, model_file=self._name)
         return replace(recording, notes=tuple(notes), unchecked=tuple(stars))
+
+    def _needs_evaluator(self) -> bool:
+        """Whether `vote.py` is about to ask it for every probe, and a core is free to begin now."""
+        context, reference = self._context, self.reference
+        pool, is_timed = context.resources.pool, context.resources.settings.measures_latency
+        families = [family_of(pool.workers[name]) for name in context.waiting[:1]]
+        is_same = reference.worker is pool.literal and families == [family_of(pool.literal)]
+        is_plain = not (self._request.runtime or reference.is_pinned)
+        return is_same and is_plain and has_idle_core() and not is_timed
 
     @property
     def _name(self) -> str:
@@ -168,7 +186,7 @@ class _OfFile(Preparation):
         self, recording: Recording, stays_in_range: bool, to_cut: Recording
     ) -> FileTask | None:
         witness = self._context.resources.pool.literal
-        task = FileTask(recording, stays_in_range, to_cut, witness, self.reference)
+        task = FileTask(recording, stays_in_range, to_cut, witness, self.reference, self._on_probe)
         return task if self.reference.can_run else None
 
     def _sampling(self, recording: Recording) -> Sampling | None:

@@ -25,6 +25,7 @@ from ..core.recording import EVALUATOR, Array, Case, Recording
 from ..core.result import BackendUnavailable, Goal, GoalState, Stage, StageError
 from ..core.text import natural_order, some_of
 from ..execute.backend import Prepared
+from ..execute.head_start import taken_over
 from ..execute.witnesses import attempt, runtime_if_any
 from ..graph.noise import pinned
 from ..graph.validate import fits
@@ -66,13 +67,11 @@ def _answers(witness: Worker, recording: Recording) -> _Answers:
     with tempfile.TemporaryDirectory(prefix="onnxcompat-") as folder:
         can_pin = recording.sampling and recording.sampling.can_pin
         graph = pinned(recording.graph, Path(folder)) if can_pin else recording.graph
-        with Session(witness, graph.path, cached=False) as session:
+        session = taken_over(witness, graph.path) or Session(witness, graph.path, cached=False)
+        with session:
             for number, case in enumerate(cases):
                 got_to(f"{witness.name} has answered {number} of {len(cases)} calls")
                 try:
-                    if not number:
-                        session.load()
-                        session.compile([])
                     found[case.name] = session.run(recording.feed(case))
                 except (StageError, BackendUnavailable) as error:
                     found[case.name] = str(error).partition("\n")[0]

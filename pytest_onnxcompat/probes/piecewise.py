@@ -15,7 +15,7 @@ import numpy as np
 from ..backends.isolation.worker import Worker
 from ..core.attribution import WatcherError
 from ..core.exhaustion import exhaustion
-from ..core.recording import Case, PieceGoal, Pieces, Recording
+from ..core.recording import Case, Graph, PieceGoal, Pieces, Recording
 from ..core.result import BackendUnavailable, Goal, StageError
 from ..core.text import describe_error
 from ..core.trace import Sample, Trace
@@ -169,6 +169,9 @@ class Piecewise(ABC):
             return self._sampled and Sides.of(self.recording, self.trace, *self._sampled)
         return None
 
+    def cutter_of(self, graph: Graph) -> Cutter:
+        return Cutter(graph)
+
     @cached_property
     def _sampled(self) -> tuple[Cutter, dict[str, Sample]] | None:
         search, graph = self.search, self.recording.graph
@@ -182,7 +185,7 @@ class Piecewise(ABC):
             self.obstacle = "the model fails while it is watched"
         if self.obstacle:
             return None
-        cutter, feed = Cutter(graph), self.recording.feed(self.case)
+        cutter, feed = self.cutter_of(graph), self.recording.feed(self.case)
         try:
             return cutter, sample_values(self.witness, cutter, [feed])[0]
         except (StageError, BackendUnavailable):

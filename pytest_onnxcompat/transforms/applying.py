@@ -29,7 +29,7 @@ SORTED = (
 
 def read_in_order(path: Path, folder: Path) -> tuple[Graph, tuple[str, ...]]:
     """The graph, and what is to be said if it had to be sorted."""
-    graph, model = read_graph(path), read_model(path)
+    graph = read_graph(path, model := read_model(path))
     graph = replace(graph, path=without_links(model, path, folder))
     repaired = sorted_copy(model, graph.path, folder)
     return (read_graph(repaired), (SORTED,)) if repaired else (graph, ())

@@ -1,11 +1,14 @@
 """ONNX's reference evaluator, where it needs correcting."""
 
+import math
+
 import numpy as np
 import onnx
 import pytest
 
 from pytest_onnxcompat import BackendUnavailable, OrtBackend
 from pytest_onnxcompat.backends.evaluator import EvaluatorBackend
+from pytest_onnxcompat.backends.evaluator_operators import Erf
 from tests.helpers import graph
 
 X = np.random.default_rng(0).normal(size=(2, 2, 4, 6)).astype(np.float32)
@@ -73,3 +76,12 @@ def test_convolution_is_rounded_once(run):
     exact = np.einsum("nchwk,ck->nhw", windows, np.float32([[0.3, -0.7], [0.9, 0.1]]))
     found = run(EvaluatorBackend(), of_x(nodes, 20))
     np.testing.assert_array_equal(found[:, 0], exact.astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_erf_is_rounded_once(dtype):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e4, 2000), np.linspace(0, 7, 20001)])
+    x, erf = np.concatenate([sizes, -sizes]).astype(dtype), object.__new__(Erf)
+    exact = np.array([math.erf(value) for value in x.tolist()])
+    np.testing.assert_array_max_ulp(erf._run(x)[0], exact.astype(dtype), 1)
+    np.testing.assert_array_equal(erf._run(np.array([np.nan, -np.inf], dtype))[0], [np.nan, -1])

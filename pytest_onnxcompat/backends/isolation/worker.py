@@ -143,25 +143,25 @@ class Worker:
         self._borrower.start()
 
     def take_back(self) -> None:
-        if self._is_lent:
+        if self.is_lent:
             assert self._borrower is not None
             self._borrower.join()
 
     def drop_ahead(self) -> None:
         """Its turn has not come, and will not."""
-        if self._is_lent:
+        if self.is_lent:
             self.stop()
         session, self.ahead = self.ahead, None
         if session:
             session.close()
 
     @property
-    def _is_lent(self) -> bool:
+    def is_lent(self) -> bool:
         thread = self._borrower
         return bool(thread and thread.is_alive() and thread is not threading.current_thread())
 
     def stop(self) -> None:
-        if self._is_lent:
+        if self.is_lent:
             before = self._start_error
             self.retire()  # so that the thread starts no other process
             self.take_back()
@@ -237,6 +237,7 @@ class Session:
         self._timeout = timeout or (lambda: worker.timeout)
         self.worker = worker
         self.log = ""  # what the runtime printed about this graph
+        self.seconds_ahead: Mapping[str, float] = {}  # by stage, of work before its turn
         self.path = path.absolute()
         self._handle = next(self._handles)
         self._process: Process | None = None
