@@ -17,6 +17,7 @@ from .chance import without_chance_errors
 from .outputs import Comparison, compare_outputs, factor_for, is_float
 from .pair import Pair
 from .probes import (
+    blanked,
     is_coarse_rounding,
     is_unsteady_and_far,
     is_within_leeway,
@@ -79,15 +80,15 @@ class Comparer:
         types = {n: str(p) for n, p in precisions.items() if p and p is not Precision.QUANTISED}
         compare = partial(
             compare_outputs,
-            expected=case.compared,
+            expected=blanked(case.compared, case, tolerances),
             probe=case.name,
             tolerances=tolerances,
             in_float64=lambda: live.in_float64(case) if live else {},
             types=types,
         )
-        found = compare(actual)
+        found = compare(blanked(actual, case, tolerances))
         if cleared := dict(self._without_chance(found.faults, case, actual, types)):
-            found = compare({**actual, **cleared})
+            found = compare(blanked({**actual, **cleared}, case, tolerances))
         sizes: dict[str | None, float | None] = {r.name: r.max_scaled_error for r in found.results}
         faults = [replace(fault, size=sizes.get(fault.output)) for fault in found.faults]
         faults = [fault for fault in faults if not is_within_leeway(fault, case, found.results)]

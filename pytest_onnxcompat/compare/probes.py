@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.recording import Array, Arrays, Case
 from ..core.result import Fault, OnlyRounding, OutputResult
-from ..core.tolerance import Tolerance
+from ..core.tolerance import Tolerance, tolerance_for
 from .fills import without_distant_fills
 from .outputs import compare_outputs, default_factor, factor_for, is_float
 from .pair import Pair
@@ -30,6 +30,20 @@ def without_undecided(actual: Arrays, case: Case) -> dict[str, Array]:
         got, expected = actual.get(name), case.compared[name]
         if got is not None and (got.shape, got.dtype) == (expected.shape, expected.dtype):
             cleared[name] = np.where(where, expected, got)
+    return cleared
+
+
+def blanked(arrays: Arrays, case: Case, tolerances: Sequence[Tolerance]) -> dict[str, Array]:
+    """With zeros in the elements that the case leaves out, where a cosine judges the output.
+
+    Equal values on both sides would raise the cosine.
+    """
+    cleared = dict(arrays)
+    for name, where in case.undecided.items():
+        tolerance, own = tolerance_for(name, tolerances), arrays.get(name)
+        fits = own is not None and own.shape == case.compared[name].shape
+        if fits and tolerance and tolerance.min_cosine is not None:
+            cleared[name] = np.where(where, np.zeros((), arrays[name].dtype), arrays[name])
     return cleared
 
 

@@ -37,7 +37,9 @@ class Scorecard:
             if got.shape != expected.shape:
                 continue
             where = case.undecided.get(name)
-            is_by_rows = not (tolerance and (tolerance.metric or tolerance.axis is not None))
+            axis, last = tolerance and tolerance.axis, (-1, got.ndim - 1)
+            is_counted = bool(tolerance and tolerance.min_agreement is not None and axis in last)
+            is_by_rows = not (tolerance and tolerance.metric) and (axis is None or is_counted)
             if where is not None and where.shape == (*got.shape[:-1], 1) and is_by_rows:
                 # Undecided rows were given eager's values, and would all count as agreeing.
                 got, expected = got[~where[..., 0]], expected[~where[..., 0]]

@@ -99,6 +99,7 @@ class Calls:
                 tracker.outcome += self._conclusions()
         finally:  # a metric that raises must not hide what had been found
             tracker.add(faults=tuple(map(with_repeats, self._faults.values())))
+            got_to("")
 
     @property
     def _so_far(self) -> Outcome:

@@ -95,7 +95,8 @@ def _complaint(model: Path | onnx.ModelProto) -> str | None:
 
 def _first_line(complaint: str) -> str:
     """Every later line is about a node that merely lacks the first one's result."""
-    return excerpt(complaint).splitlines()[0]
+    # The checker puts a node's name on a line of its own, in the middle of a sentence.
+    return excerpt(re.sub(r"(?<=of node:)\s*\n(.*)\n\s*", r" \1 ", complaint)).splitlines()[0]
 
 
 def _is_for_one_runtime(model: onnx.ModelProto) -> bool:

@@ -1,12 +1,16 @@
 """`data=`, and the figures that are judged over all its calls."""
 
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+from pytest_onnxcompat.compare.cases import Comparer
+from pytest_onnxcompat.core.recording import Case, Graph, Recording
+from pytest_onnxcompat.core.result import TensorInfo
 from pytest_onnxcompat.core.tolerance import Tolerance
 from pytest_onnxcompat.report.matrix import cell_text
 from tests.blind_spots import differs
@@ -132,3 +136,14 @@ def test_memory_does_not_grow_with_the_data(check):
             tracemalloc.stop()
 
     assert peak(200) - peak(70) < 130 * 8 * 4096 * 4 / 10
+
+
+def test_rows_that_are_left_out_do_not_raise_a_cosine():
+    expected = np.ones((1, 8, 2), "f")
+    padding = (np.arange(8) >= 2).reshape(1, 8, 1)
+    case = Case("example", {}, {"y": expected}, undecided={"y": padding})
+    graph = Graph(Path(), (), (TensorInfo("y", "float32", (1, 8, 2)),), 20, 10, frozenset())
+    recording, actual = Recording(graph, {}, {"y": "y"}, (case,)), expected * np.float32([1.2, 0.8])
+    for limit, fails in ((0.98, False), (0.985, True)):  # the cosine of every row is 0.9806
+        comparer = Comparer(recording, None, [Tolerance(min_cosine=limit)])
+        assert bool(comparer.compare(case, [actual]).faults) == fails
