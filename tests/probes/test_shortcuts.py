@@ -147,3 +147,33 @@ def test_large_tensors_are_compared_by_their_values():
     assert is_same(values.T, values.T.contiguous())
     assert not is_same(values, values.conj())
     assert not is_same(values, values.index_fill(0, torch.tensor(LARGE - 1), 0))
+
+
+def refuse_large(x):
+    if x.abs().max() > 100:
+        raise ValueError(f"too large: {x}")
+    if not x.isfinite().all():
+        raise ValueError("not a number")
+
+
+def test_plain_assertions_need_no_run_each(check, monkeypatch):
+    forced, force = [], Search._forced
+    monkeypatch.setattr(Search, "_forced", lambda *given: forced.append(1) or force(*given))
+
+    def model(x):
+        refuse_large(x)
+        return x.tanh()
+
+    cell = check(model, torch.rand(2, 4), exporter=TS)
+    assert (verdict(cell), cell.unchecked, forced) == ("pass", (), [])
+
+
+def test_raise_that_a_caller_catches_is_a_branch(check):
+    def model(x):
+        try:
+            refuse_large(x)
+        except ValueError:
+            x = x / 1000
+        return x.tanh()
+
+    assert verdict(check(model, torch.rand(2, 4), exporter=TS)) == "fail compare mismatch"

@@ -117,6 +117,8 @@ class EagerSearch(Search):
 
     def other_side(self, point: DecisionPoint, trial: Trial) -> OtherSide:
         """Found by forcing the model there."""
+        if trial.seen.decisions[point].is_assertion:
+            return OtherSide.RAISES
         if point.kind in (Kind.BRANCH, Kind.SIZE) and trial.seen.decisions[point].can_be_forced:
             with contextlib.suppress(WatcherError):
                 return self.once((point, id(trial.seen)), partial(self._forced, point, trial))

@@ -64,6 +64,7 @@ class Decision:
     is_upper: bool | None = None  # whether the other side of an operator's limit is above it
     is_followed: bool = True  # False for a number whose further use we cannot see
     can_be_forced: bool = True
+    is_assertion: bool = False  # its other side is known to raise, without being forced
     is_settled: bool = False  # a limit that this run has crossed needs no run that stays within it
 
 

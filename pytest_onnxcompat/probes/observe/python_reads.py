@@ -16,7 +16,7 @@ from ...model.eager.tensors import is_dense
 from .numbers import Reporter, is_size
 from .observation import Decision, Kind
 from .recorder import Recorder
-from .source import column_of, line_of
+from .source import column_of, line_of, other_side_raises
 
 _BRANCHES = ("__bool__", "is_nonzero", "equal", "allclose", "__contains__")
 _NUMBERS = ("item", "tolist", "numpy", "__array__", "__int__", "__float__", "__index__")
@@ -47,6 +47,7 @@ class PythonReads:
         with recorder.paused():
             if name in _BRANCHES or (name in _NUMBERS and isinstance(result, bool)):
                 frame, decision = _caller(), recorder.decision(result, *args)
+                decision = replace(decision, is_assertion=other_side_raises(frame, bool(result)))
                 return recorder.note(Kind.BRANCH, line_of(frame), decision, column_of(frame))
             if name in _NUMBERS:
                 return self._number(_caller(), name, args[0], result)
