@@ -35,6 +35,9 @@ def layer_errors(
     for node in exact.table:
         if node.outputs and (converted := by_name.get(node.name)) and converted.outputs:
             name, info = node.outputs[0].name, converted.outputs[0]
+            # In a later opset, it may take further nodes to get to the same value.
+            if (same := reduced.types.get(name)) and same.dtype == info.dtype:
+                info = same
             # A table may be quantised as it is, so that its rows are floats again only later.
             readers = [reduced.table[index] for index in reduced.readers.get(info.name, ())]
             if dequantising := [r for r in readers if r.op_type == "DequantizeLinear"]:

@@ -58,7 +58,7 @@ def int8(source: Path, target: Path, feeds: Iterable[Arrays], keep: Collection[s
     """Static, and symmetric with a float bias, which is the only form that TensorRT takes."""
     from onnxruntime import quantization
 
-    model = _with_types(source)
+    model = _with_types(source, least_opset=13)  # the first with a scale for each channel
     kept, target = _kept_nodes(model, keep), target.absolute()
     # The quantiser writes beside its input, and refuses to save external weights under a name that
     # is taken in the working folder. If it is taken beside the target, it appends to that file.
@@ -124,9 +124,12 @@ BUILT_IN: dict[str, Callable[..., None]] = {"fp16": fp16, "int8": int8, "slim": 
 OUR_OWN = (*BUILT_IN.values(), fold, inlined)  # only remedies use the last two
 
 
-def _with_types(source: Path) -> onnx.ModelProto:
+def _with_types(source: Path, least_opset: int = 0) -> onnx.ModelProto:
     """Load a model with inferred types. Weights come last, since inference fails beyond 2 GB."""
-    model = onnx.shape_inference.infer_shapes(onnx.load(source, load_external_data=False))
+    model = onnx.load(source, load_external_data=False)
+    if any(o.version < least_opset for o in model.opset_import if o.domain in ("", "ai.onnx")):
+        model = onnx.version_converter.convert_version(model, least_opset)
+    model = onnx.shape_inference.infer_shapes(model)
     # The converter and the quantiser would leave a weight and its value_info contradicting.
     weights = {weight.name for weight in model.graph.initializer}
     values = [value for value in model.graph.value_info if value.name not in weights]

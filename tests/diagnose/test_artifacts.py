@@ -103,8 +103,8 @@ def test_backends_that_share_a_fault_share_its_diagnosis(project):
     """)
     result = project.run("--onnx-diagnose=auto", "--onnx-backends=ort,same")
     result.assert_outcomes(failed=2)
-    # The check's own, and the trials without optimisation and with the other exporter.
-    assert (project.path / "exports.txt").read_text().split() == ["False", "False", "True"]
+    # The check's own, the trials without optimisation and with the other exporter, and remedy.py's.
+    assert (project.path / "exports.txt").read_text().split() == ["False", "False", "True", "True"]
     assert [cell["diagnosis"]["op_type"] for cell in result.cells.values()] == ["Div", "Div"]
 
 

@@ -339,6 +339,29 @@ def test_model_that_is_a_file(mend, tmp_path, backend, body, transform, kind):
     assert "export" not in best.code.partition("def transform(")[2].split('"""')[1].lower()
 
 
+def test_int8_takes_a_file_that_is_too_old_for_a_scale_in_each_channel(mend, tmp_path):
+    # Opset 13 has another Softmax, and so gets this one between a Flatten and a Reshape.
+    body = "{ s = Softmax<axis = 1>(x) a = MatMul(s, v) b = Add(a, k) y = MatMul(b, w) }"
+    model, rng = (
+        graph(f"g (float[n,4,8] x) => (float[n,4,8] y) {body}", 11),
+        np.random.default_rng(0),
+    )
+    weights = {"v": rng.normal(size=(8, 8)), "w": rng.normal(size=(8, 8)), "k": np.eye(8)[0] * 99}
+    weights["w"][0] = 0  # so one huge feature takes the whole range of `b`, and is of no use
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(value.astype("float32"), name)
+        for name, value in weights.items()
+    )
+    for node in model.graph.node:
+        node.name = f"to_{node.output[0]}"
+    onnx.save(model, path := tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    options = {"transform": "int8", "tolerances": [Tolerance(min_cosine=0.99)]}
+    cell, best = mend(model=path, auto_probes=False, **options)
+    errors = {layer.node: layer.error for layer in cell.diagnosis.layers}
+    assert (errors["to_s"] < 1e-5, cell.diagnosis.keep, best.price) == (True, ("to_y",), None)
+    assert cell.interface.opsets["ai.onnx"] == 13
+
+
 def test_invalid_file_has_no_exporter_to_blame(check):
     invalid = graph("g (float[2,3] x) => (float[2,3] y) { y = Add(x, nothing) }")
     assert check(invalid).diagnosis.blame == "file"

@@ -29,7 +29,7 @@ def _measured(trial: Trial, original: Trial) -> Iterator[tuple[str, Cost]]:
             yield f"{nodes} nodes instead of {had_nodes}", Cost.SOME
         if probes < had_probes:
             yield f"it was checked on {plural(probes, 'probe')} instead of {had_probes}", Cost.SOME
-    opset, had_opset = trial.parts[-1].graph.opset, original.cell.opset
+    opset, had_opset = trial.parts[-1].graph.opset, (original.prepared.graph or original.cell).opset
     if opset and had_opset and opset != had_opset and "opset" not in trial.change.keywords:
         yield f"opset {opset} instead of {had_opset}", Cost.SOME
     for info in (info for part in trial.parts for info in part.graph.inputs):
