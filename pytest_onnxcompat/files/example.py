@@ -90,7 +90,7 @@ def _drawn(
             low = max(-lookup.shift for lookup in lookups)
             high = min(lookup.size - lookup.shift for lookup in lookups)
             values = random.integers(max(0, low), max(high, low + 1, 1), shape)
-        elif roles.is_mask(name) and Use.DATA not in roles.uses.get(name, ()):
+        elif roles.is_mask(name):
             # A mask that is added hides nothing with zeros, and so does torch's for padding.
             is_added = is_float(blank) and Use.SWITCH not in roles.uses.get(name, ())
             is_added = is_added and len(shape) > 2

@@ -22,7 +22,7 @@ from ..core.result import EXAMPLE, BackendUnavailable, Fault, StageError, mistak
 from ..core.text import unknown_name
 from ..graph.axes import Axis, dynamic_axes
 from ..graph.cutting import Cutter
-from ..graph.model import external_files, read_model
+from ..graph.model import external_files, inlined, read_model
 from ..graph.noise import noises_behind, pinned
 from ..graph.writing import copy_weights, save_model
 from . import copies
@@ -61,6 +61,7 @@ class FileReference:
         self.is_pinned = bool(self.noises) and (graph.opset or 0) >= _PINNING_OPSET
         # The copies that are made of it lie beside it, and so share its weights.
         model = read_model(graph.path)
+        model = model if self.noises else inlined(model)  # noise is pinned by its place
         copy_weights(model, graph.path.parent, folder)
         self.unpinned = replace(graph, path=save_model(model, folder / "the model.onnx"))
         own = pinned(self.unpinned, folder / "pinned") if self.is_pinned else self.unpinned

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -27,8 +28,10 @@ SIZING = {
 }
 _KEEPING_SHAPE = ("Cast", "DequantizeLinear", "Identity")
 _ORDERING = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+# Nobody gives these a mask, unless it is called one.
+_ARITHMETIC = re.compile("Abs|Clip|Cos|Div|Exp$|Log|Max$|Min$|Mod|Norm|Pow|Relu|Sig|Sin|Sqrt|Tan")
 _LOGIC = ("And", "Not", "Or", "Where")
-_FILL = 1e4  # a mask is multiplied by at least this before it is added to scores
+FILL = 1e4  # a mask is multiplied by at least this before it is added to scores
 _FEW = 8  # elements of a constant that counts as numbers
 
 
@@ -61,12 +64,14 @@ class Roles:
             self._note(node)
 
     def is_mask(self, name: str) -> bool:
-        is_used = not self.uses.get(name, set()).isdisjoint({Use.SWITCH, Use.FACTOR})
-        return name not in self.lookups and (is_used or "mask" in name.lower())
+        """Whether zeros and ones are all that it may hold."""
+        uses = self.uses.get(name, set())
+        is_more = name in self.lookups or Use.DATA in uses or self.sought.get(name, set()) - {0, 1}
+        return not is_more and (Use.SWITCH in uses or _is_called_mask(name))
 
     def _note(self, node: ir.Node) -> None:
         op, reads = node.op_type, names_of(node)
-        inner = (value.name or "" for graph in _bodies(node) for value in graph.outputs)
+        inner = (value.name or "" for graph in bodies(node) for value in graph.outputs)
         sources = frozenset[str]().union(*(self.sources[name] for name in (*reads, *inner)))
         if not sources or op in ("Shape", "Size"):
             return
@@ -124,7 +129,16 @@ class Roles:
                 return name if len(sources) == 1 else None
             elif op in ("Conv", "Gemm", "MatMul") and len(sources) == 1:
                 self.uses.setdefault(name, set()).add(Use.DATA)
+            elif not _is_called_mask(name):
+                # Such as `where(x == 0, default, x)`. A mask is turned before it is filled.
+                is_chosen = op == "Where" and self.copies[reads[at]]
+                if is_chosen or (_ARITHMETIC.search(op) and not op.startswith("Reduce")):
+                    self.uses.setdefault(name, set()).add(Use.DATA)
         return None
+
+
+def _is_called_mask(name: str) -> bool:
+    return bool(re.search("mask(?!ed)", name.lower()))
 
 
 def _is_fill(factor: Array, value: ir.Value | None) -> bool:
@@ -133,7 +147,7 @@ def _is_fill(factor: Array, value: ir.Value | None) -> bool:
     terms = [_number(maker, at) for at in (0, 1)] if maker and maker.op_type == "Sub" else []
     is_turned = any(term is not None and (term == 1).all() for term in terms)
     factor = factor.astype(float)
-    return bool(((abs(factor) if is_turned else -factor) >= _FILL).all())
+    return bool(((abs(factor) if is_turned else -factor) >= FILL).all())
 
 
 def names_of(node: ir.Node) -> list[str]:
@@ -165,9 +179,9 @@ def _number(node: ir.Node, at: int) -> Array | None:
     return constant.numpy()
 
 
-def _bodies(node: ir.Node) -> list[ir.Graph]:
+def bodies(node: ir.Node) -> list[ir.Graph]:
     return [a.as_graph() for a in node.attributes.values() if a.type is ir.AttributeType.GRAPH]
 
 
 def _innermost_first(node: ir.Node) -> list[ir.Node]:
-    return [*(n for body in _bodies(node) for own in body for n in _innermost_first(own)), node]
+    return [*(n for body in bodies(node) for own in body for n in _innermost_first(own)), node]

@@ -108,6 +108,19 @@ class FileSearch(Search):
         return if_steady(case, example, self._perturbed(case), lambda: self._usual, is_coarse)
 
     def probe_own(self) -> None:
+        self._probe_flags()
+        self._probe_changed_rows()
+
+    def _probe_flags(self) -> None:
+        """Those that no branch depends on, as when a Where chooses."""
+        deciding = {name for decision in self.usual.decisions.values() for name in decision.inputs}
+        for name, flag in self.example.items():
+            is_flag = flag.dtype == bool or (self.reference.roles.is_mask(name) and flag.ndim < 2)
+            if is_flag and flag.size == 1 and name not in deciding:
+                turned = {**self.example, name: self.domains[name].cast(flag == 0)}
+                self.first_of(f"other {name}", Origin(f"'{name}' the other way"), [turned])
+
+    def _probe_changed_rows(self) -> None:
         """A few changed rows of a large table are found only by looking at the table."""
         if (graph := self.recording.graph).path == self.reference.graph.path:
             return
@@ -165,13 +178,13 @@ class FileSearch(Search):
 
 def _changed_rows(old: ir.TensorProtocol, new: ir.TensorProtocol) -> list[int]:
     """The few that changed most. Quantised rows have other units, so their direction counts."""
-    if old.shape != new.shape or ir.DataType.STRING in (old.dtype, new.dtype):
+    if old.shape[1:] != new.shape[1:] or ir.DataType.STRING in (old.dtype, new.dtype):
         return []
-    tables = old.numpy(), new.numpy()
+    tables = old.numpy()[: len(new.numpy())], new.numpy()[: len(old.numpy())]  # it may have grown
     a, b = (table.reshape(len(table), -1).astype(np.float32, copy=False) for table in tables)
     if old.dtype.is_floating_point() != new.dtype.is_floating_point():
         a, b = ((x - x.mean(1, keepdims=True)) / (x.std(1, keepdims=True) + 1e-12) for x in (a, b))
-    distances = np.abs(a - b).max(1, initial=0)
+    distances = np.nan_to_num(np.abs(a - b).max(1, initial=0), nan=np.inf)
     return [int(row) for row in np.argsort(-distances)[:_ROWS] if distances[row]]
 
 
@@ -205,7 +218,9 @@ class FilePiecewise(Piecewise):
     @cached_property
     def sides(self) -> Sides | None:
         reference = self.search.reference
-        if reference.worker is not self.witness and reference.needs_pieces:
+        if any(x.dtype == object for x in self.case.inputs.values()):
+            self.obstacle = "an input holds strings"
+        elif reference.worker is not self.witness and reference.needs_pieces:
             self.obstacle = f"the reference is {reference.worker.name}"
         return super().sides if reference.needs_pieces and not self.obstacle else None
 

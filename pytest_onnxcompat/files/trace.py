@@ -20,7 +20,7 @@ from ..pieces.witness import whole_values
 from .engines import Engines
 from .roles import SIZING, names_of
 
-_ELEMENTWISE = frozenset(
+ELEMENTWISE = frozenset(
     {"Abs", "Add", "And", "Cast", "Ceil", "Clip", "Cos", "Div", "Elu", "Equal", "Erf", "Exp"}
     | {"Floor", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "IsInf", "IsNaN"}
     | {"LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Min", "Mish", "Mod", "Mul", "Neg", "Not"}
@@ -133,7 +133,7 @@ class GraphTrace:
             and sum(map(cutter.is_data, cutter.reads([index]))) == 1
             and cutter.is_data(cutter.reads([index])[0]),
             is_linear=is_linear_node(cutter, index),
-            is_elementwise=op in _ELEMENTWISE,
+            is_elementwise=op in ELEMENTWISE,
         )
 
     def _parents(self, node: int) -> list[int]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+from onnx import inliner
 
 from ..core.exhaustion import exhaustion
 from ..core.recording import Graph
@@ -82,6 +83,11 @@ def read_model(path: Path) -> onnx.ModelProto:
             "export or download it again",
         )
     return model
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With the nodes of its local functions in place of their calls."""
+    return inliner.inline_local_functions(model) if model.functions else model
 
 
 def tensor_info(value: onnx.ValueInfoProto) -> TensorInfo:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,10 +16,11 @@ from ..core.machine import has_idle_core
 from ..core.outcome import OWN
 from ..core.recording import EVALUATOR, Arrays, Case, Graph, Recording, Sampling
 from ..core.result import Interface, Stage, StageError, Symptom, TensorInfo, mistake
-from ..core.text import some_of
+from ..core.text import plural, some_of
 from ..execute.backend import Prepared
 from ..execute.head_start import RunsAhead
 from ..files.arguments import FileRequest, arrays_of
+from ..files.edits import edits
 from ..files.padding import LEFT_OUT, masks_in
 from ..files.reference import FileReference
 from ..files.sampling import sampling_of
@@ -147,6 +148,8 @@ class _OfFile(Preparation):
                 f"the expected outputs are those of {self._name} on {reference.worker.name}"
             )
             recording = replace(recording, model_file=self._name)
+        if self._is_pair and not is_rough:  # a metric says that the files are meant to differ
+            stars += _edit_stars(edits(model.path, graph.path, reference.names))
         return replace(recording, notes=tuple(notes), unchecked=tuple(stars))
 
     def _needs_evaluator(self) -> bool:
@@ -191,6 +194,15 @@ class _OfFile(Preparation):
 
     def _sampling(self, recording: Recording) -> Sampling | None:
         return sampling_of(self.reference, recording) if self.reference.can_run else None
+
+
+def _edit_stars(found: Sequence[str]) -> Iterator[str]:
+    if found:
+        more = f", and in {plural(len(found) - 3, 'more place')}" if found[3:] else ""
+        yield (
+            f"the files differ in {'; '.join(found[:3])}{more}, so outputs that match here may "
+            "differ on other inputs. To see whether that matters, give real inputs in probes="
+        )
 
 
 def _have_nothing_in_common(one: Interface, other: Interface) -> bool:

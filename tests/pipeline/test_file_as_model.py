@@ -101,15 +101,105 @@ def zeroed(table, rows):
         (("", ""), {"table": zeroed(TABLE, range(2, 1000))}),
         (("", ""), {"table": zeroed(TABLE, [999])}),
         (("", ""), {"table": zeroed(TABLE, [617])}),
+        (("", ""), {"table": np.concatenate([zeroed(TABLE, [617]), TABLE[:5]])}),
         (("", ""), {"position_table": zeroed(PLACES, [39])}),
         (("Where(keys, scores, fill)", "Where(keys, scores, scores)"), {}),
     ],
-    ids=["most rows", "last row", "one row", "last position", "mask"],
+    ids=["most rows", "last row", "one row", "grown table", "last position", "mask"],
 )
 def test_change_that_the_example_hides_fails(check, save, change, weights):
     ids = np.array([[0, 1, 1, 0]])
     new = save(ENCODER.replace(*change), **weights)
     assert verdict(check(save(ENCODER), (ids,), onnx_model=new)) == "fail compare mismatch"
+
+
+CLASSIFIER = """g (float[n,4] x) => (int64[n] y) <float half = {0.5}> {
+    squashed = Tanh(x)
+    scaled = Mul(squashed, half)
+    scores = Gemm<beta=1.0>(scaled, w, bias)
+    y = ArgMax<axis=1, keepdims=0>(scores)
+}"""
+BIAS = np.array([0, 0, 0, -20], "f")  # the last class wins on no probe
+
+
+@pytest.mark.parametrize(
+    ("change", "weights", "said"),
+    [
+        (("", ""), {"bias": BIAS * 2}, "'bias'"),
+        (("", ""), {"w": WEIGHT * np.array([1, 1, 1, -1], "f")}, "'w'"),
+        (("beta=1.0", "beta=2.0"), {}, "beta"),
+    ],
+)
+def test_edit_that_no_probe_shows_gets_a_star(check, save, change, weights, said):
+    old = save(CLASSIFIER, bias=BIAS)
+    new = save(CLASSIFIER.replace(*change), **{"bias": BIAS, **weights})
+    cell = check(old, onnx_model=new)
+    assert verdict(cell) == "pass"
+    assert said in cell.unchecked[0]
+
+
+def test_edit_behind_a_unit_that_never_fired_gets_a_star(check, save):
+    text = """g (float[n,4] x) => (float[n,4] y) {
+        squashed = Tanh(x)
+        h = Gemm(squashed, w, bias)
+        fired = Relu(h)
+        y = MatMul(fired, last)
+    }"""
+    old, new = (save(text, bias=BIAS, last=last) for last in (WEIGHT, zeroed(WEIGHT, [3])))
+    cell = check(old, onnx_model=new)
+    assert (verdict(cell), ["'last'" in star for star in cell.unchecked]) == ("pass", [True])
+
+
+def test_same_arithmetic_in_other_words_is_no_edit(check, save):
+    old = save(CLASSIFIER, bias=BIAS)
+    divided = CLASSIFIER.replace("0.5", "2").replace("Mul", "Div")
+    folded = CLASSIFIER.replace("Gemm<beta=1.0>(scaled", "Gemm<beta=1.0>(squashed")
+    for new in (
+        save(divided, bias=BIAS),
+        save(folded, bias=BIAS, w=WEIGHT / 2),
+        save(CLASSIFIER, bias=BIAS, w=np.nextafter(WEIGHT, 9)),
+    ):
+        cell = check(old, onnx_model=new)
+        assert (verdict(cell), cell.unchecked) == ("pass", ())
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_flag_is_tried_both_ways(check, save, flag):
+    text = "g (float[n,4] x, bool on) => (float[n,4] y) {a = Abs(x) b = Neg(x) y = Where(on, a, b)}"
+    wrong = text.replace("Where(on, a, b)", "Where(on, a, x)" if flag else "Where(on, x, b)")
+    cell = check(save(text), kwargs={"on": np.array(flag)}, onnx_model=save(wrong))
+    assert verdict(cell) == "fail compare mismatch"
+
+
+def test_numbers_that_are_tested_for_zero_are_no_mask(check, save):
+    text = """g (float[n,4] x) => (float[n,4] y) <float zero = {0}, float usual = {3}> {
+        is_missing = Equal(x, zero)
+        filled = Where(is_missing, usual, x)
+        y = %s(filled)
+    }"""
+    assert verdict(check(save(text % "Abs"), onnx_model=save(text % "Relu"))).startswith("fail")
+
+
+def test_table_in_a_local_function_is_seen(check, tmp_path):
+    text = """<ir_version: 10, opset_import: ["": 20, "own": 1]>
+    g (int64[n] ids) => (float[n,4] y) {y = own.embed(table, ids)}
+    <domain: "own", opset_import: ["": 20]> embed (rows, at) => (out) {out = Gather(rows, at)}"""
+    paths = [tmp_path / "old.onnx", tmp_path / "new.onnx"]
+    for path, table in zip(paths, (TABLE, zeroed(TABLE, [999])), strict=True):
+        model = onnx.parser.parse_model(text)
+        model.graph.initializer.append(numpy_helper.from_array(table, "table"))
+        onnx.save(model, path)
+    assert verdict(check(paths[0], onnx_model=paths[1])) == "fail compare mismatch"
+
+
+def test_graph_that_takes_strings(check, save):
+    text = """g (string[n] words) => (float[n] y) {
+        numbers = Cast<to=1>(words)
+        y = Tanh(numbers)
+    }"""
+    words = np.array(["1.5", "-2"], object)
+    assert verdict(check(save(text), (words,), onnx_model=save(text))) == "pass"
+    assert check(save(text), (words,), onnx_model=save(text.replace("Tanh", "Neg"))).faults
 
 
 def test_piece_that_differs_is_reached(check, save):

@@ -1,0 +1,137 @@
+"""What was edited in a file whose nodes are still connected as they were.
+
+Probes are a sample, and miss a class that seldom wins or a unit that seldom fires. The two files
+show such an edit anyway. Of graphs that are built otherwise nothing is said, since a weight may
+then differ to make up for that, as after a norm is folded into it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ..compare.outputs import is_float
+from ..core.recording import Array
+from ..graph.model import inlined, read_model
+from ..pieces.cutting import MOVES
+from .roles import FILL, bodies
+from .trace import ELEMENTWISE
+
+_ROUNDING = 1e-2  # a smaller scaled difference may come from storing a weight in 16 bits
+# Their later operands are sizes and axes, which can be written in many ways.
+_LAID_OUT = (*MOVES - {"Concat", "Gather"}, "CumSum", "Reduce", "Resize")
+_NUMBERS = (ir.AttributeType.FLOAT, ir.AttributeType.FLOATS)
+_Pair = tuple[ir.Value | None, ir.Value | None]
+
+
+class _Rebuilt(Exception):
+    """The graphs are not connected alike."""
+
+
+def edits(old: Path, new: Path, outputs: Sequence[str]) -> list[str]:
+    """The operators, weights and attributes that differ, of those behind these outputs."""
+    graphs = _loaded(old), _loaded(new)
+    ends = [{value.name: value for value in graph.outputs} for graph in graphs]
+    pending: list[_Pair] = [(ends[0][name], ends[1][name]) for name in outputs]
+    seen, found = set[tuple[ir.Node, ir.Node]](), list[str]()
+    try:
+        while pending:
+            a, b = map(_source, pending.pop())
+            before, after = (value.producer() if value else None for value in (a, b))
+            if _is_constant(a) and _is_constant(b):
+                continue
+            if before is None or after is None:
+                if before is not after or _position(a) != _position(b):
+                    raise _Rebuilt
+            elif (before, after) not in seen:
+                seen.add((before, after))
+                operands = _operands(before, after)
+                found += _of_node(before, after, operands)
+                pending += operands
+    except _Rebuilt:
+        return []
+    return list(dict.fromkeys(found))
+
+
+def _loaded(path: Path) -> ir.Graph:
+    graph = ir.from_proto(inlined(read_model(path))).graph
+    ir.external_data.set_base_dir(graph, path.parent)
+    return graph
+
+
+def _source(value: ir.Value | None) -> ir.Value | None:
+    while value and (maker := value.producer()) and maker.op_type == "Identity":
+        value = maker.inputs[0]
+    return value
+
+
+def _is_constant(value: ir.Value | None) -> bool:
+    return value is not None and ir.convenience.get_const_tensor(value) is not None
+
+
+def _position(value: ir.Value | None) -> int | None:
+    """Among the inputs of its graph or loop."""
+    if value is None or value.graph is None or _is_constant(value):
+        return None
+    return [own for own in value.graph.inputs if not own.is_initializer()].index(value)
+
+
+def _operands(old: ir.Node, new: ir.Node) -> list[_Pair]:
+    if old.op_type != new.op_type and not {old.op_type, new.op_type} <= ELEMENTWISE:
+        raise _Rebuilt
+    sides = [[*n.inputs, *(end for body in bodies(n) for end in body.outputs)] for n in (old, new)]
+    is_slice = old.op_type == "Gather" and all(_is_constant(side[1]) for side in sides)
+    if is_slice or old.op_type.startswith(_LAID_OUT):
+        sides = [side[:1] for side in sides]
+    elif old.op_type == "ConstantOfShape":
+        return []
+    if len(sides[0]) != len(sides[1]):
+        raise _Rebuilt
+    return list(zip(*sides, strict=True))
+
+
+def _of_node(old: ir.Node, new: ir.Node, operands: Sequence[_Pair]) -> list[str]:
+    place, weights = f"{new.op_type} '{new.name or new.outputs[0].name}'", list(_weights(operands))
+    if old.op_type != new.op_type:
+        if weights:  # as in `x / 2` and `x * 0.5`
+            raise _Rebuilt
+        return [f"{place}, which was {old.op_type}"]
+    found = []
+    for name in sorted({*old.attributes, *new.attributes}):
+        a, b = old.attributes.get(name), new.attributes.get(name)
+        # The others say how the operands are laid out, except those of trees and encoders.
+        if a and b and (a.type in _NUMBERS or old.domain == "ai.onnx.ml"):
+            if _differ(_array(a.value), _array(b.value)):
+                found.append(f"the attribute {name} of {place}")
+        elif (a or b).type is not ir.AttributeType.GRAPH and str(a) != str(b):  # type: ignore[union-attr]
+            weights = []  # they may be transposed to match
+    return found + [f"the weight '{name}' of {place}" for name in weights]
+
+
+def _weights(operands: Sequence[_Pair]) -> Iterator[str | None]:
+    for old, new in (map(_source, pair) for pair in operands):
+        if old and new and _is_constant(old) and _is_constant(new):
+            a, b = (_array(ir.convenience.get_const_tensor(value)) for value in (old, new))
+            # One that has another size may have been broadcast.
+            if a.size == b.size and _differ(a, b):
+                yield new.name
+
+
+def _array(value: Any) -> Array:
+    return np.ravel(value.numpy() if hasattr(value, "numpy") else value)
+
+
+def _differ(old: Array, new: Array) -> bool:
+    if (is_same := np.array_equal(old, new)) or old.size != new.size:
+        return not is_same
+    if not (is_float(old) and is_float(new)):
+        return True
+    with np.errstate(all="ignore"):
+        a, b = (np.nan_to_num(x.astype(np.float32), nan=FILL) for x in (old, new))
+        if a.size == 1:  # any fill hides as well as another
+            a, b = a.clip(-FILL), b.clip(-FILL)
+        return bool((abs(a - b) > _ROUNDING * (np.fmin(abs(a), abs(b)) + np.median(abs(a)))).any())
