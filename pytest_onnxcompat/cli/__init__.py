@@ -184,6 +184,7 @@ def _add_check_options(parser: argparse.ArgumentParser) -> None:
     add("--at-least", type=float, help="the least value of --metric that passes")
     add("--max", action="append", default=[], metavar="NAME=SIZE",
         help="the limit of a dynamic size (batch=32) or of an axis (image:2=640)")  # fmt: skip
+    add("--min", action="append", default=[], metavar="NAME=SIZE", help="likewise, its least size")
     add("--ranges", metavar="DICT", help="each input's legal values: \"{'image': (0, 255)}\"")
     add("--no-probes", action="store_true", help="run only the given or the generated inputs")
     add("--effort", type=float, default=1, help="multiplies the work that probes may take")

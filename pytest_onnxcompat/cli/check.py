@@ -29,7 +29,7 @@ from ..pipeline.resources import Resources
 from ..report.formats import clear_report_paths
 from ..verdict.judge import Judge
 from . import BadInput
-from .inputs import from_files, read_largest, read_shapes
+from .inputs import from_files, read_limits, read_shapes
 from .inspect import open_graph
 from .running import load_metric, publish, read_settings
 from .selection import report_unmet, select_backends
@@ -45,7 +45,7 @@ _OPTIONS = {
     r"(?<!-)\beffort=": "--effort",
     r"\ban input (\S+)\[(\S*)\]": r"--shape \1=\2",
     r"\bDim\(\.\.\., max=\)": "--max",
-    r"\bDim\(\.\.\., min=, max=\) in dynamic_shapes=": "--max",
+    r"\bDim\(\.\.\., min=, max=\) in dynamic_shapes=": "--min or --max",
     r"\bauto_probes=False": "--no-probes",
     r"\bauto_probes is off": "--no-probes is given",
 }
@@ -131,7 +131,8 @@ def _request(options: Namespace) -> FileRequest:
         effort=options.effort,
         cases=from_files(graph, options.inputs, options.outputs) if graph else (),
         shapes=read_shapes(graph, options.shape) if graph else {},
-        largest=read_largest(options.max),
+        smallest=read_limits("--min", options.min),
+        largest=read_limits("--max", options.max),
         runtime=runtime,
     )
 

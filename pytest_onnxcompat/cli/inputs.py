@@ -134,10 +134,12 @@ def read_shapes(graph: Graph, texts: Sequence[str]) -> dict[str, list[int]]:
     return shapes
 
 
-def read_largest(texts: Sequence[str]) -> dict[str, int]:
-    largest = {}
+def read_limits(option: str, texts: Sequence[str]) -> dict[str, int]:
+    limits = {}
     for text in texts:
         if not (found := re.fullmatch(r"(.+)=([0-9]+)", text)):
-            raise BadInput(f"--max takes NAME=SIZE, such as batch=32 or image:2=640, not {text!r}")
-        largest[found[1]] = int(found[2])
-    return largest
+            raise BadInput(
+                f"{option} takes NAME=SIZE, such as batch=32 or image:2=640, not {text!r}"
+            )
+        limits[found[1]] = int(found[2])
+    return limits

@@ -45,6 +45,7 @@ class FileRequest:
     # The rest is for the command. Its cases have names, and may have outputs.
     cases: Sequence[Case] = ()
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    smallest: Mapping[str, int] = field(default_factory=dict)
     largest: Mapping[str, int] = field(default_factory=dict)
     runtime: str | None = None  # the witness that the user has chosen as the reference
 
@@ -123,18 +124,25 @@ def declared_axes(request: FileRequest, example: Arrays, outputs: Sequence[str])
     return axes
 
 
-def with_largest(axes: list[Axis], largest: Mapping[str, int], example: Arrays) -> list[Axis]:
-    for name, most in largest.items():
-        known = [
-            (axis, key) for axis in axes for key in (axis.symbol, f"{axis.input}:{axis.index}")
-        ]
-        if not (named := [axis for axis, key in known if key == name]):
-            keys = dict.fromkeys(key for _, key in known if key)
-            raise mistake(f"--max: {unknown_name('dynamic size', name, keys)}")
-        if (size := example[named[0].input].shape[named[0].index]) > most:
-            raise mistake(f"--max: {name} is {size} in the example. Make that {most} with --shape")
-        axes = [replace(axis, most=most) if axis in named else axis for axis in axes]
+def with_limits(axes: list[Axis], request: FileRequest, example: Arrays) -> list[Axis]:
+    for option, limits in (("--min", request.smallest), ("--max", request.largest)):
+        for name, limit in limits.items():
+            named = _axes_called(name, axes, option)
+            size = example[named[0].input].shape[named[0].index]
+            if size < limit if option == "--min" else size > limit:
+                said = f"{option}: {name} is {size} in the example"
+                raise mistake(f"{said}. Make that {limit} with --shape")
+            end: dict[str, Any] = {"least" if option == "--min" else "most": limit}
+            axes = [replace(axis, **end) if axis in named else axis for axis in axes]
     return axes
+
+
+def _axes_called(name: str, axes: list[Axis], option: str) -> list[Axis]:
+    known = [(axis, key) for axis in axes for key in (axis.symbol, f"{axis.input}:{axis.index}")]
+    if not (named := [axis for axis, key in known if key == name]):
+        keys = dict.fromkeys(key for _, key in known if key)
+        raise mistake(f"{option}: {unknown_name('dynamic size', name, keys)}")
+    return named
 
 
 def _holds_arrays(values: list[Any]) -> bool:

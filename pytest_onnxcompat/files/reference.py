@@ -26,7 +26,7 @@ from ..graph.model import external_files, inlined, read_model
 from ..graph.noise import noises_behind, pinned
 from ..graph.writing import copy_weights, save_model
 from . import copies
-from .arguments import FileRequest, arrays_of, as_array, declared_axes, with_largest
+from .arguments import FileRequest, arrays_of, as_array, declared_axes, with_limits
 from .engines import Engines
 from .example import example_for
 from .padding import padding_in
@@ -177,7 +177,7 @@ class FileReference:
         if fixed := [axis for axis in declared if (axis.input, axis.index) not in axes]:
             raise mistake(f"{fixed[0]} is declared dynamic, but it is fixed in the model's file")
         axes |= {(axis.input, axis.index): axis for axis in declared}
-        return with_largest(list(axes.values()), self.request.largest, self.given[0].inputs)
+        return with_limits(list(axes.values()), self.request, self.given[0].inputs)
 
     def fingerprint(self, other: Graph) -> str:
         """A hash that is equal for checks that may share their probes."""

@@ -123,6 +123,22 @@ def test_largest_size_is_probed_and_not_exceeded(cli):
         assert cli(f"check m.onnx --max {wrong}")[0] == 2
 
 
+def test_smallest_size_rules_out_a_failure_below_it(cli):
+    text = """g (float[n,3] x) => (float[n,3] y) {
+        rows = Shape<end=1>(x)
+        few = Constant<value=int64[1] {3}>()
+        is_short = Less(rows, few)
+        turned = Neg(x)
+        y = Where(is_short, %s, x)
+    }"""
+    for name, short in (("old", "x"), ("new", "turned")):
+        onnx.save(graph(text % short), f"{name}.onnx")
+    command = "check new.onnx --reference old.onnx --shape n=5 --diagnose off"
+    assert cli(command)[0] == cli(f"{command} --min n=2")[0] == 1
+    assert cli(f"{command} --min n=3")[0] == 0
+    assert cli(f"{command} --min n=6")[0] == 2
+
+
 def test_open_sizes_are_some_that_the_graph_can_run(cli):
     # As a detector does, it joins an image with a smaller one that it has enlarged again.
     text = """g (float[batch,3,height,width] x) => (float[batch,6,height,width] y) {
