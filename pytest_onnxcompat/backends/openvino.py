@@ -18,7 +18,7 @@ from .builtin import BuiltinBackend
 
 # The places in OpenVINO's source that an error has passed through.
 _CPP_ORIGIN = re.compile(r"(Exception from|Check 'false' failed at) \S+:\d+:\s*| at src/\S+:\d+")
-_UNCONVERTED = re.compile(r"(?:rule found for operations|Conversion is failed for): (.*)")
+_UNCONVERTED = re.compile(r"(?:(?:rule found for|ONNX) operations|Conversion is failed for): (.*)")
 _NODE_IN_MESSAGE = re.compile(r"<Node\(\w+\): (.*?)>'|node with name '([^']+)'")
 
 
@@ -106,6 +106,7 @@ def _compile(model: Any, names: Sequence[str], device: str) -> Callable[[Any], A
     if device == "CPU" and (threads := os.environ.get("OMP_NUM_THREADS")):
         settings |= {"INFERENCE_NUM_THREADS": threads.split(",")[0], "ENABLE_CPU_PINNING": "NO"}
     compiled = openvino.Core().compile_model(model, device, settings)
+    request = compiled.create_infer_request()
 
     def tensor(array: Any) -> Any:
         array = np.array(array, str if array.dtype == object else None, order="C")
@@ -114,7 +115,10 @@ def _compile(model: Any, names: Sequence[str], device: str) -> Callable[[Any], A
         return array
 
     def run(feed: Any) -> Any:
-        results = compiled([tensor(feed[name]) for name in names])
+        # On one thread, a plain call drops an error and returns the outputs of the call before.
+        request.start_async([tensor(feed[name]) for name in names], share_inputs=True)
+        request.wait()
+        results = request.results
         return [
             results[at].view("bfloat16") if port.element_type == bfloat16 else results[at]
             for at, port in enumerate(compiled.outputs)

@@ -18,6 +18,7 @@ from torch import nn
 
 from pytest_onnxcompat import BackendUnavailable, OpenVinoBackend, OrtBackend, OrtWebBackend
 from pytest_onnxcompat.backends import ort
+from pytest_onnxcompat.backends.base import Refusal
 from pytest_onnxcompat.backends.gpu import NoGpu
 from pytest_onnxcompat.backends.isolation.worker import Session, Worker
 from pytest_onnxcompat.backends.pool import backend_named, builtin_backends, expand_all
@@ -106,6 +107,20 @@ def test_refusal_names_the_operator_and_spares_the_next_model(
     cell = check(function, x, exporter=TS, auto_probes=False, backend=backend)
     assert (verdict(cell), cell.operator) == ("fail load error", operator)
     assert verdict(check(torch.neg, x.float(), exporter=TS, backend=backend)) == "pass"
+
+
+@needs_openvino
+def test_openvino_on_one_thread_raises_and_does_not_repeat_its_last_outputs(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    text = "g (float[n] a, float[m] b) => (float[n] y) {y = Add(a, b)}"
+    onnx.save(graph(text), tmp_path / "m.onnx")
+    backend, two = OpenVinoBackend(), np.ones(2, "f4")
+    engine = backend.compile(backend.load(tmp_path / "m.onnx"), [])
+    [first] = backend.run(engine, {"a": two, "b": two})
+    with pytest.raises(Refusal):
+        backend.run(engine, {"a": two, "b": np.ones(3, "f4")})
+    [last] = backend.run(engine, {"a": two, "b": 2 * two})
+    assert (first.tolist(), last.tolist()) == ([2, 2], [3, 3])
 
 
 @pytest.mark.slow
