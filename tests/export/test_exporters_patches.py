@@ -1,5 +1,6 @@
 """What an `exporter=` function patches goes into its graph, and never into the expected outputs."""
 
+import collections
 import os
 import sys
 import types
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.helpers import TS, verdict
+from tests.helpers import TS, module, verdict
 
 X = torch.linspace(-1, 1, 8).reshape(2, 4)
 LIMIT, SETTINGS, TABLE = 5, types.SimpleNamespace(limit=5), {"activation": F.hardtanh}
@@ -71,6 +72,21 @@ def test_switches_are_put_back_and_the_functions_own_notes_are_not(check):
     assert verdict(check(Limited(), X, exporter=careless)) == "pass"
     assert (torch.is_grad_enabled(), torch.get_default_dtype()) == (True, torch.float32)
     assert globals().pop("NOTED") == "kept"
+
+
+class Factories(collections.OrderedDict):
+    """As transformers' table of activations is."""
+
+    def __getitem__(self, name):
+        return super().__getitem__(name)()
+
+
+FACTORIES = Factories(activation=nn.Tanh)
+
+
+def test_table_that_makes_a_new_value_for_each_lookup_is_left_as_it_is(check):
+    cell = check(module(lambda _, x: FACTORIES["activation"](x)), X, exporter=export)
+    assert (verdict(cell), list(FACTORIES.values())) == ("pass", [nn.Tanh])
 
 
 PATCH = "torch.nn.functional.hardtanh = lambda x, *_: x.clamp(-5, 2)"

@@ -178,7 +178,8 @@ def _content(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         # An array on disk, or one that nobody can write to, is not worth a copy.
         return value.copy() if type(value) is np.ndarray and value.flags.writeable else value
-    return dict(value) if isinstance(value, dict) else list(value)
+    # `dict(value)` would look each key up, and some subclasses then make a new value.
+    return dict(value.items()) if isinstance(value, dict) else list(value)
 
 
 def _differs(value: Any, content: Any) -> bool:
