@@ -15,15 +15,13 @@ class EvaluatorBackend(Backend):
     _takes_any_gpu = False
 
     def load(self, path: Path) -> Any:
-        import onnx.inliner
+        import onnx
         from onnx.reference import ReferenceEvaluator
 
-        from ..graph.model import opset_of
+        from ..graph.model import inlined, opset_of
         from .evaluator_operators import operators_for
 
-        model = onnx.load(path)
-        if model.functions:  # the evaluator would not hand our operators on to them
-            model = onnx.inliner.inline_local_functions(model)
+        model = inlined(onnx.load(path))  # it would not hand our operators on to local functions
         opset = opset_of(model)
         return ReferenceEvaluator(model, new_ops=operators_for(opset) if opset else None)
 

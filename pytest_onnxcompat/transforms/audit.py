@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-import onnx.inliner
+import onnx
 from onnx import numpy_helper
 
 from ..compare.fills import FILL_BY_SIZE
@@ -20,7 +20,7 @@ from ..compare.outputs import compare_outputs
 from ..core.recording import Array, Arrays, Case, Recording
 from ..core.result import Cause, Fault, Stage, Symptom
 from ..core.text import plural
-from ..graph.model import node_inputs, read_model, subgraphs
+from ..graph.model import inlined, node_inputs, read_model, subgraphs
 from ..graph.nodes import Node, node_table, value_types
 from .in_float32 import OVERFLOW, Float32Runner, constants_of, float32_runner, to_float32
 from .inner_values import add_inner_values
@@ -61,8 +61,7 @@ class _Overflow:
 class _Auditor:
     def __init__(self, recording: Recording, folder: Path) -> None:
         self._recording = recording
-        model = read_model(recording.graph.path)
-        self._model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        self._model = inlined(read_model(recording.graph.path))
         self._types = value_types(self._model)
         self._table = node_table(self._model, recording.graph.modules, self._types)
         onnx.load_external_data_for_model(self._model, str(recording.graph.path.parent))
