@@ -180,7 +180,9 @@ def _changed_rows(old: ir.TensorProtocol, new: ir.TensorProtocol) -> list[int]:
     """The few that changed most. Quantised rows have other units, so their direction counts."""
     if old.shape[1:] != new.shape[1:] or ir.DataType.STRING in (old.dtype, new.dtype):
         return []
-    tables = old.numpy()[: len(new.numpy())], new.numpy()[: len(old.numpy())]  # it may have grown
+    tables = [old.numpy(), new.numpy()]
+    common = min(map(len, tables))  # it may have grown
+    tables = [table[:common] for table in tables]
     a, b = (table.reshape(len(table), -1).astype(np.float32, copy=False) for table in tables)
     if old.dtype.is_floating_point() != new.dtype.is_floating_point():
         a, b = ((x - x.mean(1, keepdims=True)) / (x.std(1, keepdims=True) + 1e-12) for x in (a, b))

@@ -149,7 +149,8 @@ class _OfFile(Preparation):
             )
             recording = replace(recording, model_file=self._name)
         if self._is_pair and not is_rough:  # a metric says that the files are meant to differ
-            stars += _edit_stars(edits(model.path, graph.path, reference.names))
+            find_edits = partial(edits, model.path, graph.path, reference.names)
+            stars += _edit_stars(self.shared.remember("edits", find_edits))
         return replace(recording, notes=tuple(notes), unchecked=tuple(stars))
 
     def _needs_evaluator(self) -> bool:
