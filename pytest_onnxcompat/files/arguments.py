@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -125,23 +126,30 @@ def declared_axes(request: FileRequest, example: Arrays, outputs: Sequence[str])
 
 
 def with_limits(axes: list[Axis], request: FileRequest, example: Arrays) -> list[Axis]:
-    for option, limits in (("--min", request.smallest), ("--max", request.largest)):
-        for name, limit in limits.items():
-            named = _axes_called(name, axes, option)
-            size = example[named[0].input].shape[named[0].index]
-            if size < limit if option == "--min" else size > limit:
-                said = f"{option}: {name} is {size} in the example"
-                raise mistake(f"{said}. Make that {limit} with --shape")
-            end: dict[str, Any] = {"least" if option == "--min" else "most": limit}
-            axes = [replace(axis, **end) if axis in named else axis for axis in axes]
+    for name, least in request.smallest.items():
+        named = _limited_axes("--min", name, least, operator.lt, axes, example)
+        axes = [replace(axis, least=least) if axis in named else axis for axis in axes]
+    for name, most in request.largest.items():
+        named = _limited_axes("--max", name, most, operator.gt, axes, example)
+        axes = [replace(axis, most=most) if axis in named else axis for axis in axes]
     return axes
 
 
-def _axes_called(name: str, axes: list[Axis], option: str) -> list[Axis]:
+def _limited_axes(
+    option: str,
+    name: str,
+    limit: int,
+    is_beyond: Callable[[int, int], bool],
+    axes: list[Axis],
+    example: Arrays,
+) -> list[Axis]:
+    """The axes of this name. The example must keep to their limit."""
     known = [(axis, key) for axis in axes for key in (axis.symbol, f"{axis.input}:{axis.index}")]
     if not (named := [axis for axis, key in known if key == name]):
         keys = dict.fromkeys(key for _, key in known if key)
         raise mistake(f"{option}: {unknown_name('dynamic size', name, keys)}")
+    if is_beyond(size := example[named[0].input].shape[named[0].index], limit):
+        raise mistake(f"{option}: {name} is {size} in the example. Make that {limit} with --shape")
     return named
 
 
