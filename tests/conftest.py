@@ -37,11 +37,9 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     """Two savings, of which neither changes what a test does."""
-    from torch.onnx._internal.exporter import _registration, _schemas
+    from torch.onnx._internal.exporter import _schemas
 
-    # For each export, torch parses the source of all its translations anew, in about 0.4 s.
-    apis = _registration.onnxscript_apis
-    apis.get_torchlib_ops = functools.cache(apis.get_torchlib_ops)
+    # For each export, torch reads the annotations of all its translations anew.
     _schemas.op_signature_from_function = functools.cache(_schemas.op_signature_from_function)
     gc.freeze()  # so that no collection walks through all the imported libraries
 

@@ -105,3 +105,16 @@ def gc_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def gc_frozen() -> Iterator[None]:
+    """Spare the garbage collector walking all that exists now, which is mostly torch.
+
+    It has to end before the process does, or a file in a module's globals would not be flushed.
+    """
+    with contextlib.ExitStack() as undo:
+        if not gc.get_freeze_count():  # or else somebody else sees to it
+            gc.freeze()
+            undo.callback(gc.unfreeze)
+        yield

@@ -30,6 +30,7 @@ from .messages import baked_constants, export_fault, overdue_fault, quietly
 from .reuse import NotReusable
 from .reuse.cached import Translated, export_with_cache
 from .reuse.patches import noting_own_changes
+from .signatures import signatures_kept
 
 
 class Written(NamedTuple):
@@ -112,7 +113,11 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
 
     def translate(model: Any, args: tuple[Any, ...], path: Path) -> Translated:
         try:
-            with noting_own_changes() if cache and is_dynamo else contextlib.nullcontext():
+            with contextlib.ExitStack() as exporting:
+                if is_dynamo and cache:
+                    exporting.enter_context(noting_own_changes())
+                if is_dynamo:
+                    exporting.enter_context(signatures_kept())
                 program = torch.onnx.export(model, args, path, **options)
         except Exception as error:
             raise StageError(export_fault(error)) from None

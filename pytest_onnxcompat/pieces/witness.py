@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -21,15 +21,16 @@ T = TypeVar("T")
 
 
 def sample_values(
-    worker: Worker, cutter: Cutter, feeds: Sequence[Arrays]
+    worker: Worker, cutter: Cutter, feeds: Sequence[Arrays], only: Collection[str] | None = None
 ) -> list[dict[str, Sample]]:
     """From onnxruntime without its optimiser. Raises StageError or BackendUnavailable."""
-    sizes = {name for name in cutter.producers if not cutter.is_data(name)}
-    return _of_all_values(worker, cutter, feeds, partial(_sampled, sizes))
+    names = [name for name in cutter.producers if only is None or name in only]
+    sizes = {name for name in names if not cutter.is_data(name)}
+    return _of_values(worker, cutter, names, feeds, partial(_sampled, sizes))
 
 
 def whole_values(worker: Worker, cutter: Cutter, feed: Arrays) -> Arrays:
-    return _of_all_values(worker, cutter, [feed], _whole)[0]
+    return _of_values(worker, cutter, cutter.producers, [feed], _whole)[0]
 
 
 def _sampled(sizes: Collection[str], name: str, value: Array) -> Sample:
@@ -40,15 +41,19 @@ def _whole(name: str, value: Array) -> Array:
     return value
 
 
-def _of_all_values(
-    worker: Worker, cutter: Cutter, feeds: Sequence[Arrays], take: Callable[[str, Array], T]
+def _of_values(
+    worker: Worker,
+    cutter: Cutter,
+    names: Iterable[str],
+    feeds: Sequence[Arrays],
+    take: Callable[[str, Array], T],
 ) -> list[dict[str, T]]:
     import onnx
 
     from ..transforms.isolated import run_isolated
 
     declared = {info.name for info in cutter.graph.outputs}
-    outputs = [onnx.ValueInfoProto(name=name) for name in cutter.producers if name not in declared]
+    outputs = [onnx.ValueInfoProto(name=name) for name in names if name not in declared]
     # Two protobuf messages in a row are read as one, so the worker need not import onnx.
     more = onnx.ModelProto(graph=onnx.GraphProto(output=outputs)).SerializeToString()
     return run_isolated(worker, partial(_taken, cutter.graph.path, more, take, [*map(dict, feeds)]))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
@@ -16,7 +18,7 @@ import pytest
 from ..backends.base import Backend
 from ..cache.disk import EngineCache
 from ..core.attribution import fault_of
-from ..core.machine import gc_paused
+from ..core.machine import gc_frozen, gc_paused, threads_per_worker
 from ..core.progress import ticking
 from ..core.result import CannotGoOn, Cell, CheckFailed, StageError, Status, worst
 from ..core.text import one_line, printable
@@ -33,6 +35,7 @@ from .keys import (
     DESELECTED,
     ENDING,
     ITEM,
+    LAST_CLEANUP,
     LISTENER,
     RECORDED,
     SETTINGS,
@@ -70,6 +73,8 @@ class ItemHooks:
         self._fixtures = {name for item in plans for name in getattr(item, "fixturenames", ())}
         self._left: dict[str, list[pytest.Item]] = {}  # by test, its items that have not ended
         self._to_launch: set[str] = set()
+        self._has_begun = False
+        self._has_torch_models = "torch" in sys.modules  # which the tests' own files have imported
         # The items that record, each with whether it must run even though its backend is skipped.
         self._recording: dict[pytest.Item, bool] = {}
         config.add_cleanup(self._resources.close)
@@ -100,6 +105,7 @@ class ItemHooks:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> _Wrapper:
         __tracebackhide__ = True
+        is_first, self._has_begun = not self._has_begun, True
         if item not in self._plans:
             return (yield)
         plan = self._plans[item]
@@ -110,9 +116,15 @@ class ItemHooks:
         while self._to_launch:  # workers start up while torch is imported and the model exported
             self._resources.pool.workers[self._to_launch.pop()].launch()
         with warnings.catch_warnings(action="ignore"), gc_paused():  # torch warns on import
-            from ..model.eager.runs import fair_share_of_cores
+            from ..model.eager.runs import threads_at_most
             from ..pipeline.item import Item
             from ..pipeline.recorder import Recorder
+
+            if self._has_torch_models:  # their first check would import these, with more delay
+                import_module("torch._dynamo")
+                import_module("..pipeline.requests", __package__)
+            if is_first:  # no fixture exists yet, so what is alive now lasts as long as the run
+                self._config.stash[LAST_CLEANUP].enter_context(gc_frozen())
         root = self._resources.settings.record
         recorder = (
             Recorder(root, plan, self._resources) if root and item in self._recording else None
@@ -122,7 +134,7 @@ class ItemHooks:
         item.stash[ITEM].cells.on_change = partial(_send_ahead, item)
         cleanup.callback(self._release, item)
         cleanup.enter_context(self._seeded(plan.test))
-        cleanup.enter_context(fair_share_of_cores())
+        cleanup.enter_context(threads_at_most(threads_per_worker()))
         with _keeping_failure(item), _concluding(item, is_last_phase=False):
             return (yield)
 

@@ -141,11 +141,10 @@ class Piecewise(ABC):
                 return []
             cutter, usual = self._sampled
             near = {key: gap for key, gap in gaps(cutter, usual).items() if gap >= 0}
+            feeds, read = [self.recording.feed(far)], set(cutter.reads([at for at, _ in near]))
             # A backend will show it if the graph fails there.
             with contextlib.suppress(StageError, BackendUnavailable):
-                for samples in (
-                    sample_values(self.witness, cutter, [self.recording.feed(far)]) if near else ()
-                ):
+                for samples in sample_values(self.witness, cutter, feeds, read) if near else ():
                     found = (pair for pair in gaps(cutter, samples).items() if pair[0] in near)
                     return [(cutter.nodes[key[0]].op_type, near[key], gap) for key, gap in found]
         return []

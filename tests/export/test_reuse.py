@@ -1,6 +1,7 @@
 """A reused export must be, byte for byte, what exporting today's model would write."""
 
 import contextlib
+import inspect
 import itertools
 import random
 import re
@@ -582,3 +583,18 @@ def test_second_run_says_so_and_diagnoses_todays_line(project):
     assert first["diagnosis"] != again["diagnosis"] == fresh["diagnosis"]
     assert "1 export reused from the cache" in text
     assert "reused from" not in fresh_text
+
+
+def test_later_exports_do_not_parse_onnxscript_again(exported):
+    from onnxscript import TracedOnnxFunction
+
+    own = TracedOnnxFunction.function_ir
+    first = exported(nn.GELU(), cache=None)
+    with mock.patch("inspect.getclosurevars", wraps=inspect.getclosurevars) as parsing:
+        again = exported(nn.GELU(), cache=None)
+        assert not parsing.called
+        with quietly():
+            torch.onnx.export(nn.GELU().eval(), (X,))
+        assert parsing.call_count > 100  # or onnxscript has been mended, and ours can go
+    assert files(again.path) == files(first.path)
+    assert TracedOnnxFunction.function_ir is own

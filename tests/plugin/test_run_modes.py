@@ -185,3 +185,29 @@ def test_slow_build_is_not_silent(project, workers):
     lines = [line for line in result.errlines if "test_slow on fake: compile" in line]
     assert len(lines) > 1
     assert "Captured stderr" not in result.text
+
+
+def test_a_run_leaves_the_garbage_collector_its_work(project):
+    project.tests("""
+        import gc, weakref
+
+        LOG = open("log", "w")  # nobody closes it, so only the interpreter's exit flushes it
+        MODELS = []
+
+        @pytest.fixture
+        def model():
+            model = nn.Linear(3, 2)
+            model.cycle = [model]
+            MODELS.append(weakref.ref(model))
+            return model
+
+        def test_first(onnx_compat, model):
+            quick(onnx_compat, model)
+            LOG.write("written")
+
+        def test_its_model_is_freed():
+            gc.collect()
+            assert gc.get_freeze_count() and MODELS[0]() is None
+    """)
+    project.run(subprocess=True).assert_outcomes(passed=2)
+    assert (project.path / "log").read_text() == "written"

@@ -177,3 +177,16 @@ def test_raise_that_a_caller_catches_is_a_branch(check):
         return x.tanh()
 
     assert verdict(check(model, torch.rand(2, 4), exporter=TS)) == "fail compare mismatch"
+
+
+@pytest.mark.parametrize(("rows", "threads"), [(4, {1, 2}), (200_000, {2})])
+def test_only_a_tiny_model_is_searched_on_one_thread(check, request, rows, threads):
+    def model(x):
+        seen.add(torch.get_num_threads())
+        return x * 2
+
+    seen, before = set(), torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
+    torch.set_num_threads(2)
+    assert verdict(check(model, torch.randn(rows, 3), exporter=TS)) == "pass"
+    assert (seen, torch.get_num_threads()) == (threads, 2)

@@ -14,7 +14,7 @@ import torch
 from ...compare.outputs import are_identical
 from ...core.attribution import WatcherError, call_users, own_code, raising_own_errors
 from ...core.exhaustion import NO_MEMORY, exhaustion
-from ...core.machine import give_back_memory, threads_per_worker
+from ...core.machine import give_back_memory
 from ...core.recording import Arrays
 from ...core.seeds import derive_seed
 from ...core.stopwatch import sample
@@ -324,8 +324,8 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def fair_share_of_cores() -> Iterator[None]:
-    before, share = torch.get_num_threads(), threads_per_worker()
+def threads_at_most(share: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
     with contextlib.ExitStack() as undo:
         if share is not None and share < before:
             undo.callback(torch.set_num_threads, before)

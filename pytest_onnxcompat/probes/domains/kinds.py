@@ -121,7 +121,11 @@ class Floats(Domain):
 
     def like_example(self, draw: Draw) -> Array:
         (low, high), share = self.span, draw.uniform()
-        return self.conformed(((1 - share) * low + share * high).clip(low, high))
+        values = np.asarray(1 - share)  # the rest is in place, since an image takes long to copy
+        values *= low
+        share *= high
+        values += share
+        return self.conformed(values.clip(low, high, out=values))
 
     def conformed(self, values: Array) -> Array:
         values = np.asarray(values, float)
@@ -147,8 +151,14 @@ class Floats(Domain):
     @cached_property
     def norm(self) -> int | None:
         """1 if each row sums to one, like probabilities. 2 if each has unit length."""
-        is_unit = {p: (abs(np.linalg.norm(self.values, p, -1) - 1) < 1e-6).all() for p in (1, 2)}
-        return next((p for p in is_unit if is_unit[p] and self.values.shape[-1] > 1), None)
+        example = self.example
+
+        def is_unit(rows: Array, p: int) -> bool:
+            return bool((abs(np.linalg.norm(rows.astype(float), p, -1) - 1) < 1e-6).all())
+
+        first = example[(0,) * (example.ndim - 1)]  # a quick no, without a copy of them all
+        norms = (p for p in (1, 2) if len(first) > 1 and is_unit(first, p) and is_unit(example, p))
+        return next(norms, None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,12 +11,15 @@ import numpy as np
 
 from ...core.recording import Case, Recording
 from ...graph.axes import Axis, dynamic_axes
+from ...model.eager.runs import threads_at_most
 from ...model.reference import Reference
 from ..automatic import Probes, Task
 from ..generate.sizes import SizeProbes
 from ..search import Scope
 from .piecewise import EagerPiecewise
 from .search import EagerSearch
+
+_TINY = 5e5  # elements that the example makes, and weights
 
 
 @dataclass(frozen=True)
@@ -38,10 +41,12 @@ class EagerTask(Task):
         return EagerPiecewise(search, self.to_cut, self.witness, folder, probes, bool(self.axes))
 
     def probes(self, folder: Path) -> Probes:
-        state = self.reference.eager.state
+        eager, state = self.reference.eager, self.reference.eager.state
         if self.reference.request.has_own_assertions:
             return Probes()
-        with state.in_a_series():
+        # For each small operator, threads would wait for the core on which a backend is building.
+        is_tiny = eager.usual_cost.elements + sum(t.numel() for t in state.tensors) < _TINY
+        with state.in_a_series(), threads_at_most(1 if is_tiny else None):
             probes = super().probes(folder)
         # If the model writes to its weights unseen, some calls did not start from the right ones.
         return super().probes(folder) if state.hides_writes else probes
