@@ -39,10 +39,9 @@ def negligible_operands(name: str, args: Args) -> Args:
     first, second, others = args[0], args[1], args[1:3]
     if name in ("addcmul", "lerp"):
         second = (second - first if name == "lerp" else second) * args[2]
-    sizes = [term.abs().flatten().float() for term in (first, second)]
-    if _is_negligible(*sizes):
+    if _is_negligible(first, second):
         return [first]
-    return others if _is_negligible(*sizes[::-1]) else ()
+    return others if _is_negligible(second, first) else ()
 
 
 def is_within(tensor: torch.Tensor, most: float) -> bool:
@@ -54,5 +53,14 @@ def is_within(tensor: torch.Tensor, most: float) -> bool:
 
 
 def _is_negligible(own: torch.Tensor, other: torch.Tensor) -> bool:
-    scale = torch.where(other < _LEAST_FILL_IN_A_SUM, other, math.nan).nanmean()
-    return bool(own.numel() and own.max() < _NEGLIGIBLE * scale)
+    if not own.numel() or not other.numel():
+        return False
+    if (largest := _largest(own)) >= _NEGLIGIBLE * _largest(other):  # a quick no, without a copy
+        return False
+    sizes = other.abs().float()
+    scale = torch.where(sizes < _LEAST_FILL_IN_A_SUM, sizes, math.nan).nanmean()
+    return bool(largest < _NEGLIGIBLE * scale)
+
+
+def _largest(values: torch.Tensor) -> float:
+    return max(abs(float(end)) for end in values.aminmax())
