@@ -92,7 +92,11 @@ def _read(path: str) -> tuple[Any, list[str]]:
     names = [value.name for value in graph.input if value.name not in weights]
     model = _openvino().Core().read_model(path)
     if len(model.inputs) != len(names):  # some releases drop those that are not used
-        names = [min(port.names & {*names}) for port in model.inputs]
+        sources = {name: name for name in names}
+        for node in graph.node:  # an input that is only passed on may have the name of its copy
+            if node.input and node.input[0] in sources:
+                sources[node.output[0]] = sources[node.input[0]]
+        names = [sources[min(port.names)] for port in model.inputs]
     return model, names
 
 
