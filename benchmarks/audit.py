@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from transformers import AutoModel, AutoModelForImageClassification, AutoTokenizer, T5EncoderModel
 
-from pytest_onnxcompat.pipeline import prepare
+from pytest_onnxcompat.pipeline import preparation
 from tests.harness import open_resources, run_check
 
 SENTENCES = ["A conversion can break without a sound.", "Test it."]
@@ -29,7 +29,7 @@ def workloads():
 
 
 def main():
-    audit, spent = prepare.run_audit, []
+    audit, spent = preparation.run_audit, []
 
     def timed(*arguments):
         started = time.perf_counter()
@@ -39,7 +39,7 @@ def main():
 
     with (
         open_resources(diagnose_seconds=0) as resources,
-        mock.patch.object(prepare, "run_audit", timed),
+        mock.patch.object(preparation, "run_audit", timed),
     ):
         # A process's first export pays for imports, which would flatter the audit.
         run_check(resources, "warm", "ort", torch.nn.Linear(2, 2), torch.rand(2), transform="fp16")

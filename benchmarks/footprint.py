@@ -18,6 +18,7 @@ class Runs:
         name = "-".join([workload, backends, *settings])
         if name not in self._costs:
             cache = f"--onnx-cache={self.folder / name}"
+            settings = {"PROBES": "0", **settings}
             self._costs[name] = plugin(workload, backends, cache, watch=True, **settings)
         return self._costs[name]
 
@@ -34,7 +35,7 @@ def temporary_files(runs):
 def artifacts(runs):
     folder = runs.folder / "artifacts"
     options = (f"--onnx-artifacts={folder}", "--onnx-diagnose=off", "--onnx-cache=off")
-    plugin("faulty", "ort,tvm", *options, status=1)
+    plugin("faulty", "ort,tvm", *options, status=1, PROBES="0")
     return bytes_in(folder) / 1e6, bytes_in(next(folder.glob("*-ort-*"))) / 1e6
 
 

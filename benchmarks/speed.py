@@ -20,6 +20,7 @@ class Runs:
         self._folder, self._seconds = folder, {}
         python("-m", "compileall", "-q", "pytest_onnxcompat")  # as pip has done for the peers
         python("-m", "benchmarks.bare", "1", ALL)  # so that no run has to fetch the libraries
+        plugin("1", "ort", f"--onnx-cache={folder / 'first'}")  # or to make the self-check of reuse
 
     def script(self, *arguments):
         if arguments not in self._seconds:
@@ -47,12 +48,16 @@ def over_bare(workload, *options, **settings):
     return measure
 
 
-def export_again(workload, runs):
-    return runs.suite(workload, "ort", again=True)[1], runs.suite(workload, "ort")[1]
+def export_again(workload):
+    return lambda runs: (runs.suite(workload, "ort", again=True)[1], runs.suite(workload, "ort")[1])
 
 
-def over_polygraphy(workload, runs):
-    return runs.suite(workload, "ort")[0], runs.script("benchmarks.with_polygraphy", workload)
+def over_polygraphy(workload, **settings):
+    def measure(runs):
+        peer = runs.script("benchmarks.with_polygraphy", workload)
+        return runs.suite(workload, "ort", **settings)[0], peer
+
+    return measure
 
 
 def file_over_polygraphy(runs):
@@ -61,36 +66,24 @@ def file_over_polygraphy(runs):
     return python("-m", "pytest_onnxcompat", "check", path).seconds, peer.seconds
 
 
-def exports_alone(workload, runs):
-    return runs.script("benchmarks.bare", workload), runs.script("benchmarks.bare", workload, ALL)
+def exports_alone(workload):
+    bare = ("benchmarks.bare", workload)
+    return lambda runs: (runs.script(*bare), runs.script(*bare, ALL))
 
 
 def rows():
     for workload, name in NAMES.items():
+        bare, peer = partial(over_bare, workload), partial(over_polygraphy, workload)
         # Each with its aim for the small models, and for a large one.
         for kind, label, measure, aims in (
-            ("cold", "cold, over the bare script", over_bare(workload), (0.75, None)),
-            ("again", "again, over the bare script", over_bare(workload, again=True), (0.25, None)),
-            ("n2", "cold, -n 2, over the bare script", over_bare(workload, "-n2"), (0.65, None)),
-            (
-                "export",
-                "export stage, again over first",
-                partial(export_again, workload),
-                (None, 0.35),
-            ),
-            ("peer", "cold on ort, over Polygraphy", partial(over_polygraphy, workload), (None, 1)),
-            (
-                "probes",
-                "cold with probes, over the bare script",
-                over_bare(workload, PROBES="1"),
-                (0.75, 2.3),
-            ),
-            (
-                "floor",
-                "the bare script's exports, over all of it",
-                partial(exports_alone, workload),
-                (None, None),
-            ),
+            ("cold", "cold, over the bare script", bare(), (0.75, 2.3)),
+            ("plain", "no probes, over the bare script", bare(PROBES="0"), (0.75, None)),
+            ("again", "again, over the bare script", bare(again=True), (0.25, None)),
+            ("n2", "cold, -n 2, over the bare script", bare("-n2"), (0.65, None)),
+            ("floor", "the bare script's exports, over it", exports_alone(workload), (None, None)),
+            ("peer", "on ort, over Polygraphy", peer(), (None, 1)),
+            ("peer-plain", "on ort, no probes, over Polygraphy", peer(PROBES="0"), (None, 1)),
+            ("export", "export stage, again over first", export_again(workload), (None, 0.35)),
         ):
             aim = aims[workload != "20"]
             yield f"{workload}-{kind}", Row(f"{name}: {label}", measure, "s", aim, bool(aim))

@@ -46,16 +46,39 @@ class Positional(nn.Module):
         return self.net(**dict(zip(self.names, tensors, strict=True)))[self.output]
 
 
-def minilm():
+def sentences():
     torch.manual_seed(0)
     mask = torch.arange(16) < torch.tensor([[16], [11]])
-    tokens = torch.randint(1000, 20000, (2, 16))
-    return Positional(MINILM, "input_ids", "attention_mask"), (tokens, mask.long())
+    return torch.randint(1000, 20000, (2, 16)), mask.long()
+
+
+def minilm():
+    return Positional(MINILM, "input_ids", "attention_mask"), sentences()
 
 
 def resnet50():
     torch.manual_seed(0)
     return Positional("microsoft/resnet-50", "pixel_values"), (torch.randn(1, 3, 224, 224),)
+
+
+def distilbert():
+    name, names = "distilbert/distilbert-base-uncased", ("input_ids", "attention_mask")
+    return Positional(name, *names, output="last_hidden_state"), sentences()
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.filter, self.gru = nn.Conv1d(8, 32, 3), nn.GRU(32, 32, batch_first=True)
+        self.head = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 4), nn.Softplus())
+
+    def forward(self, x):
+        return self.head(self.gru(self.filter(x).relu().transpose(1, 2))[0].mean(1))
+
+
+def recurrent():
+    torch.manual_seed(0)
+    return Recurrent(), (torch.randn(2, 8, 20),)
 
 
 def heavy():
@@ -108,5 +131,4 @@ def builders(name):
     """`name` is that of a function above, or the number of small models."""
     if name.isdecimal():
         return [lambda number=number: small(number) for number in range(int(name))]
-    known = (minilm, resnet50, heavy, wide, elementwise, probed, probed_elementwise, faulty)
-    return [{build.__name__: build for build in known}[name]]
+    return [globals()[name]]
