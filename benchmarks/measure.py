@@ -67,7 +67,7 @@ class Row:
 
 def main(description, rows, new_round):
     """Each round measures all chosen rows, so that a slow spell of the machine hits all alike."""
-    listing = (f"  {n:<18}{r.label}{'' if r.is_default else ' (*)'}" for n, r in rows.items())
+    listing = (f"  {n:<22}{r.label}{'' if r.is_default else ' (*)'}" for n, r in rows.items())
     parser = argparse.ArgumentParser(
         description=description,
         epilog="\n".join(["rows (* only if named, or with 'all'):", *listing]),
