@@ -12,6 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
+from ..backends import BACKENDS_HELP
 from ..core.exhaustion import exhaustion
 from ..core.files import BadFile
 from ..core.result import StageError
@@ -118,8 +119,7 @@ def _add_environments(parser: argparse.ArgumentParser) -> None:
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
     defaults, add = Settings(), parser.add_argument
-    add("--backends", default="ort", metavar="NAMES",
-        help="any of ort (default), trt, tvm, a release as in ort==1.17.3, or all")  # fmt: skip
+    add("--backends", default="ort", metavar="NAMES", help=BACKENDS_HELP)
     _add_backends_from(parser)
     add("--require", metavar="NAMES", help="add these, and fail unless each really ran a model")
     add("--benchmark", action="store_true", help="time each backend on the first inputs")

@@ -7,6 +7,7 @@ from typing import Any
 
 import pytest
 
+from ..backends import BACKENDS_HELP
 from ..core.settings import Settings, diagnose_seconds, positive_seconds
 
 _DEFAULTS = Settings()
@@ -41,7 +42,7 @@ def add_options(parser: pytest.Parser) -> None:
         group.addoption(_flag(name), help=text, default=None, **shown, **parsing)
         parser.addini(f"onnx_{name}", text, type=kind, default=None)
 
-    add("backends", "NAMES", "any of ort (default), trt, tvm, a release as in ort==1.17.3, or all")
+    add("backends", "NAMES", BACKENDS_HELP)
     add("require", "NAMES", "add these backends, and fail unless each really ran a model")
     add("exporters", "NAMES", "export with each of these: dynamo (default), torchscript, your own")
     add("opsets", "NUMBERS", "export at each of these opsets, such as 18,20")

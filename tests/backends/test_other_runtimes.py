@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from pytest_onnxcompat import BackendUnavailable, OpenVinoBackend, OrtBackend, OrtWebBackend
-from pytest_onnxcompat.backends import ort
+from pytest_onnxcompat.backends import BACKENDS_HELP, ort
 from pytest_onnxcompat.backends.base import Refusal
 from pytest_onnxcompat.backends.gpu import NoGpu
 from pytest_onnxcompat.backends.isolation.worker import Session, Worker
@@ -182,6 +182,10 @@ def test_built_in_cuda_skips_where_a_users_own_fails(project):
     assert result.statuses == {("test_a", "ort-cuda"): "skip", ("test_a", "own"): "fail load"}
     assert "onnxruntime-gpu" in result.cells["test_a", "ort-cuda"]["message"]
     assert "onnxruntime-gpu" in OrtBackend(providers=[ort.CUDA]).install_hint
+
+
+def test_help_names_every_builtin_backend():
+    assert set(builtin_backends()) <= set(BACKENDS_HELP.replace(",", " ").split())
 
 
 def test_cuda_build_without_a_gpu_is_left_out_of_all(monkeypatch):
