@@ -92,9 +92,7 @@ def check(
         if isinstance(value, Iterator)
     }
     with TURN, ticking(name), contextlib.closing(Resources(settings, known)) as resources:
-        resources.pool.install(show_progress)
-        for worker in resources.pool.selected.values():
-            worker.launch()
+        resources.pool.launch(show_progress)
         for turn, backend in enumerate(settings.backends, 1):
             item = Item(Plan(test, Variant(backend)), resources, later=settings.backends[turn:])
             own = {**keywords, **{key: next(copy) for key, copy in copies.items()}}

@@ -132,6 +132,12 @@ class WorkerPool:
         for worker in self.selected.values():
             interpreter_for(worker.backend, report)
 
+    def launch(self, report: Callable[[str], None]) -> None:
+        """Install the selected backends, and start them in the background. Raises CannotInstall."""
+        self.install(report)
+        for worker in self.selected.values():
+            worker.launch()
+
     def other_releases(self, worker: Worker) -> list[Worker]:
         """The same runtime with the same options: in other columns, and as it is installed."""
         return [

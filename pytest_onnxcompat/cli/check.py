@@ -32,7 +32,7 @@ from . import BadInput
 from .inputs import from_files, read_limits, read_shapes
 from .inspect import open_graph
 from .running import load_metric, publish, read_settings
-from .selection import report_unmet, select_backends
+from .selection import known_backends, report_unmet
 
 _REFERENCES = {"ort": "unoptimised onnxruntime", "onnx": EVALUATOR}
 _ADVICE = ("faults", "goals", "hint", "message", "notes", "reason", "rule_out", "unchecked")
@@ -52,18 +52,16 @@ _OPTIONS = {
 
 
 def check(options: Namespace) -> int:
-    selection = select_backends(options)
-    settings = read_settings(options, selection)._replace(seed=options.seed)
+    known = known_backends(options.backends_from)
+    settings = read_settings(options, known)._replace(seed=options.seed)
     tolerances = _tolerances(options)
     clear_report_paths(options.report)
     request, row = _request(options), Row(options.model.as_posix())
     with _published_if_interrupted(options.report) as keep, contextlib.ExitStack() as cleanup:
         cleanup.enter_context(ticking(row.label))
-        resources = Resources(settings, selection.known)
+        resources = Resources(settings, known)
         cleanup.callback(resources.close)
-        resources.pool.install(show_progress)
-        for worker in resources.pool.selected.values():
-            worker.launch()
+        resources.pool.launch(show_progress)
         shared = Shared(resources.exports, row.test, row.key)
         resources.exports.alone.update([] if settings.backends[1:] else [row.test])
         context = Context(resources, settings.seed, shared, (), tolerances, settings.backends)

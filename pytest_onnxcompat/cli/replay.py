@@ -36,12 +36,12 @@ from ..verdict import upkeep
 from ..verdict.baseline import Baseline, Key
 from . import BadInput
 from .running import load_metric, publish, read_settings
-from .selection import report_unmet, select_backends
+from .selection import known_backends, report_unmet
 
 
 def replay(options: Namespace) -> int:
-    selection = select_backends(options)
-    settings = read_settings(options, selection)._replace(
+    known = known_backends(options.backends_from)
+    settings = read_settings(options, known)._replace(
         baseline=options.baseline, updates_baseline=options.baseline_update, save=options.save
     )
     metrics = {text.rpartition(":")[2]: load_metric(text) for text in options.metric}
@@ -66,11 +66,9 @@ def replay(options: Namespace) -> int:
         for index in range(count):
             if count > 1:  # a pool's processes get the share that is in force when it is made
                 cleanup.enter_context(machine_share(index, count))
-            slots.append(Resources(settings, selection.known, baseline, cache))
+            slots.append(Resources(settings, known, baseline, cache))
             cleanup.callback(slots[-1].close)
-            slots[-1].pool.install(show_progress)
-            for worker in slots[-1].pool.selected.values():
-                worker.launch()  # it starts while the files are verified
+            slots[-1].pool.launch(show_progress)  # they start while the files are verified
         opened = [
             [open_row(row, scratch / str(number) / str(n)) for n, row in enumerate(test)]
             for number, test in enumerate(tests)

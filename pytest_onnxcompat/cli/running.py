@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import runpy
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..backends.base import Backend
 from ..core.result import Cell, Party
 from ..core.settings import Settings, diagnose_seconds, positive_seconds
 from ..core.text import describe_error
@@ -15,18 +16,20 @@ from ..report.account import accounts
 from ..report.formats import reports_for_bisect, write_report
 from . import BadInput
 from .reports import print_matrix
-from .selection import Selection
+from .selection import backend_names
 
 
-def read_settings(options: Namespace, selection: Selection) -> Settings:
+def read_settings(options: Namespace, known: Mapping[str, Backend]) -> Settings:
+    names = backend_names(options.backends, known)
+    required = () if options.require is None else backend_names(options.require, known)
     try:
         timeout = positive_seconds("--timeout", options.timeout)
         seconds = diagnose_seconds("--diagnose", options.diagnose)
     except ValueError as error:
         raise BadInput(str(error)) from None
     return Settings(
-        backends=selection.names,
-        required=selection.required,
+        backends=tuple(dict.fromkeys(names + required)),
+        required=required,
         measures_latency=options.benchmark,
         is_strict=options.strict,
         timeout=timeout,

@@ -5,9 +5,7 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import sys
-from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
@@ -20,20 +18,6 @@ from ..report.remarks import unmet_requirements
 from . import BadInput
 
 _HOOK = "pytest_onnx_backends"
-
-
-@dataclass(frozen=True)
-class Selection:
-    known: Mapping[str, Backend]
-    names: tuple[str, ...]  # those to check on, the required ones among them
-    required: tuple[str, ...]
-
-
-def select_backends(options: Namespace) -> Selection:
-    known = known_backends(options.backends_from)
-    names = backend_names(options.backends, known)
-    required = () if options.require is None else backend_names(options.require, known)
-    return Selection(known, tuple(dict.fromkeys(names + required)), required)
 
 
 def known_backends(files: Sequence[Path]) -> dict[str, Backend]:

@@ -77,6 +77,6 @@ def test_command_out_of_memory_gives_one_line(tmp_path, capsys):
 def test_command_does_not_call_a_starving_worker_a_failure(tmp_path, capsys):
     onnx.save(graph("g (float[n] x) => (float[n] y) { y = Relu(x) }"), tmp_path / "m.onnx")
     starving = {"ort": Starving(how="memory")}
-    with mock.patch("pytest_onnxcompat.cli.selection.known_backends", return_value=starving):
+    with mock.patch("pytest_onnxcompat.cli.check.known_backends", return_value=starving):
         assert main(["check", str(tmp_path / "m.onnx")]) == 2
     assert capsys.readouterr().err == "onnxcompat: there is not enough memory\n"
