@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,6 @@ class SavingHooks:
         self._is_in_root = root.resolve().is_relative_to(scope.config.rootpath.resolve())
         self._items: dict[str, str] = {}  # each selected node id, without its backend
         self._failed: set[str] = set()
-        self._ended: set[str] = set()
         try:
             self.run = SavingRun(root)
         except BadFile as error:
@@ -43,16 +42,16 @@ class SavingHooks:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed:
             self._failed.add(report.nodeid)
-        if report.when not in ("setup", "call"):  # the teardown, or the death of an xdist worker
-            self._ended.add(report.nodeid)
 
-    def finish(self, cells: Sequence[Cell], reported: Mapping[str, str]) -> None:
-        """`reported` has the cells of each node id, as JSON."""
+    def finish(
+        self, cells: Sequence[Cell], reported: Mapping[str, str], ended: Collection[str]
+    ) -> None:
+        """`reported` has the cells of each node id, as JSON. Those in `ended` have run."""
         scope = self._scope
         tested: dict[str, Tested] = defaultdict(Tested)
         for node_id, item in self._items.items():
             own = from_json(reported[node_id]) if node_id in reported else []
-            tested[item].add(own, node_id in self._failed, node_id in self._ended)
+            tested[item].add(own, node_id in self._failed, node_id in ended)
         tests = {Row.of(cell).test for cell in cells}
 
         def why_gone(manifest: Mapping[str, Any]) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import time
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 import pytest
@@ -45,7 +45,7 @@ _NOT_RUNNING = (
 
 class Summary:
     def __init__(
-        self, session: pytest.Session, ended: Sized, backends: Callable[[], Sequence[str]]
+        self, session: pytest.Session, ended: Collection[str], backends: Callable[[], Sequence[str]]
     ) -> None:
         self._config = config = session.config
         self._ended = ended  # the tests that have run
@@ -130,7 +130,7 @@ class Summary:
             except BadFile as error:
                 self._errors.append(str(error))
         if self._saving:
-            self._saving.finish(cells, self._reported)
+            self._saving.finish(cells, self._reported, self._ended)
             self._remarks += self._saving.run.lines
             self._errors += self._saving.run.errors
         self._remarks += append_step_summary(cells, why)
