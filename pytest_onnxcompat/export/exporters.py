@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from ..cache.disk import show_once
-from ..core.recording import Guard
 from ..core.result import StageError, mistake
 from ..core.text import plural, some_of
 from ..core.time_limit import TimeIsUp, time_limit
@@ -37,15 +36,12 @@ class Written(NamedTuple):
     path: Path
     notes: tuple[str, ...] = ()
     baked_at: tuple[str, ...] = ()
-    narrowed: tuple[tuple[tuple[str, int], int], ...] = ()
-    unchecked: tuple[str, ...] = ()
+    limits: Limits = Limits()
     is_reused: bool = False  # from the cache
-    guards: tuple[Guard, ...] = ()
     why_not_reusable: str | None = None
 
     def limited(self, more: Limits) -> Written:
-        limits = Limits(self.narrowed, self.guards, self.unchecked) + more
-        return self._replace(**vars(limits))
+        return self._replace(limits=self.limits + more)
 
 
 class Wrapper(nn.Module):
@@ -156,9 +152,8 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
         f"the graph was repaired: the exporter gave an inner value the name of {some_of(renamed)}, "
         "which we changed. Your own export with these names would be invalid"
     )
-    unchecked = (repair,) if renamed else ()
-    written = Written(path, tuple(notes), baked_at, unchecked=unchecked).limited(limits)
-    return written._replace(is_reused=is_reused, why_not_reusable=obstacle)
+    repaired = Limits(unchecked=(repair,) if renamed else ())
+    return Written(path, tuple(notes), baked_at, repaired + limits, is_reused, obstacle)
 
 
 def baked_notes(places: Sequence[str]) -> tuple[str, ...]:

@@ -76,8 +76,8 @@ class _OfModel(Preparation):
             tracker.add(why_not_reusable=written.why_not_reusable)
         with tracker.stage(Stage.VALIDATE):
             graph, repairs = shared.obtain("graph", lambda to: read_in_order(written.path, to))
-            graph = replace(graph, baked_at=written.baked_at, narrowed=dict(written.narrowed))
-            graph = replace(graph, guards=written.guards)
+            graph = replace(graph, baked_at=written.baked_at, guards=written.limits.guards)
+            graph = replace(graph, narrowed=dict(written.limits.narrowed))
             graph = self.graph = replace(graph, modules=reference.eager.module_classes)
             tracker.add(opset=graph.opset)
             is_users = self._request.settings is None
@@ -92,7 +92,7 @@ class _OfModel(Preparation):
         return replace(
             recording,
             notes=(*written.notes, *unknown, *recording.notes, *harmless, *padding),
-            unchecked=(*written.unchecked, *repairs, *recording.unchecked),
+            unchecked=(*written.limits.unchecked, *repairs, *recording.unchecked),
         )
 
     def _with_steps(self, recording: Recording, steps: Steps) -> Recording:

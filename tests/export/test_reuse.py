@@ -164,7 +164,7 @@ def test_what_an_export_found_out_is_kept(exported):
 
     options = {"shapes": {"x": {0: "n"}}, "output_names": ["mean"]}
     first, again = exported(Narrow(), **options), exported(Narrow(), **options)
-    assert first.narrowed or first.unchecked
+    assert first.limits.narrowed or first.limits.unchecked
     assert again == first._replace(path=again.path, is_reused=True)
 
 
