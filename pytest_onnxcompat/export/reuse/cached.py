@@ -25,7 +25,7 @@ from ...cache.disk import EngineCache, engine_key
 from ...core.recording import Guard
 from ...core.result import Fault, StageError
 from ...core.text import describe_error, some_of
-from ...graph.model import subgraphs
+from ...graph.model import nested
 from ..guards import Limits
 from . import NotReusable
 from .capture import capture
@@ -181,10 +181,7 @@ def _move_lines(path: Path, earlier: Sequence[str], traces: Sequence[str]) -> bo
     if len(moved) < len(moves):
         return False
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    nodes = [node for graph in (model.graph, *model.functions) for node in graph.node]
-    while nodes:
-        node = nodes.pop()
-        nodes += [inner for graph in subgraphs(node) for inner in graph.node]
+    for node in nested(model, onnx.NodeProto):
         for entry in node.metadata_props:
             if entry.key == _STACK_TRACE:
                 if entry.value not in moved:
