@@ -18,10 +18,6 @@ class CannotInstall(Exception):
     """Says why, in one line."""
 
 
-def default_root() -> Path:
-    return users_cache() / "environments"
-
-
 def users_cache() -> Path:
     """Our part of the user's cache folder."""
     own = {"win32": "~/AppData/Local", "darwin": "~/Library/Caches"}.get(sys.platform, "~/.cache")

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ..core.progress import got_to, ticking
 from ..core.text import natural_order, one_line
-from .folders import CannotInstall, default_root, made_once, python_in
+from .folders import CannotInstall, made_once, python_in, users_cache
 from .processes import running
 
 _NO_CANDIDATE = re.compile(r"satisfies the requirement (\S+).* \(from versions: (.*)\)")
@@ -39,7 +39,8 @@ class Pip:
 
     def folder(self) -> Path:
         """Raises CannotInstall if it can hold neither an environment nor an entry of PYTHONPATH."""
-        if os.pathsep in str(folder := self.root or default_root()):
+        folder = self.root or users_cache() / "environments"
+        if os.pathsep in str(folder):
             raise CannotInstall(
                 f"the folder of environments must have no '{os.pathsep}' in its path, "
                 f"unlike {folder}"
