@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -28,6 +28,10 @@ class Precision(StrEnum):
     QUANTISED = "quantised"
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
+
+
+def coarsest(precisions: Collection[Precision | None]) -> Precision | None:
+    return next((precision for precision in Precision if precision in precisions), None)
 
 
 class Guard(NamedTuple):
@@ -57,7 +61,7 @@ class Graph:
 
     @property
     def precision(self) -> Precision | None:
-        return next((p for p in Precision if p in self.precisions.values()), None)
+        return coarsest(self.precisions.values())
 
     def input(self, name: str | None) -> TensorInfo | None:
         return next((info for info in self.inputs if info.name == name), None)

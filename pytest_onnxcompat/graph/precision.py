@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import onnx
 
-from ..core.recording import Precision
+from ..core.recording import Precision, coarsest
 
 _HALVES = {
     onnx.TensorProto.FLOAT16: Precision.FLOAT16,
@@ -39,11 +37,9 @@ def precisions_of(graph: onnx.GraphProto) -> dict[str, Precision]:
                 own += precisions_of(attribute.g).values()
                 own += [found.get(name) for inner in attribute.g.node for name in inner.input]
         # A size is exact, whatever it is the size of.
-        found |= dict.fromkeys(node.output, None if node.op_type == "Shape" else _coarsest(own))
+        found |= dict.fromkeys(node.output, None if node.op_type == "Shape" else coarsest(own))
     ends = {
-        value.name: _coarsest(
-            [found.get(value.name), _HALVES.get(value.type.tensor_type.elem_type)]
-        )
+        value.name: coarsest([found.get(value.name), _HALVES.get(value.type.tensor_type.elem_type)])
         for value in graph.output
     }
     return {name: precision for name, precision in ends.items() if precision}
@@ -56,8 +52,3 @@ def has_float16(graph: onnx.GraphProto) -> bool:
     types += [a.i if a.name == "to" else a.t.data_type for a in attributes]
     inner = (attribute.g for attribute in attributes if attribute.HasField("g"))
     return onnx.TensorProto.FLOAT16 in types or any(map(has_float16, inner))
-
-
-def _coarsest(precisions: Iterable[Precision | None]) -> Precision | None:
-    found = set(precisions)
-    return next((precision for precision in Precision if precision in found), None)
