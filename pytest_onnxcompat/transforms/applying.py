@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..backends.isolation.worker import Worker
 from ..cache.disk import EngineCache
-from ..core.recording import Graph, Precision, Recording, Role
+from ..core.recording import Graph, Recording, Role
 from ..core.result import Cause, Fault, Metric, Stage, StageError
 from ..core.text import some_of
 from ..graph.binding import bind_transformed
@@ -17,6 +17,7 @@ from ..graph.model import read_graph, read_model
 from ..graph.validate import check_graph
 from ..graph.writing import sorted_copy, without_links
 from .audit import Audit, audit
+from .builtin import LOWERING
 from .chain import Transform, chain_name
 from .isolated import Feeds, apply, run_isolated
 from .reuse import reuse_or_apply
@@ -86,8 +87,7 @@ def run_audit(recording: Recording, worker: Worker, timeout: float | None = None
 
 def _idle(chain: Sequence[Transform], recording: Recording) -> list[str]:
     """A green int8 row must not be the float32 graph over again."""
-    promised = {"fp16": Precision.FLOAT16, "int8": Precision.QUANTISED}
-    names = [transform.name for transform in chain if transform.name in promised]
+    names = [transform.name for transform in chain if transform.name in LOWERING]
     if not names or recording.graph.precision:
         return []
     return [f"the transform '{names[0]}' found nothing to convert, and left the graph as it was"]

@@ -122,6 +122,7 @@ def inlined(source: Path, target: Path, feeds: Iterable[Arrays], operators: Iter
 
 BUILT_IN: dict[str, Callable[..., None]] = {"fp16": fp16, "int8": int8, "slim": slim, "ir9": ir9}
 OUR_OWN = (*BUILT_IN.values(), fold, inlined)  # only remedies use the last two
+LOWERING = ("fp16", "int8")  # those that lower the precision, and take keep=
 
 
 def _with_types(source: Path, least_opset: int = 0) -> onnx.ModelProto:

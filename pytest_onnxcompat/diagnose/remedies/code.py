@@ -9,10 +9,10 @@ from dataclasses import fields
 from ...backends.standalone import load_source
 from ...core.row import Row
 from ...core.source import standalone
-from ...transforms.builtin import BUILT_IN, OUR_OWN
+from ...transforms.builtin import BUILT_IN, LOWERING, OUR_OWN
 from ...transforms.chain import Transform
 from .change import WITHOUT_GRADIENTS, Change, Trial, keywords_of, source_of
-from .trials import LOWERING, Trials
+from .trials import Trials
 
 # All that the functions of remedy.py may use.
 IMPORTS = """

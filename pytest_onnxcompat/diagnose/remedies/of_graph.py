@@ -13,10 +13,10 @@ from ...backends.builtin import alternatives
 from ...core.recording import Precision
 from ...core.result import Symptom
 from ...core.tolerance import tolerance_for
-from ...transforms.builtin import BUILT_IN
+from ...transforms.builtin import BUILT_IN, LOWERING
 from .change import Catalogue, Change, Cost, Failure, Odds, Trial, keywords_of, one
 from .float32 import keeping
-from .trials import LOWERING, Trials
+from .trials import Trials
 
 CATALOGUE = Catalogue[Trials]()
 _remedy, _OF_BACKEND = CATALOGUE.remedy, Failure.REFUSED | Failure.WRONG_ON_BACKEND

@@ -21,14 +21,12 @@ from ...core.settings import Settings
 from ...execute.backend import Prepared
 from ...execute.stage import execute
 from ...transforms.applying import audited, run_audit, transformed
-from ...transforms.builtin import BUILT_IN, OUR_OWN, MayMiss, fold, inlined
+from ...transforms.builtin import BUILT_IN, LOWERING, OUR_OWN, MayMiss, fold, inlined
 from ...transforms.chain import Transform, chain_name
 from ...verdict.judge import Judge
 from ..failed_check import FailedCheck
 from ..runner import OutOfTime, Runner, automatic_budget
 from .change import Change, Trial
-
-LOWERING = ("fp16", "int8")  # the transforms that take keep=
 
 
 class Retry(Protocol):
