@@ -18,7 +18,7 @@ from ..compare.outputs import is_float
 from ..core.recording import Array
 from ..graph.model import inlined, read_model
 from ..pieces.cutting import MOVES
-from .roles import FILL, bodies
+from .roles import FILL, bodies, place_of
 from .trace import ELEMENTWISE
 
 _ROUNDING = 1e-2  # a smaller scaled difference may come from storing a weight in 16 bits
@@ -95,7 +95,7 @@ def _operands(old: ir.Node, new: ir.Node) -> list[_Pair]:
 
 
 def _of_node(old: ir.Node, new: ir.Node, operands: Sequence[_Pair]) -> list[str]:
-    place, weights = f"{new.op_type} '{new.name or new.outputs[0].name}'", list(_weights(operands))
+    place, weights = place_of(new), list(_weights(operands))
     if old.op_type != new.op_type:
         if weights:  # as in `x / 2` and `x * 0.5`
             raise _Rebuilt

@@ -154,6 +154,10 @@ def names_of(node: ir.Node) -> list[str]:
     return [value.name or "" if value else "" for value in node.inputs]
 
 
+def place_of(node: ir.Node) -> str:
+    return f"{node.op_type} '{node.name or node.outputs[0].name}'"
+
+
 def tables_of(node: ir.Node) -> list[tuple[str, int, ir.TensorProtocol | None]]:
     """The operands that index a table of a known size, each with that size and the table."""
     found, reads = [], names_of(node)

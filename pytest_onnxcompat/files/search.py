@@ -27,7 +27,7 @@ from ..probes.goals import Refusal, Why, rejected, stopped
 from ..probes.observe.observation import Choice, Observation
 from ..probes.piecewise import Piecewise
 from ..probes.search import Admitted, Scope, Search, Trial
-from ..probes.steadiness import Differences, if_steady, movements, not_finite
+from ..probes.steadiness import Differences, if_steady, not_finite, usual_differences
 from . import copies
 from .example import is_unknown_integer
 from .reference import FileReference
@@ -157,8 +157,7 @@ class FileSearch(Search):
 
     @cached_property
     def _usual(self) -> Differences:
-        example = self.given[0]
-        return list(movements(example, example, self._perturbed(example)))[-1][1]
+        return usual_differences(self.given[0], self._perturbed(self.given[0]))
 
     def _perturbed(self, case: Case) -> Iterator[Arrays]:
         self._count += 2  # as many as a torch model takes for a probe

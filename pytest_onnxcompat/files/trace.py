@@ -119,7 +119,9 @@ class GraphTrace:
         if (index := cutter.producers.get(name)) is None:
             return Step(INPUT, (), sample)
         node, op = cutter.table[index], cutter.nodes[index].op_type
-        weights = (cutter.weight(n) for n in cutter.reads([index]) if not cutter.is_data(n))
+        reads = cutter.reads([index])
+        data = list(filter(cutter.is_data, reads))
+        weights = (cutter.weight(n) for n in reads if n not in data)
         settings = tuple((key, str(value)) for key, value in sorted(node.attributes.items()))
         return Step(
             op,
@@ -129,9 +131,7 @@ class GraphTrace:
             tuple(numbers_of(cutter, self._samples, index)),
             sum(weight.size for weight in weights if weight is not None),
             (settings, op, *numbers_of(cutter, self._samples, index, most=1)),
-            is_view=op in MOVES
-            and sum(map(cutter.is_data, cutter.reads([index]))) == 1
-            and cutter.is_data(cutter.reads([index])[0]),
+            is_view=op in MOVES and len(data) == 1 and reads[0] in data,
             is_linear=is_linear_node(cutter, index),
             is_elementwise=op in ELEMENTWISE,
         )
@@ -140,7 +140,8 @@ class GraphTrace:
         """Through sequences, which are no steps."""
         cutter, found = self._cutter, list[int]()
         for name in filter(cutter.is_data, cutter.reads([node])):
-            is_step = name in self._numbers or name not in cutter.producers
-            found += self._parents(cutter.producers[name]) if not is_step else []
-            found += [self._numbers[name]] if name in self._numbers else []
+            if name in self._numbers:
+                found.append(self._numbers[name])
+            elif name in cutter.producers:
+                found += self._parents(cutter.producers[name])
         return found

@@ -6,17 +6,14 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import onnx_ir as ir
-
 from ..core.recording import Array, Arrays
 from ..core.result import BackendUnavailable, StageError
 from ..pieces.cutting import RESHAPES
 from ..probes.observe.observation import Decision, DecisionPoint, Kind, Observation
 from . import copies
 from .reference import FileReference
-from .roles import names_of, tables_of
+from .roles import bodies, names_of, place_of, tables_of
 
-_GRAPH = ir.AttributeType.GRAPH
 _COMPARING = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 
 
@@ -36,7 +33,7 @@ class Watcher:
         self._branches = [b for b in map(self._branch, ifs) if self._varies(b.condition)]
         # Positions end with their table. Ids are no positions, and a remainder starts over.
         self._tables = {
-            DecisionPoint(Kind.TABLE, _place(node), at, 0): (indices, rows)
+            DecisionPoint(Kind.TABLE, place_of(node), at, 0): (indices, rows)
             for at, node in enumerate(cutter.nodes)
             for indices, rows, _ in tables_of(node)
             if self._varies(indices) and not roles.copies[indices]
@@ -65,10 +62,11 @@ class Watcher:
     def unfollowed(self, runs: Iterable[Observation]) -> Iterator[tuple[str, str]]:
         """The goal and the star for each kind of branch that the search cannot speak of."""
         nodes, outcomes = self._reference.cutter.nodes, dict[DecisionPoint, set[object]]()
-        bodies = (a.value for n in nodes for a in n.attributes.values() if a.type is _GRAPH)
-        inner = [node for body in bodies for node in body.all_nodes() if node.op_type == "If"]
+        graphs = (body for node in nodes for body in bodies(node))
+        inner = [node for body in graphs for node in body.all_nodes() if node.op_type == "If"]
         if inner or (self._branches and self._path is None):
-            goal = f"the branch at {_place(inner[0]) if inner else self._branches[0].point.source}"
+            place = place_of(inner[0]) if inner else self._branches[0].point.source
+            goal = f"the branch at {place}"
             yield goal, f"{goal} could not be watched, so it may have gone only one way"
         for point, decision in (pair for run in runs for pair in run.decisions.items()):
             if point.kind is Kind.SIZE and decision.margin is None:
@@ -89,10 +87,8 @@ class Watcher:
             yield point, decision
         for point, (name, rows) in self._tables.items():
             if values[name].size:
-                yield (
-                    point,
-                    Decision(False, sources[name], int(values[name].max()) + 1 - rows, rows),
-                )
+                margin = int(values[name].max()) + 1 - rows
+                yield point, Decision(False, sources[name], margin, rows)
 
     def _branch(self, index: int) -> _Branch:
         cutter = self._reference.cutter
@@ -107,7 +103,7 @@ class Watcher:
         compared = names_of(maker) if maker and maker.op_type in _COMPARING else []
         kind = Kind.BRANCH if cutter.is_data(condition) else Kind.SIZE
         return _Branch(
-            DecisionPoint(kind, _place(node), index, 0),
+            DecisionPoint(kind, place_of(node), index, 0),
             condition,
             sorted(compared, key=lambda name: not self._varies(name)),
             bool(maker and maker.op_type == "Equal"),
@@ -115,7 +111,3 @@ class Watcher:
 
     def _varies(self, name: str) -> bool:
         return self._reference.cutter.is_data(name) or self._reference.cutter.is_size(name)
-
-
-def _place(node: ir.Node) -> str:
-    return f"{node.op_type} '{node.name or node.outputs[0].name}'"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 Range = tuple[float, float]
@@ -17,3 +17,7 @@ class Bounds(Protocol):
     def may_be_nan(self, steps: Collection[int]) -> bool: ...
 
     def grows_with_a_size(self, step: int) -> bool: ...
+
+
+def hull(ranges: Sequence[Range]) -> Range:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)

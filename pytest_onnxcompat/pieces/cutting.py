@@ -110,7 +110,7 @@ class Sides:
         if (earlier := self._by_value.get(end.value)) and earlier not in self.inputs:
             given_up.add(earlier)
         while True:
-            steps, ours = self._steps_behind([end.step], given_up)
+            steps, ours = self._steps_behind(end.step, given_up)
             nodes, theirs = self._nodes_behind(end.value, given_up)
             lone = {cut for cut in ours ^ theirs if self.trace.steps[cut.step].parents}
             # The model's inputs cannot be given up, but what one side has made straight from them.
@@ -123,7 +123,7 @@ class Sides:
     def _in_the_way(self, lone: Cut, ours: set[Cut], theirs: set[Cut]) -> Cut:
         """The lone cut, unless the other side would get there if it did not stop at a later one."""
         shared, steps = ours & theirs, self.trace.steps
-        if shared not in (ours, theirs) or self._steps_behind([lone.step], {lone})[1] <= shared:
+        if shared not in (ours, theirs) or self._steps_behind(lone.step, {lone})[1] <= shared:
             return lone
 
         def follows(cut: Cut) -> bool:
@@ -232,12 +232,12 @@ class Sides:
         return numbers_of(self.cutter, self.samples, index, most)
 
     def _steps_behind(
-        self, ends: Sequence[int], given_up: Collection[Cut]
+        self, end: int, given_up: Collection[Cut]
     ) -> tuple[tuple[int, ...], set[Cut]]:
         def is_start(step: int) -> bool:
             return step in self._by_step and self._by_step[step] not in given_up
 
-        found = list(reachable(ends, lambda s: () if is_start(s) else self.trace.steps[s].parents))
+        found = list(reachable([end], lambda s: () if is_start(s) else self.trace.steps[s].parents))
         inner = (step for step in found if not is_start(step))
         return tuple(sorted(inner)), {self._by_step[step] for step in found if is_start(step)}
 

@@ -14,12 +14,12 @@ from ..compare.outputs import default_factor, is_float
 from ..core.trace import SAMPLE, Array
 from ..graph.cutting import Subgraph
 from ..graph.model import tensor_info
+from .bounds import Range
 from .comparing import differing
 from .cutting import Piece, Sides
 from .draws import DRAWS, draw
 
 Shape = tuple[int, ...]
-Range = tuple[float, float]
 
 _SMALL = 2048  # elements of a piece's inputs, from which on it is compared at a smaller size
 _MOST_VALUES = 2**17  # of its inputs and its result, which are kept for each draw

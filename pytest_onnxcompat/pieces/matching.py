@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -81,12 +81,8 @@ def _earliest_equal(rows: Array, among: Array, tolerance: float) -> list[int | N
     places = np.searchsorted(projections, _projected(rows))[:, None]
     nearest = firsts[(places + np.arange(-_NEAREST, _NEAREST)).clip(0, len(firsts) - 1)]
     is_equal = _distances(rows, among[nearest]) <= tolerance
-    return list(_least(nearest, is_equal))
-
-
-def _least(numbers: Array, counts: Array) -> Iterator[int | None]:
-    for row, where in zip(numbers, counts, strict=True):
-        yield int(row[where].min()) if where.any() else None
+    equals = (row[where] for row, where in zip(nearest, is_equal, strict=True))
+    return [int(found.min()) if len(found) else None for found in equals]
 
 
 def _projected(rows: Array) -> Array:

@@ -16,10 +16,10 @@ from ..backends.isolation.worker import Session
 from ..core.recording import Array, Arrays
 from ..core.result import BackendUnavailable, StageError
 from ..core.trace import LOOKUPS, Trace
-from .bounds import ANY, Bounds, Range
+from .bounds import ANY, Bounds, Range, hull
 from .comparing import Bench, Difference, compare_pieces, differing
 from .cutting import Piece
-from .distinct import Distinct, join
+from .distinct import Distinct, Kind, join
 from .drawn import Drawn
 from .targets import Target, targets_of
 
@@ -60,7 +60,7 @@ class Suspect:
             ranges = zip(self._ranges_of(piece), self.targets[0].values, strict=True)
             return any(value < low or value > high for (low, high), value in ranges)
 
-        pieces = self.distinct.kinds[self.output].pieces
+        pieces = self._kind.pieces
         return sorted(pieces, key=lambda piece: (is_beyond(piece), self._is_rounded(piece)))
 
     @property
@@ -137,13 +137,16 @@ class Suspect:
             return self._engines[path].run(feed)
         return None
 
+    @property
+    def _kind(self) -> Kind:
+        return self.distinct.kinds[self.output]
+
     @cached_property
     def _possible(self) -> tuple[Drawn, Difference]:
         """The draws once more, moved into the ranges that the piece's inputs stay in."""
-        drawn = self.distinct.kinds[self.output].drawn
+        drawn, pieces = self._kind.drawn, self._kind.pieces
         if all(ends == ANY for ends in self._ranges):
             return drawn, self.difference
-        pieces = self.distinct.kinds[self.output].pieces
         has_nan = self.bounds.may_be_nan([cut.step for piece in pieces for cut in piece.inputs])
         within = self.distinct.drawer.within(drawn, self._ranges, has_nan=has_nan)
         found = compare_pieces(self.bench, join({self.output: within}, self.distinct.folder))
@@ -152,8 +155,8 @@ class Suspect:
     @cached_property
     def _ranges(self) -> list[Range]:
         """For each input, over all the pieces of the kind."""
-        by_input = zip(*map(self._ranges_of, self.distinct.kinds[self.output].pieces), strict=True)
-        return [(min(low for low, _ in own), max(high for _, high in own)) for own in by_input]
+        by_input = zip(*map(self._ranges_of, self._kind.pieces), strict=True)
+        return list(map(hull, by_input))
 
     def _is_rounded(self, piece: Piece) -> bool:
         return any(cut.step in self._behind_sums for cut in piece.inputs)
@@ -175,7 +178,7 @@ class Suspect:
 
     @property
     def _is_complex(self) -> bool:
-        piece = self.distinct.kinds[self.output].drawn.piece
+        piece = self._kind.drawn.piece
         return any(cut.step in self.complex_steps for cut in (*piece.inputs, piece.end))
 
     def _is_at_a_jump(self, target: Target) -> bool:

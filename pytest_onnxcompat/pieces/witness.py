@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -21,16 +21,16 @@ T = TypeVar("T")
 
 
 def sample_values(
-    worker: Worker, cutter: Cutter, feeds: Sequence[Arrays], only: Collection[str] | None = None
-) -> list[dict[str, Sample]]:
+    worker: Worker, cutter: Cutter, feed: Arrays, only: Collection[str] | None = None
+) -> dict[str, Sample]:
     """From onnxruntime without its optimiser. Raises StageError or BackendUnavailable."""
     names = [name for name in cutter.producers if only is None or name in only]
     sizes = {name for name in names if not cutter.is_data(name)}
-    return _of_values(worker, cutter, names, feeds, partial(_sampled, sizes))
+    return _of_values(worker, cutter, names, feed, partial(_sampled, sizes))
 
 
 def whole_values(worker: Worker, cutter: Cutter, feed: Arrays) -> Arrays:
-    return _of_values(worker, cutter, cutter.producers, [feed], _whole)[0]
+    return _of_values(worker, cutter, cutter.producers, feed, _whole)
 
 
 def _sampled(sizes: Collection[str], name: str, value: Array) -> Sample:
@@ -45,9 +45,9 @@ def _of_values(
     worker: Worker,
     cutter: Cutter,
     names: Iterable[str],
-    feeds: Sequence[Arrays],
+    feed: Arrays,
     take: Callable[[str, Array], T],
-) -> list[dict[str, T]]:
+) -> dict[str, T]:
     import onnx
 
     from ..transforms.isolated import run_isolated
@@ -56,12 +56,10 @@ def _of_values(
     outputs = [onnx.ValueInfoProto(name=name) for name in names if name not in declared]
     # Two protobuf messages in a row are read as one, so the worker need not import onnx.
     more = onnx.ModelProto(graph=onnx.GraphProto(output=outputs)).SerializeToString()
-    return run_isolated(worker, partial(_taken, cutter.graph.path, more, take, [*map(dict, feeds)]))
+    return run_isolated(worker, partial(_taken, cutter.graph.path, more, take, dict(feed)))
 
 
-def _taken(
-    path: Path, more: bytes, take: Callable[[str, Array], T], feeds: Sequence[Arrays]
-) -> list[dict[str, T]]:
+def _taken(path: Path, more: bytes, take: Callable[[str, Array], T], feed: Arrays) -> dict[str, T]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -75,11 +73,8 @@ def _taken(
         path.read_bytes() + more, options, ["CPUExecutionProvider"]
     )
     names = [output.name for output in session.get_outputs()]
-    return [
-        {
-            name: take(name, value)
-            for name, value in (*feed.items(), *zip(names, session.run(None, feed), strict=True))
-            if isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-        }
-        for feed in feeds
-    ]
+    return {
+        name: take(name, value)
+        for name, value in (*feed.items(), *zip(names, session.run(None, feed), strict=True))
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    }

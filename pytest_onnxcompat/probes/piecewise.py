@@ -20,7 +20,7 @@ from ..core.result import BackendUnavailable, Goal, StageError
 from ..core.text import describe_error
 from ..core.trace import Sample, Trace
 from ..graph.cutting import Cutter
-from ..pieces.bounds import ANY, Bounds, Range
+from ..pieces.bounds import ANY, Bounds, Range, hull
 from ..pieces.comparing import Bench, Difference, compare_pieces, coverage
 from ..pieces.cutting import Piece, Sides
 from ..pieces.distinct import Distinct, distinct_pieces, join
@@ -87,8 +87,8 @@ class Piecewise(ABC):
         if distinct.joined is None:
             self.search.goals.meet(coverage(len(distinct.linear), distinct.nodes))
             return None, ()
-        counts = {"nodes": distinct.nodes, "linear": len(distinct.linear)}
-        return replace(distinct.joined, goals=tuple(self._goals), **counts), ()  # type: ignore[arg-type]
+        goals, linear = tuple(self._goals), len(distinct.linear)
+        return replace(distinct.joined, goals=goals, nodes=distinct.nodes, linear=linear), ()
 
     def follow_up(self, goal: PieceGoal, bench: Bench, known: Sequence[Case]) -> Goal | None:
         """For a piece that differs on a backend, and not alike on the witness."""
@@ -129,8 +129,7 @@ class Piecewise(ABC):
             return "no output is computed from it"
         if not steps or any(trace.steps[step].parents[1:] for step in steps):
             return None
-        ranges = [self.bounds.of(trace.steps[step].parents[0]) for step in steps]
-        low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+        low, high = hull([self.bounds.of(trace.steps[step].parents[0]) for step in steps])
         is_out = high <= limit.against if limit.is_upper else low >= limit.against
         return f"the values there stay from {low:.4g} to {high:.4g}" if is_out else None
 
@@ -141,12 +140,14 @@ class Piecewise(ABC):
                 return []
             cutter, usual = self._sampled
             near = {key: gap for key, gap in gaps(cutter, usual).items() if gap >= 0}
-            feeds, read = [self.recording.feed(far)], set(cutter.reads([at for at, _ in near]))
+            if not near:
+                return []
+            feed, read = self.recording.feed(far), set(cutter.reads([at for at, _ in near]))
             # A backend will show it if the graph fails there.
             with contextlib.suppress(StageError, BackendUnavailable):
-                for samples in sample_values(self.witness, cutter, feeds, read) if near else ():
-                    found = (pair for pair in gaps(cutter, samples).items() if pair[0] in near)
-                    return [(cutter.nodes[key[0]].op_type, near[key], gap) for key, gap in found]
+                samples = sample_values(self.witness, cutter, feed, read)
+                found = (pair for pair in gaps(cutter, samples).items() if pair[0] in near)
+                return [(cutter.nodes[key[0]].op_type, near[key], gap) for key, gap in found]
         return []
 
     @contextlib.contextmanager
@@ -186,7 +187,7 @@ class Piecewise(ABC):
             return None
         cutter, feed = self.cutter_of(graph), self.recording.feed(self.case)
         try:
-            return cutter, sample_values(self.witness, cutter, [feed])[0]
+            return cutter, sample_values(self.witness, cutter, feed)
         except (StageError, BackendUnavailable):
             self.obstacle = "onnxruntime cannot run the graph"
             return None

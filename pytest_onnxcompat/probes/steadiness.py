@@ -29,6 +29,11 @@ def rounding_allowance(expected: Array) -> float:
     return 0.3 * default_factor(expected)
 
 
+def differs_beyond_rounding(actual: Array | None, expected: Array) -> bool:
+    allowance = rounding_allowance(expected) if is_float(expected) else 0
+    return largest_difference(actual, expected) > allowance
+
+
 def not_finite(case: Case, example: Case) -> Refusal | None:
     """A NaN is how most operators reject an input, and an infinity how they overflow."""
     for test in (np.isnan, np.isinf) if case.origin and case.origin.is_wide else (np.isnan,):
@@ -61,7 +66,7 @@ def if_steady(
         # Where the example itself has ties, the user has chosen to live with them.
         return not origin.is_wide if before > _JUMP else difference <= 3 * before
 
-    for decided, differences in movements(case, example, perturbed):
+    for decided, differences in _movements(case, example, perturbed):
         case, largest = decided, max(differences.values(), default=0)
         is_steady = all(is_small(*found) for found in differences.items())
         if not is_steady and (largest > _SLIGHT or not origin.resizes or origin.leaves_range):
@@ -72,7 +77,12 @@ def if_steady(
     return Admitted(replace(case, origin=replace(origin, leeway=leeway)), is_steady)
 
 
-def movements(
+def usual_differences(example: Case, perturbed: Iterable[Arrays]) -> Differences:
+    """How far the perturbed runs together have moved each of the example's outputs."""
+    return list(_movements(example, example, perturbed))[-1][1]
+
+
+def _movements(
     case: Case, example: Case, perturbed: Iterable[Arrays]
 ) -> Iterator[tuple[Case, Differences]]:
     """After each run, the case without its near ties and how far each output has moved."""

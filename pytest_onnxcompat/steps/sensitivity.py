@@ -14,13 +14,11 @@ from typing import Any
 
 import torch
 
-from ..compare.outputs import is_float
-from ..compare.probes import largest_difference
 from ..core.recording import Case
 from ..model.arguments.arrays import output_arrays
 from ..model.arguments.call import Tensors
 from ..model.reference import Reference
-from ..probes.steadiness import rounding_allowance
+from ..probes.steadiness import differs_beyond_rounding
 
 # In units of the dtype's epsilon. A runtime's tanh or exp is off by a few, and biased by about one.
 _SCATTER, _BIAS = 3.0, 1.0
@@ -42,8 +40,7 @@ class PerturbedSteps:
             outputs = eager.near(tensors, partial(eager.run_bounded, {**tensors, **state}, None))
         actual = output_arrays(outputs)
         diverges = any(
-            largest_difference(actual.get(name), expected)
-            > (rounding_allowance(expected) if is_float(expected) else 0)
+            differs_beyond_rounding(actual.get(name), expected)
             for name, expected in case.outputs.items()
         )
         self._state = {} if diverges else state_of(outputs)

@@ -227,9 +227,8 @@ class _Tracer:
 
 class _Traits(NamedTuple):
     written: tuple[tuple[int, str], ...]  # the arguments that it writes to, by position and name
-    numbers: tuple[
-        tuple[int, str], ...
-    ]  # those that may be numbers to compute with, unlike an axis
+    # Those that may be numbers to compute with, unlike an axis.
+    numbers: tuple[tuple[int, str], ...]
     is_view: bool
     is_elementwise: bool
     has_varying_shape: bool

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from ...core.trace import Sample
 from ...model.eager.hazards import RANKINGS
 from ...model.eager.replay import Call, Operand, TorchTrace
-from ..bounds import ANY, Range
+from ..bounds import ANY, Range, hull
 
 _FAR = 1e30  # stands for infinity, whose products with zero would be NaN
 _POINTS = 65  # at which an elementwise function is tried, for each operand
@@ -78,7 +78,7 @@ class TorchBounds:
             return ANY
         if name in ("cat", "stack", "copy", "where"):
             chosen = call.operands[1:] if name == "where" else call.operands
-            return _hull([self._of_operand(operand) for operand in chosen])
+            return hull([self._of_operand(operand) for operand in chosen])
         if name in ("softmax", "safe_softmax"):
             return 0, 1
         if name in ("linalg_vector_norm", "std", "var"):
@@ -183,10 +183,6 @@ def _is_refuted(bounds: Range, sample: Sample) -> bool:
     values = sample.values[np.isfinite(sample.values)].astype(float)
     room = 1e-3 * np.abs(values).max(initial=0)
     return bool((values < bounds[0] - room).any() or (values > bounds[1] + room).any())
-
-
-def _hull(ranges: Sequence[Range]) -> Range:
-    return min(low for low, _ in ranges), max(high for _, high in ranges)
 
 
 def _end(value: float, unknown: float) -> float:

@@ -50,17 +50,13 @@ class TorchSteering(Steering):
         """Towards each target: with all of the piece's inputs, and then with each alone."""
         count = len(self.piece.inputs)
         subsets = [range(count), *([at] for at in range(count) if count > 1)]
-        aims = {
-            (*inputs, is_for_a_row, *(target.values[at] for at in inputs)): (
-                target,
-                inputs,
-                is_for_a_row,
-            )
-            for inputs, is_for_a_row, target in itertools.product(subsets, (True, False), targets)
-            if not (is_for_a_row and target.is_elementwise)
-        }
+        aims = {}
+        for inputs, is_for_a_row, target in itertools.product(subsets, (True, False), targets):
+            if not (is_for_a_row and target.is_elementwise):
+                key = (*inputs, is_for_a_row, *(target.values[at] for at in inputs))
+                aims[key] = _Aim(target, inputs, is_for_a_row)
         for aim in aims.values() if self._floats else ():
-            yield from self._descent(_Aim(*aim))
+            yield from self._descent(aim)
 
     def _descent(self, aim: _Aim) -> Iterator[Arrays]:
         """Each step goes as far as would reach the aim if the model were linear."""

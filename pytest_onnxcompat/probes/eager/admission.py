@@ -16,7 +16,7 @@ from ...model.reference import Reference
 from ..goals import Refusal, Why, stopped
 from ..observe.observation import Kind, Observation
 from ..search import Admitted
-from ..steadiness import Differences, if_steady, movements, not_finite
+from ..steadiness import Differences, if_steady, not_finite, usual_differences
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class Admission:
     def _usual(self) -> Differences:
         tensors, example = self.reference.call.tensors, self.reference.example
         limit = self._limit(tensors, self.reference.eager.usual_cost.operators)
-        return list(movements(example, example, self._perturbed(tensors, limit)))[-1][1]
+        return usual_differences(example, self._perturbed(tensors, limit))
 
     def _limit(self, tensors: Tensors, operators: float) -> Cost:
         """A loop that runs until nothing changes never ends when perturbed, so give up early."""

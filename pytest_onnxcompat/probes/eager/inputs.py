@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 from ...core.recording import Array, Arrays, Case
-from ...model.arguments.arrays import to_tensor
 from ...model.arguments.call import Tensors
 from ...model.reference import Reference, as_values
 from ..domains.kinds import Domain
@@ -32,10 +31,6 @@ class TorchRandom:
 
 def arrays_of(case: Case, likes: Tensors) -> Arrays:
     return {n: as_values(array, likes[n]) for n, array in case.inputs.items()}
-
-
-def tensors_of(arrays: Arrays, likes: Tensors) -> Tensors:
-    return {name: to_tensor(array, likes[name], copy=False) for name, array in arrays.items()}
 
 
 def example_domains(reference: Reference) -> dict[str, Domain]:

@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from ...compare.outputs import is_float
-from ...compare.probes import largest_difference
 from ...core.attribution import WatcherError
 from ...core.exhaustion import exhaustion
 from ...core.recording import Arrays, Case, Origin, Recording, Role
 from ...core.text import describe_error
-from ...model.arguments.arrays import output_arrays
+from ...model.arguments.arrays import output_arrays, to_tensor
 from ...model.arguments.call import Tensors
 from ...model.eager.hazards import NO_KEYS
 from ...model.eager.limits import NO_LIMIT, TooCostly
@@ -25,10 +23,10 @@ from ..observe.observation import Choice, DecisionPoint, Kind, Observation, Othe
 from ..observe.observer import Observer, observe
 from ..observe.source import is_deliberate
 from ..search import Admitted, Scope, Search, Trial
-from ..steadiness import rounding_allowance
+from ..steadiness import differs_beyond_rounding
 from .admission import Admission
 from .hidden_modules import settle_modules
-from .inputs import TorchRandom, arrays_of, tensors_of
+from .inputs import TorchRandom, arrays_of
 
 _UNWATCHED = Refusal(Why.STOPPED, "pytest-onnxcompat's own code failed on it")
 _BACKSTOP = 8  # times the limit on other calls
@@ -68,8 +66,8 @@ class EagerSearch(Search):
     def tensors(self, arrays: Arrays) -> Tensors:
         """Those that are the example's stay the test's own, with their strides."""
         own = self.reference.call.tensors
-        changed = {name: x for name, x in arrays.items() if x is not self.example[name]}
-        return {**own, **tensors_of(changed, own)}
+        changed = (name for name, x in arrays.items() if x is not self.example[name])
+        return {**own, **{name: to_tensor(arrays[name], own[name], copy=False) for name in changed}}
 
     def case_for(self, tensors: Arrays) -> Case | None:
         reference, given = self.reference, self.tensors(tensors)
@@ -139,9 +137,7 @@ class EagerSearch(Search):
             own = output_arrays(eager.run_bounded(given))
             exact = output_arrays(eager.run_in_float64(given, eager.limit_for(given)))
             return any(
-                largest_difference(exact[name].astype(x.dtype), x)
-                > (rounding_allowance(x) if is_float(x) else 0)
-                for name, x in own.items()
+                differs_beyond_rounding(exact[name].astype(x.dtype), x) for name, x in own.items()
             )
         return False
 

@@ -85,10 +85,10 @@ def probe_decisions(search: Search, pieces: Piecewise | None = None) -> None:
         tried, kept = 0, 0
         # A probe may close several points, and show new ones behind them.
         while kept < most and search.has_calls_left and tried < 4 * most:
-            # Both sides of a branch often give the same result for zeros, so look for more.
-            points = _by_values(search, kind, zeros_count=kind is not Kind.BRANCH)
             if pieces:
                 points = _worth_pursuing(search, kind, pieces)
+            else:  # both sides of a branch often give the same result for zeros, so look for more
+                points = _by_values(search, kind, zeros_count=kind is not Kind.BRANCH)
             if (point := next((p for p in points if p not in search.pursued), None)) is None:
                 break
             tried += 1

@@ -28,8 +28,6 @@ _TARGETS, _PLACES = 4, 3  # the most that are aimed at for one kind of piece
 _CLEARLY = 10  # times the tolerance. A smaller error might not show on every machine
 _TRIES = 300  # inputs for one kind of piece, or a tenth as many for a heavy model
 _REDRAWS = 12
-# Gives changes to the inputs, each with whether it is doubtful.
-_Candidates = Callable[[Steering, Sequence[Target]], Iterator[tuple[Arrays, bool]]]
 
 
 @dataclass
@@ -52,10 +50,9 @@ class Reaching:
             return Goal(self.goal, GoalState.RULED_OUT, self.suspect.why_impossible)
         with self.suspect:
             # A doubtful probe gives only a star, so a legal one is looked for first.
-            if self._is_shown_by(doubtful=False) or self._is_reached(targets, self._legal):
-                return Goal(self.goal)
-            if self._is_shown_by(doubtful=True) or self._is_reached(targets, self._doubtful):
-                return Goal(self.goal)
+            for is_doubtful in (False, True):
+                if self._is_shown_by(is_doubtful) or self._is_reached(targets, is_doubtful):
+                    return Goal(self.goal)
             if self._needs_another_structure(targets):
                 why = "it takes an input without the structure that all of the test's inputs have"
                 return Goal(self.goal, GoalState.RULED_OUT, why)
@@ -72,9 +69,9 @@ class Reaching:
         )
         return Goal(self.goal, GoalState.UNMET, star)
 
-    def _is_shown_by(self, *, doubtful: bool) -> bool:
+    def _is_shown_by(self, is_doubtful: bool) -> bool:
         """If a known probe gets there, another would only give the same fault a second name."""
-        known = (c for c in self.known if bool(c.origin and c.origin.doubt) == doubtful)
+        known = (c for c in self.known if bool(c.origin and c.origin.doubt) == is_doubtful)
         for case, steering in itertools.product(known, self._steerings):
             tensors = self.search.inputs_of(case)
             is_alike = all(tensor.shape == self.start[n].shape for n, tensor in tensors.items())
@@ -82,12 +79,13 @@ class Reaching:
                 return True
         return False
 
-    def _is_reached(self, targets: Sequence[Target], candidates_for: _Candidates) -> bool:
+    def _is_reached(self, targets: Sequence[Target], is_doubtful: bool) -> bool:
+        candidates_for = self._doubtful if is_doubtful else self._legal
         tries = int(_TRIES * self.search.effort / (10 if self.search.is_heavy else 1))
-        steerings, weak = self._steerings, list[tuple[float, Arrays, Target, bool]]()
+        steerings, weak = self._steerings, list[tuple[float, Arrays, Target]]()
         for steering in steerings:
             candidates = candidates_for(steering, targets)
-            for changes, is_doubtful in itertools.islice(candidates, tries // len(steerings)):
+            for changes in itertools.islice(candidates, tries // len(steerings)):
                 tensors = {**self.start, **changes}
                 if (
                     not self._gets_there(steering, tensors)
@@ -96,7 +94,7 @@ class Reaching:
                     continue
                 target = min(targets, key=lambda t: t.nearest(self._arriving)[0])
                 if excess > 1 and (excess < _CLEARLY or self.search.rests_on_rounding(tensors)):
-                    weak.append((excess, tensors, target, is_doubtful))
+                    weak.append((excess, tensors, target))
                 # Where the steps say nothing of these inputs, the whole model has the last word.
                 elif excess <= 1 and (self._hidden or steering.is_as_traced(tensors)):
                     self._hidden = (
@@ -105,7 +103,7 @@ class Reaching:
                 elif self._keep(tensors, target, is_doubtful):
                     return True
         weak.sort(key=lambda found: -found[0])
-        return any(self._keep(*found[1:]) for found in weak[:_TARGETS])
+        return any(self._keep(*found[1:], is_doubtful) for found in weak[:_TARGETS])
 
     def _needs_another_structure(self, targets: Sequence[Target]) -> bool:
         """Whether it differs on unsorted values, say, which the user's probes have ruled out."""
@@ -116,9 +114,7 @@ class Reaching:
             for changes in steering.planted(targets)
         )
 
-    def _legal(
-        self, steering: Steering, targets: Sequence[Target]
-    ) -> Iterator[tuple[Arrays, bool]]:
+    def _legal(self, steering: Steering, targets: Sequence[Target]) -> Iterator[Arrays]:
         """The cheap ones first."""
         shifts = {
             n: {x.size: x.shift for x in d.context.lookups} for n, d in self._integers.items()
@@ -129,7 +125,7 @@ class Reaching:
         ):
             legal = {n: x for n in changes if (x := self._conformed(n, changes[n])) is not None}
             if any(not _is_same(tensor, self.start[name]) for name, tensor in legal.items()):
-                yield legal, False
+                yield legal
 
     def _redrawn(self, steering: Steering) -> Iterator[Arrays]:
         """Large floats of both signs, and few integers, whose repeats make counts and ties."""
@@ -145,14 +141,12 @@ class Reaching:
                     changes[name] = self.start[name] if values is None else values
             yield changes
 
-    def _doubtful(
-        self, steering: Steering, targets: Sequence[Target]
-    ) -> Iterator[tuple[Arrays, bool]]:
+    def _doubtful(self, steering: Steering, targets: Sequence[Target]) -> Iterator[Arrays]:
         """Integers beyond those that the example shows to be legal."""
         for changes in steering.planted(targets):
             free = {n: d for n, d in self._integers.items() if n in changes and not d.is_bounded}
             if free:
-                yield {name: domain.cast(changes[name]) for name, domain in free.items()}, True
+                yield {name: domain.cast(changes[name]) for name, domain in free.items()}
 
     @property
     def _integers(self) -> dict[str, Integers]:
