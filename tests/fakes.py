@@ -129,6 +129,21 @@ class BadFusion(Backend):
         return engine.run(None, feed)
 
 
+@dataclass(frozen=True)
+class WrongBesideNoise(Backend):
+    """Spoils the first output, but only in a graph that draws random numbers."""
+
+    def load(self, path):
+        import onnx
+
+        draws = any(node.op_type.startswith("Random") for node in onnx.load(path).graph.node)
+        return OrtBackend().load(path), draws
+
+    def run(self, engine, feed):
+        first, *rest = OrtBackend().run(engine[0], feed)
+        return [first + 100 * engine[1], *rest]
+
+
 def compile_with_cache(backend, path, size, cache, version=None, has_compiler=True):
     """How often the runtime really built, and what the engine makes of ones."""
     import numpy as np

@@ -62,7 +62,7 @@ class SamplingCheck:
         with Tracker(executed.outcome) as tracker, scratch as folder:
             again = self._pinned(executed.outcome, Path(folder)) if self.sampling.can_pin else None
             if self.sampling.can_pin:
-                executed = again or self._execute(whole, is_timed)
+                executed = self._both(executed, again) if again else self._execute(whole, is_timed)
                 tracker.outcome = executed.outcome
             self._compare_own_draws(tracker, Path(folder), is_pinned=again is not None)
         return replace(executed, outcome=tracker.outcome)
@@ -72,7 +72,7 @@ class SamplingCheck:
         return self.execute(replace(self.prepared, comparer=comparer), is_timed=is_timed)
 
     def _pinned(self, first: Outcome, folder: Path) -> Executed | None:
-        """Takes the place of the first run. None if the backend cannot build our copy."""
+        """None if the backend cannot build our copy."""
         recording, example = self.comparer.recording, self.comparer.recording.cases[0]
         executed = self._execute(pinned_recording(recording, folder))
         if not _was_compared(executed):
@@ -88,6 +88,32 @@ class SamplingCheck:
                 for name, line in self._without_noise(self._compared(wrong), folder):
                     outcome = _with_line(outcome, name, line, example.name)
         return replace(executed, outcome=outcome)
+
+    def _both(self, real: Executed, copy: Executed) -> Executed:
+        """The run of our copy, which compares more, with what only the real graph gets wrong."""
+        shown = {(fault.probe, fault.output, fault.about) for fault in copy.outcome.faults}
+        faults = [f for f in real.outcome.faults if f.output]
+        faults = [f for f in faults if (f.probe, f.output, f.about) not in shown]
+        wrong = {(fault.output, fault.probe) for fault in faults}
+        results = [r for r in real.outcome.outputs if (r.name, r.probe) in wrong]
+        results += [r for r in copy.outcome.outputs if (r.name, r.probe) not in wrong]
+        names = {fault.output for fault in faults}
+        metrics = [m for m in real.outcome.metrics if m.output in names]
+        metrics += [m for m in copy.outcome.metrics if m.output not in names]
+        outcome = replace(
+            copy.outcome,
+            faults=(*faults, *copy.outcome.faults),
+            outputs=tuple(results),
+            metrics=tuple(metrics),
+        )
+        # A diagnosis takes a random output to the copy, and any other to the real graph.
+        recording, wrong_outputs = self.comparer.recording, dict(copy.wrong_outputs)
+        random = {recording.outputs.get(name) for name in self.sampling.draws}
+        for probe in {fault.probe for fault in faults} & real.wrong_outputs.keys():
+            own = real.wrong_outputs[probe]
+            sides = zip(recording.graph.outputs, own, wrong_outputs.get(probe, own), strict=True)
+            wrong_outputs[probe] = [b if info.name in random else a for info, a, b in sides]
+        return replace(copy, outcome=outcome, wrong_outputs=wrong_outputs)
 
     def _mirrored(self, folder: Path) -> Executed | None:
         """A run in which the random outputs are right, as `mean - noise` is for `mean + noise`."""

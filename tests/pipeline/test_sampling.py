@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from pytest_onnxcompat import OrtBackend
 from pytest_onnxcompat.compare import draws
+from tests.fakes import WrongBesideNoise
 from tests.harness import open_resources
 from tests.helpers import TS, both_exporters, graph, module, verdict
 
@@ -172,6 +174,22 @@ def test_other_outputs_are_compared_beside_noise_that_cannot_be_pinned(check, ga
     cell = check(model, X, exporter=TS)
     assert {fault.output for fault in cell.faults} == (set() if gain == 2 else {"output_0"})
     assert "'output_1' is random, and was compared only in distribution" in cell.unchecked[-1]
+
+
+@pytest.mark.parametrize("gain", [1, 2])
+def test_pinning_hides_no_fault_of_the_real_graph(check, monkeypatch, gain):
+    monkeypatch.setattr("pytest_onnxcompat.diagnose.diagnosis._remedy", lambda *_: None)
+
+    def model(x):
+        return x * 2, x + torch.randn_like(x) * (gain if exporting() else 1)
+
+    with open_resources({"ort": OrtBackend(), "own": WrongBesideNoise()}) as resources:
+        cell = check(model, X, exporter=TS, backend="own", resources=resources)
+    assert verdict(cell) == "fail compare mismatch"
+    assert {fault.output for fault in cell.faults} == {"output_0", f"output_{gain - 1}"}
+    [result] = (r for r in cell.outputs if (r.name, r.probe) == ("output_0", "example"))
+    assert result.max_abs_error == pytest.approx(100)
+    assert cell.diagnosis.blame == "backend"
 
 
 def test_a_synthesiser_whose_length_is_random(check):
