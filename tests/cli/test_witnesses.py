@@ -11,7 +11,6 @@ import pytest
 from pytest_onnxcompat import OrtBackend
 from pytest_onnxcompat.backends import pool
 from pytest_onnxcompat.backends.evaluator import EvaluatorBackend
-from pytest_onnxcompat.cli import selection
 from tests.fakes import Fake
 from tests.helpers import graph
 
@@ -48,7 +47,7 @@ def verdicts(cli, monkeypatch):
                 self.witnesses["the ONNX reference"].backend = SkewedEvaluator(offset)
 
         monkeypatch.setattr("pytest_onnxcompat.pipeline.resources.WorkerPool", Pool)
-        monkeypatch.setattr(selection, "known_backends", lambda files: backends)
+        monkeypatch.setattr("pytest_onnxcompat.cli.check.known_backends", lambda files: backends)
         options += f" --backends {','.join(backends)} --diagnose off --report r.json"
         status, text = cli(f"check m.onnx {options}")
         cells = {c["backend"]: c for c in json.loads(Path("r.json").read_text())["cells"]}
