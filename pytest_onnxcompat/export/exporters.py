@@ -25,6 +25,7 @@ from ..model.eager.runs import Eager
 from ..model.reference import Reference
 from ..model.request import ExportSettings
 from .guards import Limits, limits_of
+from .kernels import forget_recurrent_kernels
 from .messages import baked_constants, export_fault, overdue_fault, quietly
 from .reuse import NotReusable
 from .reuse.cached import Translated, export_with_cache
@@ -108,6 +109,7 @@ def export(reference: Reference, settings: ExportSettings, path: Path) -> Writte
         return model, args
 
     def translate(model: Any, args: tuple[Any, ...], path: Path) -> Translated:
+        forget_recurrent_kernels()
         try:
             with contextlib.ExitStack() as exporting:
                 if is_dynamo and cache:

@@ -18,6 +18,7 @@ from ..graph.writing import KINDS, copy_graph, write_own_graph
 from ..model.eager.runs import Eager
 from ..model.request import OwnExporter
 from .exporters import Written, baked_notes
+from .kernels import forget_recurrent_kernels
 from .messages import baked_constants, export_fault, overdue_fault, without_structured_trace
 from .undoing import undoing_patches
 
@@ -33,6 +34,7 @@ def call_exporter(
     """What the function made, and the lines at which a trace turned a tensor into a constant."""
     target, made = folder / "own" / "model.onnx", None  # apart from what `kept` writes
     target.parent.mkdir()
+    forget_recurrent_kernels()
     # What it prints is left alone, since it is the user's own code.
     with (
         undoing_patches(eager),

@@ -128,6 +128,16 @@ def test_axis_keeps_todays_name(exported):
         assert not written.is_reused
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layer_does_not_depend_on_earlier_exports(exported, cache, kind):
+    args = (torch.ones(3, 2, 4),)
+    exported(kind(4, 5), args, cache=None)
+    for folder in (None, cache):
+        written = exported(kind(4, 6), args, ({0: "time"},), cache=folder)
+        [sequence] = onnx.load(written.path).graph.input
+        assert sequence.type.tensor_type.shape.dim[0].dim_param == "time"
+
+
 def test_line_that_was_split_is_exported_again(exported):
     class Joined(nn.Module):
         def forward(self, x):
@@ -233,6 +243,7 @@ def exporter_patches():
     import onnxscript.rewriter
     from onnxscript.function_libs.torch_lib.registration import default_registry
     from onnxscript.optimizer import _constant_folding as folding
+    from torch.onnx._internal.exporter._torchlib import _torchlib_registry
 
     def mine(*args):
         pass
@@ -250,6 +261,9 @@ def exporter_patches():
         "torch's for torch's": mock.patch("torch.where", torch.lerp),
         "translation": mock.patch.object(relu, "func", mine),
         "another's translation": mock.patch.object(relu, "func", sine.func),
+        "torch's translation": mock.patch.object(
+            _torchlib_registry._registry[0], "onnx_function", mine
+        ),
         "dropped rule": mock.patch("onnxscript.rewriter._DEFAULT_REWRITE_RULES", rules[1:]),
         "dropped folding": without(folding.registry.op_evaluators, ("", "Cast")),
         "limit": mock.patch.object(folding, "DEFAULT_CONSTANT_FOLD_INPUT_SIZE_LIMIT", 1),

@@ -9,6 +9,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from ...model.arguments.containers import map_leaves
+from ..kernels import forget_recurrent_kernels
 from . import NotReusable
 from .patches import noting_own_changes
 
@@ -32,6 +33,7 @@ def capture(
     shapes = map_leaves(
         lambda _, axis: Dim.DYNAMIC if isinstance(axis, str) else axis, options["dynamic_shapes"]
     )
+    forget_recurrent_kernels()
     attempt = set_onnx_exporting_flag(CAPTURE_STRATEGIES[0](verbose=False))
     if (program := attempt(model, args, kwargs, shapes).exported_program) is None:
         raise NotReusable("the exporter's first way of capturing the model fails")

@@ -27,6 +27,7 @@ _STANDARD = sysconfig.get_path("stdlib")
 _RULE_STATE = ("_matcher", "_target_pattern")
 _REMADE = "_pt_onnx_signature"  # every export rewrites this, and it is slow to compare
 _BODY = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")  # each can be assigned
+_HOLDERS = ("onnxscript", "functools", "torch.onnx")  # whose objects may hold a translation
 _DEEPEST = 6  # enough to get from a registry to the function that it holds
 
 
@@ -129,7 +130,7 @@ class ModuleSnapshot:
         if kind in (list, tuple):
             items = self._watched(value) if kind is list else value
             return [self._value(item, depth - 1) for item in items]
-        if kind.__module__.startswith(("onnxscript", "functools")) and hasattr(value, "__dict__"):
+        if kind.__module__.startswith(_HOLDERS) and hasattr(value, "__dict__"):
             return self._namespace(vars(value), depth - 1)
         return None
 
