@@ -53,6 +53,7 @@ class Graph:
     values_read: frozenset[str]  # the inputs whose values, not just shapes, reach an output
     precisions: Mapping[str, Precision] = field(default_factory=dict)  # of the outputs with one
     has_float16: bool = False
+    external_files: Mapping[str, int] = field(default_factory=dict)  # each with its least size
     modules: Mapping[str, str] = field(default_factory=dict)  # the class of each torch module
     baked_at: tuple[str, ...] = ()  # the lines at which a trace turned a tensor into a constant
     # The most that the exporter allowed an axis of a model's input, where nobody asked it to.

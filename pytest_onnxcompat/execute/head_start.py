@@ -16,7 +16,7 @@ from ..backends.base import Array, Feed, Placement
 from ..backends.builtin import is_our_own
 from ..backends.isolation.worker import Session, Worker
 from ..core.machine import has_idle_core
-from ..core.recording import Recording
+from ..core.recording import Graph, Recording
 from ..core.result import BackendUnavailable, Cause, Stage, StageError, TensorInfo
 from ..graph.validate import misfit
 from .witnesses import runtime_if_any
@@ -29,13 +29,24 @@ class _Answer(NamedTuple):
     error: StageError | None = None
 
 
+class _Stamp(NamedTuple):
+    size: int
+    times: tuple[int, int]  # a copy can keep the time of its contents, but not that of its status
+
+
 class HeadStart(Session):
     """A session whose first requests have been made already, by a thread."""
 
-    def __init__(self, worker: Worker, path: Path, example: Feed) -> None:
-        super().__init__(worker, path)
+    def __init__(self, worker: Worker, graph: Graph, example: Feed) -> None:
+        super().__init__(worker, graph.path)
+        self._graph, self._stamps = graph, _stamps(graph)
         self._answers: dict[str, _Answer] = {}
         worker.lend(self, lambda: self._build(example))
+
+    @property
+    def is_stale(self) -> bool:
+        """A user's own file is read where it lies, and their test may have rewritten it since."""
+        return _stamps(self._graph) != self._stamps
 
     def load(self) -> Sequence[TensorInfo]:
         parsed: Sequence[TensorInfo] = self._answer("load", super().load)
@@ -111,17 +122,21 @@ class RunsAhead(Session):
 def give_head_start(workers: Iterable[Worker], recording: Recording) -> None:
     graph, example = recording.graph, recording.feed(recording.cases[0])
     able = [w for w in workers if is_our_own(w.backend) and not (w.backend._needs_feeds or w.ahead)]
-    if not (able and has_idle_core()) or _is_large(graph.path) or misfit(graph, example):
+    is_large = sum(stamp.size for stamp in _stamps(graph)) > _MOST_BYTES
+    if not (able and has_idle_core()) or is_large or misfit(graph, example):
         return
     for worker in able:
         # On a GPU, the search and the build would compete for its memory.
         if (runtime := runtime_if_any(worker)) and not runtime.gpu:
-            HeadStart(worker, graph.path, example)
+            HeadStart(worker, graph, example)
 
 
 def taken_over(worker: Worker, path: Path) -> Session | None:
     """The session that was begun for this graph, if any."""
     if not (session := worker.ahead) or session.path != path.absolute():
+        return None
+    if isinstance(session, HeadStart) and session.is_stale:
+        worker.drop_ahead()
         return None
     worker.take_back()
     worker.ahead = None
@@ -132,8 +147,9 @@ def _identity(feed: Feed) -> tuple[int, ...]:
     return tuple(id(feed[name]) for name in sorted(feed))
 
 
-def _is_large(path: Path) -> bool:
-    """Going by its folder, since a graph's weights lie beside it and reading it takes long."""
+def _stamps(graph: Graph) -> list[_Stamp]:
+    """Of the graph's file and those with its weights. There are none if one has gone."""
     with contextlib.suppress(OSError):
-        return sum(file.stat().st_size for file in path.parent.iterdir()) > _MOST_BYTES
-    return True
+        files = (graph.path, *(graph.path.parent / name for name in graph.external_files))
+        return [_Stamp(s.st_size, (s.st_mtime_ns, s.st_ctime_ns)) for s in map(Path.stat, files)]
+    return []

@@ -38,9 +38,9 @@ def invalid(message: str, hint: str | None = None, **details: Any) -> Fault:
 
 def read_graph(path: Path, model: onnx.ModelProto | None = None) -> Graph:
     """`model` spares reading the file again."""
-    model = model or read_model(path)
-    _check_external_data(model, path)
-    return graph_of(model, path)
+    graph = graph_of(model or read_model(path), path)
+    _check_external_data(graph)
+    return graph
 
 
 def graph_of(model: onnx.ModelProto, path: Path) -> Graph:
@@ -55,6 +55,7 @@ def graph_of(model: onnx.ModelProto, path: Path) -> Graph:
         frozenset(_values_read(model.graph) & {info.name for info in inputs}),
         precisions_of(model.graph),
         has_float16(model.graph),
+        external_files(model),
     )
 
 
@@ -161,8 +162,9 @@ def nested(message: Any, *kinds: type[T]) -> Iterator[T]:
                     yield from nested(part, *kinds)
 
 
-def _check_external_data(model: onnx.ModelProto, path: Path) -> None:
-    for location, needed in external_files(model).items():
+def _check_external_data(graph: Graph) -> None:
+    path = graph.path
+    for location, needed in graph.external_files.items():
         file = path.parent / location
         if not file.is_file():
             raise _damaged(

@@ -25,7 +25,16 @@ from .plain import Special, to_plain
 
 _LARGE = 1 << 16  # bytes, from which on a tensor gets a file of its own
 # Fields of `Graph` that are read from the file again, or that only the search for probes needs.
-_NOT_STORED = ("path", "inputs", "outputs", "values_read", "precisions", "narrowed", "guards")
+_NOT_STORED = (
+    "path",
+    "inputs",
+    "outputs",
+    "values_read",
+    "precisions",
+    "external_files",
+    "narrowed",
+    "guards",
+)
 
 
 class RowWriter:
