@@ -133,6 +133,8 @@ class BadFusion(Backend):
 class WrongBesideNoise(Backend):
     """Spoils the first output, but only in a graph that draws random numbers."""
 
+    loses_it_at: int | None = None  # the batch size at which it drops that output instead
+
     def load(self, path):
         import onnx
 
@@ -141,7 +143,37 @@ class WrongBesideNoise(Backend):
 
     def run(self, engine, feed):
         first, *rest = OrtBackend().run(engine[0], feed)
+        if self.loses_it_at:
+            return rest if engine[1] and len(first) == self.loses_it_at else [first, *rest]
         return [first + 100 * engine[1], *rest]
+
+
+@dataclass(frozen=True)
+class Hiccup(Fake):
+    """Goes wrong once, on an engine's nth call. The same call again is right."""
+
+    nth: int = 1
+
+    def run(self, engine, feed):
+        engine.calls = getattr(engine, "calls", 0) + 1
+        outputs = super().run(engine, feed)
+        if engine.calls == self.nth and self.how == "error":
+            raise RuntimeError("misaligned address")
+        return [x * float("nan") for x in outputs] if engine.calls == self.nth else outputs
+
+
+class NeedsTokens(Fake):
+    def run(self, engine, feed):
+        if "mask" in feed and not feed["mask"].any(-1).all():
+            raise RuntimeError("an empty sequence")
+        return super().run(engine, feed)
+
+
+class NoPieces(Fake):
+    def run(self, engine, feed):
+        if "x" not in feed:
+            raise RuntimeError("no such kernel")
+        return super().run(engine, feed)
 
 
 def compile_with_cache(backend, path, size, cache, version=None, has_compiler=True):

@@ -181,6 +181,13 @@ class Fault:
         return next((party for party in Party if party == self.about), None)
 
     @property
+    def is_of_values(self) -> bool:
+        """Whether an output has the right shape and type, and merely other numbers."""
+        is_mismatch = (self.stage, self.cause) == (Stage.COMPARE, Cause.MISMATCH)
+        is_finite = self.symptom is not Symptom.NON_FINITE
+        return is_mismatch and is_finite and self.output is not None and not self.about
+
+    @property
     def is_excusable(self) -> bool:
         return self.is_about_model and self.stage is not Stage.REFERENCE and not self.is_change
 

@@ -23,14 +23,13 @@ from ..core.result import (
     OutputResult,
     Stage,
     StageError,
-    Symptom,
 )
 from ..core.text import plural
 from ..graph.validate import misfit
 from ..report.wording import rounding_note, with_repeats, wrong_by_drift, wrong_by_itself
 from ..verdict.judge import Judge
 from .carried import Carried, is_in_sequence
-from .placing import doubted, placed, undecided
+from .placing import doubted, placed, strayed, undecided
 from .repeats import NAMES_OF_REACHING, goes_the_same_way, is_alike
 
 _ONLY_NAN = Fault(
@@ -142,7 +141,7 @@ class Calls:
         outputs, comparison = self._call(case, case, scorecard)
         doubts = [f"{goal}: {doubt}" for doubt in scorecard.verdict()[2]]
         if case.origin.needs_only_numbers:
-            faults = (fault for fault in comparison.faults if fault.symptom is Symptom.NON_FINITE)
+            faults = (fault for fault in comparison.faults if not fault.is_of_values)
             doubts, comparison = [], Comparison(faults=tuple(faults))
         if case.origin.doubt and comparison.faults:
             doubts, comparison = [doubted(comparison.faults[0], case.origin)], Comparison()
@@ -246,11 +245,14 @@ class Calls:
         carried.keep(recording, case, recording.named(outputs) if outputs else {})
         if faults and own and not any(fault.cause.is_fatal for fault in faults):
             outputs, alone = self._call(case, case, None)
+            has_run = all(fault.output for fault in faults)  # no rounding excuses an error
             if alone.faults:
                 faults = tuple(map(wrong_by_itself, alone.faults))
-            elif recording.handed and all(f.output != recording.logits for f in faults):
+            elif has_run and recording.handed and all(f.output != recording.logits for f in faults):
                 faults = ()  # the error is an earlier graph's, and was judged there
-            elif carried.may_be_rounding:
+            elif has_run and carried.may_be_rounding:
+                stars = [strayed(fault, case) for fault in faults if not fault.is_of_values]
+                self._tracker.add(unchecked=tuple(stars[:1]))
                 carried.restart(recording, case)
                 return _Call(outputs, alone)
             elif carried.is_spoilt:

@@ -25,6 +25,8 @@ def check_pieces(
             goals += (
                 Goal(g, GoalState.UNMET, f"no probe had {g}, and {why}") for g in piece.limits
             )
+            if piece.outcome and piece.outcome.state is GoalState.UNMET:
+                goals.append(piece.outcome)  # it differs on the witness, which did run it
             continue
         covered += piece.nodes
         if not difference.draws:

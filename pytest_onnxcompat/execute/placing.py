@@ -25,10 +25,17 @@ def placed(fault: Fault, case: Case, recording: Recording, so_far: Outcome) -> F
 
 def doubted(fault: Fault, origin: Origin) -> str:
     """The star for a fault on an input that may be illegal."""
-    problem = fault.message.partition("\n")[0][:_PROBLEM_WIDTH]
     return (
         f"the graph differs from the model on {origin.goal}, which the example does not show to "
-        f"be legal ({problem}). {origin.doubt}"
+        f"be legal ({_problem(fault)}). {origin.doubt}"
+    )
+
+
+def strayed(fault: Fault, case: Case) -> str:
+    """The star for a NaN or another shape, in a step that is right from eager torch's state."""
+    return (
+        "a step went wrong from the backend's own state, which magnified rounding may explain. "
+        f"On {case.name}: {_problem(fault)}"
     )
 
 
@@ -41,6 +48,10 @@ def undecided(case: Case) -> Goal:
         "result there too. To check it, give such an input in probes="
     )
     return Goal(case.origin.goal or case.name, GoalState.UNMET, star)
+
+
+def _problem(fault: Fault) -> str:
+    return fault.message.partition("\n")[0][:_PROBLEM_WIDTH]
 
 
 def _special(case: Case, origin: Origin) -> str:

@@ -55,14 +55,15 @@ class SamplingCheck:
             cases = tuple(c for c in whole.cases if not (c.origin and c.origin.is_wide))
             near = replace(whole, cases=cases, second_round=())
         executed = self._execute(near, is_timed)
-        has_run = all(fault.stage is Stage.COMPARE for fault in executed.outcome.faults)
-        if not (has_run and _was_compared(executed)):
+        # An error on a probe may be a known gap, which must not hide the random outputs.
+        errors = {f.probe for f in executed.outcome.faults if f.stage is not Stage.COMPARE}
+        if errors & {None, whole.cases[0].name} or not _was_compared(executed):
             return executed
         scratch = tempfile.TemporaryDirectory(prefix="onnxcompat-", ignore_cleanup_errors=True)
         with Tracker(executed.outcome) as tracker, scratch as folder:
             again = self._pinned(executed.outcome, Path(folder)) if self.sampling.can_pin else None
             if self.sampling.can_pin:
-                executed = self._both(executed, again) if again else self._execute(whole, is_timed)
+                executed = self._both(executed, again or self._execute(whole, is_timed))
                 tracker.outcome = executed.outcome
             self._compare_own_draws(tracker, Path(folder), is_pinned=again is not None)
         return replace(executed, outcome=tracker.outcome)
@@ -89,31 +90,32 @@ class SamplingCheck:
                     outcome = _with_line(outcome, name, line, example.name)
         return replace(executed, outcome=outcome)
 
-    def _both(self, real: Executed, copy: Executed) -> Executed:
-        """The run of our copy, which compares more, with what only the real graph gets wrong."""
-        shown = {(fault.probe, fault.output, fault.about) for fault in copy.outcome.faults}
-        faults = [f for f in real.outcome.faults if f.output]
-        faults = [f for f in faults if (f.probe, f.output, f.about) not in shown]
+    def _both(self, first: Executed, later: Executed) -> Executed:
+        """The later run, which compares more, with what only the first has found."""
+        shown = {(f.probe, f.stage, f.output, f.about) for f in later.outcome.faults}
+        faults = [
+            f for f in first.outcome.faults if (f.probe, f.stage, f.output, f.about) not in shown
+        ]
         wrong = {(fault.output, fault.probe) for fault in faults}
-        results = [r for r in real.outcome.outputs if (r.name, r.probe) in wrong]
-        results += [r for r in copy.outcome.outputs if (r.name, r.probe) not in wrong]
-        names = {fault.output for fault in faults}
-        metrics = [m for m in real.outcome.metrics if m.output in names]
-        metrics += [m for m in copy.outcome.metrics if m.output not in names]
+        results = [r for r in first.outcome.outputs if (r.name, r.probe) in wrong]
+        results += [r for r in later.outcome.outputs if (r.name, r.probe) not in wrong]
+        names = {fault.output for fault in faults if fault.output}
+        metrics = [m for m in first.outcome.metrics if m.output in names]
+        metrics += [m for m in later.outcome.metrics if m.output not in names]
         outcome = replace(
-            copy.outcome,
-            faults=(*faults, *copy.outcome.faults),
+            later.outcome,
+            faults=(*faults, *later.outcome.faults),
             outputs=tuple(results),
             metrics=tuple(metrics),
         )
-        # A diagnosis takes a random output to the copy, and any other to the real graph.
-        recording, wrong_outputs = self.comparer.recording, dict(copy.wrong_outputs)
+        # A diagnosis takes a random output to the pinned copy, and any other to the real graph.
+        recording, wrong_outputs = self.comparer.recording, dict(later.wrong_outputs)
         random = {recording.outputs.get(name) for name in self.sampling.draws}
-        for probe in {fault.probe for fault in faults} & real.wrong_outputs.keys():
-            own = real.wrong_outputs[probe]
+        for probe in {fault.probe for fault in faults} & first.wrong_outputs.keys():
+            own = first.wrong_outputs[probe]
             sides = zip(recording.graph.outputs, own, wrong_outputs.get(probe, own), strict=True)
             wrong_outputs[probe] = [b if info.name in random else a for info, a, b in sides]
-        return replace(copy, outcome=outcome, wrong_outputs=wrong_outputs)
+        return replace(later, outcome=outcome, wrong_outputs=wrong_outputs)
 
     def _mirrored(self, folder: Path) -> Executed | None:
         """A run in which the random outputs are right, as `mean - noise` is for `mean + noise`."""

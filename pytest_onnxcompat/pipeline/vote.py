@@ -49,6 +49,8 @@ def for_backend(prepared: Prepared, worker: Worker, pool: WorkerPool) -> Prepare
             ask = partial(_answers, evaluator, recording)
             answers = shared.remember("evaluator", ask) if shared else ask()
         recording = _expecting(comparer, answers, f"{name} is the same runtime")
+        if recording.left_out and not recording.sampling:
+            prepared = replace(prepared, outcome=prepared.outcome + _unsampled(recording))
     if recording.reference and not all(
         c.is_certain for c in (*recording.cases, *recording.second_round)
     ):
@@ -118,6 +120,16 @@ def _expecting(comparer: Comparer, answers: _Answers, obstacle: str) -> Recordin
         return replace(recording, reference=EVALUATOR)
     note = () if all(case.outputs for case in cases) else (f"there is no reference: {obstacle}",)
     return replace(recording, reference=None, sampling=None, notes=(*recording.notes, *note))
+
+
+def _unsampled(recording: Recording) -> Outcome:
+    """For random outputs, whose distribution is known only from the backend's own runtime."""
+    why = (
+        f"the random output {some_of(recording.left_out)} was not compared, since no other "
+        "runtime is the reference. To check it, pass the noise in as an input"
+    )
+    is_all = {*recording.left_out} >= recording.cases[0].compared.keys()
+    return Outcome(skipped=why) if is_all else Outcome(unchecked=(why,))
 
 
 def _with_outputs(comparer: Comparer, case: Case, outputs: Sequence[Array]) -> Case:

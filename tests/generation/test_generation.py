@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.harness import run_check
+from tests.fakes import Hiccup
+from tests.harness import open_resources, run_check
 from tests.helpers import verdict
 
 transformers = pytest.importorskip("transformers")
@@ -75,6 +76,14 @@ def test_encoder_feeds_the_decoder(generate):
     assert [(metric.name, metric.value) for metric in cell.metrics] == [("tokens", 1)]
     assert {"example", "step=1", "step=3"} <= {output.probe for output in cell.outputs}
     assert {output.name for output in cell.outputs} == {"logits"}
+
+
+def test_error_of_the_decoder_is_not_put_down_to_the_encoder(request):
+    with open_resources({"own": Hiccup(nth=4)}, ("own",), diagnose_seconds=0) as own:
+        model = t5(attn_implementation="eager")
+        cell = run_check(own, request.node.nodeid, "own", model, PLAIN, 8, generates=True)
+    assert verdict(cell) == "fail run error"
+    assert cell.faults[0].probe.startswith("step=")
 
 
 def test_mask_fill_that_float16_cuts_touches_only_the_padding(generate):

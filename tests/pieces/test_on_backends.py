@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from pytest_onnxcompat import OrtBackend
 from pytest_onnxcompat.cli import main
+from tests.fakes import NeedsTokens, NoPieces
 from tests.harness import open_resources
 from tests.helpers import TS, module, needs_tvm, verdict
 from tests.pieces.kernels import WrongAbove
@@ -63,6 +65,27 @@ def test_piece_that_cannot_run_only_lowers_the_coverage(check, backend):
     cell = check(model, torch.rand(2, 8) / 99, backend=backend, exporter=TS)
     assert (verdict(cell), cell.unchecked) == ("pass", ())
     assert "pieces that cover 2 of the graph's 3 computing nodes" in [g.goal for g in cell.goals]
+
+
+def test_piece_that_differs_keeps_its_star_where_it_cannot_run(check):
+    def forward(self, x):
+        y, epsilon = self.first(x), 0.0 if torch.onnx.is_in_onnx_export() else 1e-8
+        return y * torch.rsqrt((y * y).mean(-1, keepdim=True) + epsilon)
+
+    model, x = module(forward, first=nn.Linear(4, 64)), torch.randn(2, 4)
+    with open_resources({"ort": OrtBackend(), "own": NoPieces()}, diagnose_seconds=0) as both:
+        cells = [check(model, x, backend=b, resources=both, exporter=TS) for b in ("ort", "own")]
+    assert [["rsqrt" in star for star in cell.unchecked] for cell in cells] == [[True], [True]]
+
+
+def test_error_on_an_empty_row_is_starred(check):
+    def attend(x, mask):
+        return (x @ x.mT).masked_fill(mask[:, None] == 0, -1e9).softmax(-1) @ x
+
+    args = (torch.randn(2, 5, 4), torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]]))
+    with open_resources({"ort": OrtBackend(), "own": NeedsTokens()}, diagnose_seconds=0) as both:
+        cells = [check(attend, args, backend=b, resources=both) for b in ("ort", "own")]
+    assert [["an empty sequence" in star for star in c.unchecked] for c in cells] == [[], [True]]
 
 
 @needs_tvm

@@ -1,5 +1,6 @@
 """`check("model.onnx")`, and `check("deployed.onnx", onnx_model="new.onnx")`."""
 
+import json
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import torch
 from onnx import numpy_helper
 from torch import nn
 
+from pytest_onnxcompat.cli import main
 from pytest_onnxcompat.core.tolerance import Tolerance
 from tests.harness import open_resources
 from tests.helpers import graph, module, verdict
@@ -272,6 +274,23 @@ def test_noise_is_pinned(check, save):
         assert ["is random" in star for star in cell.unchecked] == [True]
         assert not [goal for goal in goals(cell) if "table" in goal]  # as that of the noise is
     assert verdict(check(path, onnx_model=save(NOISY.replace("0.5", "0.51")))).startswith("fail")
+
+
+@pytest.mark.parametrize(("more", "status"), [("", "skip"), (", float[2,4] h", "pass")])
+def test_random_output_without_a_reference_is_named(tmp_path, save, more, status):
+    path = save(f"""g (float[2,4] x) => (float[2,4] y{more}) {{
+        h = Relu(x)
+        noise = RandomNormalLike(x)
+        y = Add(h, noise)
+    }}""")
+    x, given = WEIGHT[:2], [tmp_path / name for name in ("in.npz", "out.npz", "report.json")]
+    np.savez(given[0], x=x)
+    np.savez(given[1], y=x + 1000, **({"h": x.clip(0)} if more else {}))
+    options = zip(("inputs", "outputs", "report"), given, strict=True)
+    main(["check", str(path), "--reference=ort", *(f"--{k}={file}" for k, file in options)])
+    [cell] = json.loads(given[2].read_text())["cells"]
+    assert cell["status"] == status
+    assert "'y' was not compared" in json.dumps(cell)
 
 
 def test_padding_does_not_count_towards_a_cosine(check, save):

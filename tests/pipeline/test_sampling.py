@@ -11,7 +11,7 @@ from torch import nn
 
 from pytest_onnxcompat import OrtBackend
 from pytest_onnxcompat.compare import draws
-from tests.fakes import WrongBesideNoise
+from tests.fakes import Fake, WrongBesideNoise
 from tests.harness import open_resources
 from tests.helpers import TS, both_exporters, graph, module, verdict
 
@@ -190,6 +190,27 @@ def test_pinning_hides_no_fault_of_the_real_graph(check, monkeypatch, gain):
     [result] = (r for r in cell.outputs if (r.name, r.probe) == ("output_0", "example"))
     assert result.max_abs_error == pytest.approx(100)
     assert cell.diagnosis.blame == "backend"
+
+
+def test_pinning_hides_no_output_that_the_real_graph_loses(check):
+    def model(x):
+        return x * 2, x + torch.randn_like(x)
+
+    backends = {"ort": OrtBackend(), "own": WrongBesideNoise(loses_it_at=5)}
+    with open_resources(backends, diagnose_seconds=0) as resources:
+        cell = check(model, X, exporter=TS, backend="own", resources=resources, **BATCH)
+    assert [fault.probe for fault in cell.faults] == ["batch=5"]
+
+
+def test_an_error_on_one_probe_leaves_no_random_output_unchecked(check):
+    def model(x):
+        return x + torch.randn_like(x) + (9.0 if exporting() else 0.0)
+
+    backends = {"ort": OrtBackend(), "own": Fake("run", batch=5)}
+    with open_resources(backends, diagnose_seconds=0) as resources:
+        cell = check(model, X, exporter=TS, backend="own", resources=resources, **BATCH)
+    found = [(fault.stage, fault.probe) for fault in cell.faults]
+    assert (found.count(("run", "batch=5")), ("compare", "example") in found) == (1, True)
 
 
 def test_a_synthesiser_whose_length_is_random(check):

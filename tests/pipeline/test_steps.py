@@ -7,6 +7,7 @@ from torch import nn
 from pytest_onnxcompat.core.result import Fault
 from pytest_onnxcompat.core.tolerance import Tolerance
 from pytest_onnxcompat.verdict.baseline import Failure
+from tests.fakes import Hiccup
 from tests.harness import open_resources
 from tests.helpers import verdict
 
@@ -50,6 +51,19 @@ def test_model_that_magnifies_rounding_is_starred_and_not_failed(check):
     cell = check(chaotic, (X, torch.randn(2, 64)), steps=60, **H)
     assert verdict(cell) == "pass"
     assert "drift was followed for at most" in " ".join(cell.unchecked + cell.notes)
+
+
+@pytest.mark.parametrize(("how", "expected"), [("error", "fail run error"), ("nan", "pass")])
+def test_magnified_rounding_excuses_only_other_numbers(check, how, expected):
+    def model(x, h):  # a single step magnifies rounding beyond the tolerance
+        return x * 2, torch.sin(h * 1024)
+
+    with open_resources({"own": Hiccup(how=how, nth=2)}, ("own",), diagnose_seconds=0) as own:
+        cell = check(
+            model, (X, X / 3), steps=3, auto_probes=False, backend="own", resources=own, **H
+        )
+    assert verdict(cell) == expected
+    assert any("went wrong" in star for star in cell.unchecked) == (how == "nan")
 
 
 def test_float16_drift_is_starred_only_where_the_model_magnifies_rounding(check):
