@@ -181,6 +181,8 @@ class Recording:
     reference: str | None = None  # the runtime that the expected outputs are from, if any
     is_reference_chosen: bool = False  # by the user, who then needs no second opinion on it
     model_file: str | None = None  # where the model is another file than the graph's
+    # By output, where that file has 16-bit floats, and so gives no exact result to compare with.
+    model_precisions: Mapping[str, Precision] = field(default_factory=dict)
     unchecked: tuple[str, ...] = ()
     casts: bool = False  # whether the graph may have another float type than the model at its ends
     transform: str | None = None
@@ -222,11 +224,16 @@ class Recording:
     def has_data(self) -> bool:
         return any(case.role is Role.DATA for case in self.cases)
 
+    @property
+    def precision(self) -> Precision | None:
+        return coarsest([self.graph.precision, *self.model_precisions.values()])
+
     def precision_of(self, output: str) -> Precision | None:
         """What `postprocess` gives may come from any of the graph's outputs."""
         if self.cases[0].postprocessed is not None:
-            return self.graph.precision
-        return self.graph.precisions.get(self.outputs.get(output, ""))
+            return self.precision
+        own = self.graph.precisions.get(self.outputs.get(output, ""))
+        return coarsest([own, self.model_precisions.get(output)])
 
     def input_info(self, name: str) -> TensorInfo | None:
         return self.graph.input(self.inputs.get(name))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from ..compare.outputs import is_float
@@ -85,13 +86,19 @@ def _operands(old: ir.Node, new: ir.Node) -> list[_Pair]:
         raise _Rebuilt
     sides = [[*n.inputs, *(end for body in bodies(n) for end in body.outputs)] for n in (old, new)]
     is_slice = old.op_type == "Gather" and all(_is_constant(side[1]) for side in sides)
-    if is_slice or old.op_type.startswith(_LAID_OUT):
+    if (is_slice and not _are_lists(sides[0][1], sides[1][1])) or old.op_type.startswith(_LAID_OUT):
         sides = [side[:1] for side in sides]
     elif old.op_type == "ConstantOfShape":
         return []
     if len(sides[0]) != len(sides[1]):
         raise _Rebuilt
     return list(zip(*sides, strict=True))
+
+
+def _are_lists(*indices: ir.Value | None) -> bool:
+    """Whether they pick several entries, and can be written in only one way."""
+    arrays = (_constant(value) for value in indices if value)
+    return all(array.size > 1 and array.min() >= 0 for array in arrays)
 
 
 def _of_node(old: ir.Node, new: ir.Node, operands: Sequence[_Pair]) -> list[str]:
@@ -102,23 +109,48 @@ def _of_node(old: ir.Node, new: ir.Node, operands: Sequence[_Pair]) -> list[str]
         return [f"{place}, which was {old.op_type}"]
     found = []
     for name in sorted({*old.attributes, *new.attributes}):
-        a, b = old.attributes.get(name), new.attributes.get(name)
+        a, b = _attribute(old, name), _attribute(new, name)
+        if (
+            a is None or b is None
+        ):  # its default follows from the operands, as a kernel's shape does
+            continue
         # The others say how the operands are laid out, except those of trees and encoders.
-        if a and b and (a.type in _NUMBERS or old.domain == "ai.onnx.ml"):
+        if a.type in _NUMBERS or old.domain == "ai.onnx.ml":
             if _differ(_array(a.value), _array(b.value)):
                 found.append(f"the attribute {name} of {place}")
-        elif (a or b).type is not ir.AttributeType.GRAPH and str(a) != str(b):  # type: ignore[union-attr]
+        elif a.type is not ir.AttributeType.GRAPH and str(a) != str(b):
             weights = []  # they may be transposed to match
     return found + [f"the weight '{name}' of {place}" for name in weights]
+
+
+def _attribute(node: ir.Node, name: str) -> ir.Attr | None:
+    """One exporter spells out a default that another leaves out."""
+    if name in node.attributes or not onnx.defs.has(node.op_type, node.domain):
+        return node.attributes.get(name)
+    declared = onnx.defs.get_schema(node.op_type, node.domain).attributes.get(name)
+    if declared is None or not declared.default_value.type:
+        return None
+    return ir.serde.deserialize_attribute(declared.default_value)
 
 
 def _weights(operands: Sequence[_Pair]) -> Iterator[str | None]:
     for old, new in (map(_source, pair) for pair in operands):
         if old and new and _is_constant(old) and _is_constant(new):
-            a, b = (_array(ir.convenience.get_const_tensor(value)) for value in (old, new))
-            # One that has another size may have been broadcast.
-            if a.size == b.size and _differ(a, b):
+            a, b = _constant(old), _constant(new)
+            if (a.size == b.size or not _may_be_broadcast(a, b)) and _differ(a.ravel(), b.ravel()):
                 yield new.name
+
+
+def _constant(value: ir.Value) -> Array:
+    tensor = ir.convenience.get_const_tensor(value)
+    assert tensor is not None
+    return np.asarray(tensor.numpy())
+
+
+def _may_be_broadcast(a: Array, b: Array) -> bool:
+    return all(
+        1 in pair or pair[0] == pair[1] for pair in zip(a.shape[::-1], b.shape[::-1], strict=False)
+    )
 
 
 def _array(value: Any) -> Array:

@@ -14,7 +14,7 @@ from ..backends.pool import family_of
 from ..core.changes import findings, interface_changes
 from ..core.machine import has_idle_core
 from ..core.outcome import OWN
-from ..core.recording import EVALUATOR, Arrays, Case, Graph, Recording, Sampling
+from ..core.recording import EVALUATOR, Arrays, Case, Graph, Precision, Recording, Sampling
 from ..core.result import Interface, Stage, StageError, Symptom, TensorInfo, mistake
 from ..core.text import plural, some_of
 from ..execute.backend import Prepared
@@ -112,7 +112,7 @@ class _OfFile(Preparation):
         pool, is_alone = context.resources.pool, not (self._is_pair or context.chain)
         folder = self.shared.obtain("reference", Path)
         is_rough = any(tolerance.has_metrics for tolerance in context.tolerances)
-        is_exact = not (context.chain or graph.precision or is_rough)
+        is_exact = not (context.chain or graph.precision or model.precision or is_rough)
         # A file's own pieces would only compare onnxruntime with itself.
         others = [w for w in pool.selected.values() if family_of(w) != family_of(pool.literal)]
         needs_pieces = bool(others or context.resources.settings.record or not is_alone)
@@ -147,7 +147,8 @@ class _OfFile(Preparation):
             notes.append(
                 f"the expected outputs are those of {self._name} on {reference.worker.name}"
             )
-            recording = replace(recording, model_file=self._name)
+            halves = {n: p for n, p in model.precisions.items() if p is not Precision.QUANTISED}
+            recording = replace(recording, model_file=self._name, model_precisions=halves)
         if self._is_pair and not is_rough:  # a metric says that the files are meant to differ
             find_edits = partial(edits, model.path, graph.path, reference.names)
             stars += _edit_stars(self.shared.remember("edits", find_edits))

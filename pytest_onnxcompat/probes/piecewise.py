@@ -177,8 +177,8 @@ class Piecewise(ABC):
         search, graph = self.search, self.recording.graph
         if not search.is_on:
             return None
-        if graph.precision:
-            self.obstacle = f"the graph is {graph.precision}"
+        if precision := self.recording.precision:
+            self.obstacle = f"the {'graph' if graph.precision else 'model'} is {precision}"
         elif sum(search.usual.work) > _MOST_WORK * search.effort:
             self.obstacle = "the example is too large at this effort"
         elif search.is_blind:

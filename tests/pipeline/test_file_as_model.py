@@ -130,6 +130,8 @@ BIAS = np.array([0, 0, 0, -20], "f")  # the last class wins on no probe
         (("", ""), {"bias": BIAS * 2}, "'bias'"),
         (("", ""), {"w": WEIGHT * np.array([1, 1, 1, -1], "f")}, "'w'"),
         (("beta=1.0", "beta=2.0"), {}, "beta"),
+        (("beta=1.0", "transA=0"), {"bias": BIAS * 2}, "'bias'"),
+        (("", ""), {"w": WEIGHT[:, [0, 1, 2, 3, 3]], "bias": BIAS[[0, 1, 2, 3, 3]]}, "'w'"),
     ],
 )
 def test_edit_that_no_probe_shows_gets_a_star(check, save, change, weights, said):
@@ -138,6 +140,26 @@ def test_edit_that_no_probe_shows_gets_a_star(check, save, change, weights, said
     cell = check(old, onnx_model=new)
     assert verdict(cell) == "pass"
     assert said in cell.unchecked[0]
+
+
+def test_edited_list_of_classes_gets_a_star(check, save):
+    text = CLASSIFIER.replace("y = ArgMax", "kept = Gather<axis=1>(scores, keep)\ny = ArgMax")
+    text, weights = text.replace("(scores)", "(kept)"), {"w": WEIGHT[:, [0, 1, 2, 3, 0]]}
+    weights["bias"] = np.array([0, 0, 0, -20, -20], "f")
+    old, new = (save(text, keep=np.array([0, 1, 2, last]), **weights) for last in (3, 4))
+    cell = check(old, onnx_model=new)
+    assert (verdict(cell), "'keep'" in cell.unchecked[0]) == ("pass", True)
+
+
+@pytest.mark.parametrize(("gain", "expected"), [(1, "pass"), (1.2, "fail compare mismatch")])
+def test_float32_file_is_not_blamed_for_the_rounding_of_a_float16_one(check, save, gain, expected):
+    halved = """g (float[n,4] x) => (float[n,4] y) {
+        low = Cast<to=10>(x)
+        h = MatMul(low, w)
+        y = Cast<to=1>(h)
+    }"""
+    exact = save("g (float[n,4] x) => (float[n,4] y) {y = MatMul(x, w)}", w=WEIGHT * gain)
+    assert verdict(check(save(halved, w=WEIGHT.astype("e")), onnx_model=exact)) == expected
 
 
 def test_edit_behind_a_unit_that_never_fired_gets_a_star(check, save):
