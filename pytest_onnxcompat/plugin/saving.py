@@ -22,12 +22,10 @@ from .scope import Scope
 class SavingHooks:
     def __init__(self, root: Path, scope: Scope, backends: Callable[[], Sequence[str]]) -> None:
         self._scope, self._backends = scope, backends
-        # Another project may save to a folder outside, and its tests would only seem to be gone.
-        self._is_in_root = root.resolve().is_relative_to(scope.config.rootpath.resolve())
         self._items: dict[str, str] = {}  # each selected node id, without its backend
         self._failed: set[str] = set()
         try:
-            self.run = SavingRun(root)
+            self.run = SavingRun(root, scope.config.rootpath)
         except BadFile as error:
             raise pytest.UsageError(f"--onnx-save: {one_line(str(error))}") from None
         scope.config.add_cleanup(self.run.close)
@@ -58,7 +56,7 @@ class SavingHooks:
             test, file = manifest["test"], Row(manifest["test"]).file
             if any(test.startswith((f"{node}::", f"{node}/")) for node in scope.uncollected):
                 return "pytest could not collect its test"
-            is_known = file in scope.files_seen or (self._is_in_root and scope.is_deleted(file))
+            is_known = file in scope.files_seen or scope.is_deleted(file)
             is_whole = scope.is_complete and is_known and scope.includes(file)
             return "its test is gone" if is_whole and test not in tests else None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
@@ -40,8 +41,11 @@ class Tested:
 
 
 class SavingRun:
-    def __init__(self, root: Path) -> None:
-        """Raises BadFile."""
+    def __init__(self, root: Path, project: Path | None = None) -> None:
+        """`project` is the folder that the tests' ids start from. Raises BadFile."""
+        # Projects may share the folder, and the tests of one would seem gone to the other.
+        way = project and Path(os.path.relpath(project.resolve(), root.resolve())).as_posix()
+        self._project = way and digest(way)[:8]
         self._root, self._staging = root, root / STAGING
         self._lock = FileLock(self._staging / _LOCK, timeout=0)
         self._unselected: Collection[str] = ()  # rows that a replay leaves out of its items
@@ -97,6 +101,8 @@ class SavingRun:
         for document in self._earlier():
             if (row := document["row"]) in rows or row in self._unselected:
                 continue
+            if self._project and document.get("project") not in (None, self._project):
+                continue
             was_due = ended.intersection(document["items"])
             if why := "its test did not make this check" if was_due else why_gone(document):
                 with self._reporting(row):
@@ -122,7 +128,7 @@ class SavingRun:
             which = f"{', '.join(others)} passed another graph"
             self.lines.append(f"{row} is saved as {passed.backend} checked it: {which}")
         alike = [cell for cell in cells if cell.backend not in others]
-        document = manifest_of(passed, alike, staged.files, items)
+        document = manifest_of(passed, alike, staged.files, items) | {"project": self._project}
         self._place(row).fill(document, self._staging / staged.folder)
         return True
 

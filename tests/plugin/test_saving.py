@@ -122,6 +122,20 @@ def test_earlier_graphs_and_the_users_files(project):
     assert list(contents()) == [folders["test_fails"] / "notes.txt"]
 
 
+def test_projects_that_share_the_folder_remove_only_their_own(project):
+    def save(package, test):
+        (project.path / package).mkdir(exist_ok=True)
+        (project.path / package / "pytest.ini").touch()
+        source = f"    def test_{test}(onnx_compat): fast(onnx_compat)"
+        project.tests(HEAD + source, name=f"{package}/test_models")
+        assert project.run(package, SAVE).ret == 0
+        return current()
+
+    save("vision", "detector")
+    assert save("speech", "encoder") == {"test_detector", "test_encoder"}
+    assert save("speech", "decoder") == {"test_detector", "test_decoder"}
+
+
 def test_interrupted_run_leaves_nothing_current_that_it_selected(project):
     source = """
     @pytest.mark.parametrize("n", range(3))
