@@ -26,6 +26,11 @@ def within_profiles(whole: Recording, profiles: Sequence[Profile], tracker: Trac
         if len(unused) == len(profiles):
             raise mistake(f"profiles: {problem}")
         tracker.add(notes=(f"{problem}, and was not used",))
+    if profiles and not graphs:
+        # A profile that lets a fixed size vary means that dynamic_shapes= was forgotten.
+        for shapes in corners(profiles).values():
+            _check_fixed_sizes(whole.graph, shapes)
+        tracker.add(notes=("the graph has no dynamic axes, so the profiles were not used",))
     before = None
     for part in whole.parts:
         before = replace(_of_part(part, _own(part.graph, profiles), tracker), before=before)

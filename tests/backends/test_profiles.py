@@ -76,6 +76,13 @@ def test_profile_that_does_not_fit_is_the_tests_mistake(profile, words):
     assert words in own.message
 
 
+def test_profile_that_varies_a_static_graph_is_the_tests_mistake():
+    [cell] = cells(Limited(), dynamic_shapes=None)
+    assert (verdict(cell), "float32[2,4]" in cell.message) == ("fail reference error", True)
+    [cell] = cells(Limited(profiles=({"input": [(2, 4)] * 3},)), dynamic_shapes=None)
+    assert verdict(cell) == "pass"
+
+
 def test_profile_for_another_graph_is_noted():
     [own] = cells(Limited(profiles=({"ids": [(1,), (2,), (3,)]}, PROFILE)), auto_probes=False)
     assert verdict(own) == "pass"
