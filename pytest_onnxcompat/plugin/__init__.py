@@ -67,12 +67,18 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None, object, 
     return result
 
 
-# This runs before -k and -m, so that a bad marker is reported even on a deselected test.
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+# This begins before -k and -m, so that a bad marker is reported even on a deselected test.
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None, object, object]:
     ours = [item for item in items if _is_ours(item)]
     if ours or any(map(config.getoption, ("onnx_backends", "onnx_require", "onnx_exporters"))):
         _collection(config).plan_items(ours)
+    result = yield
+    if ours:
+        _collection(config).read_added_markers()
+    return result
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -28,6 +29,7 @@ class Collection:
         self._backends = self._registry.backends
         self._asked: set[str] = set()
         self._problems: list[str] = []
+        self._plans: dict[pytest.Item, Plan] = {}
 
     def variants(self, makes_checks: bool = False) -> list[Variant]:
         settings = self._settings
@@ -42,20 +44,26 @@ class Collection:
         for name in self.selected():
             if problem := self._problem_with(name):
                 self._problems.append(f"--onnx-backends or --onnx-require: {problem}")
-        plans = {item: plan for item in items if (plan := self._plan(item))}
+        plans = self._plans = {item: self._plan(item) for item in items}
         transforms = self._transforms(plans.values())
         exporters = self._exporters(plans.values(), [*TRANSFORMS, *transforms])
-        pluginmanager = self._config.pluginmanager
         if self._problems:
-            error = pytest.UsageError("\n".join(dict.fromkeys(self._problems)))
-            if not hasattr(self._config, "workerinput"):
-                raise error
-            pluginmanager.register(_WorkerUsageError(str(error), items))
+            self._refuse()
         elif plans:
             from .items import ItemHooks
 
             hooks = ItemHooks(self._config, plans, self._backends, transforms, exporters)
-            pluginmanager.register(hooks)
+            self._config.pluginmanager.register(hooks)
+
+    def read_added_markers(self) -> None:
+        """Those that a conftest's `pytest_collection_modifyitems` has put on the items."""
+        if self._problems:
+            return
+        for item, plan in self._plans.items():
+            if markers.has_more(item, plan):
+                self._plans[item] = self._marked(item, plan)
+        if self._problems:
+            self._refuse()
 
     def selected(self) -> tuple[str, ...]:
         self._ask_plugins()
@@ -78,28 +86,34 @@ class Collection:
             return str(error)
         return None
 
-    def _plan(self, item: pytest.Item) -> Plan | None:
+    def _refuse(self) -> None:
+        error = pytest.UsageError("\n".join(dict.fromkeys(self._problems)))
+        if not hasattr(self._config, "workerinput"):
+            raise error
+        self._config.pluginmanager.register(_WorkerUsageError(str(error), self._plans))
+
+    def _plan(self, item: pytest.Item) -> Plan:
         fixtures = getattr(item, "fixturenames", ())
         variant = getattr(getattr(item, "callspec", None), "params", {}).get(VARIANT)
         if variant is None:  # the test uses only onnx_export, so it has no backend and no cell
             return Plan(item.nodeid, self.variants()[0], has_cells=False)
-        test, backend = variant.test_of(item.nodeid), variant.backend
+        plan = Plan(
+            variant.test_of(item.nodeid),
+            variant,
+            makes_checks="onnx_compat" in fixtures,
+            has_own_assertions="onnx_backend" in fixtures,
+        )
+        return self._marked(item, plan)
+
+    def _marked(self, item: pytest.Item, plan: Plan) -> Plan:
         try:
             marked = markers.markers_of(item, self._backends)
         except ValueError as error:
-            self._problems.append(f"{test}: {error}")
-            return None
-        gaps, tolerances, skip_reason = narrowed(marked, backend)
-        return Plan(
-            test,
-            variant,
-            [] if self._config.getoption("runxfail", False) else gaps,
-            tolerances,
-            skip_reason,
-            makes_checks="onnx_compat" in fixtures,
-            has_own_assertions="onnx_backend" in fixtures,
-            markers=marked,
-        )
+            self._problems.append(f"{plan.test}: {error}")
+            return plan
+        gaps, tolerances, why = narrowed(marked, plan.variant.backend)
+        gaps = [] if self._config.getoption("runxfail", False) else gaps
+        return replace(plan, gaps=gaps, tolerances=tolerances, skip_reason=why, markers=marked)
 
     def _ask_plugins(self) -> None:
         """Ask each plugin once for its backends. New conftests may appear during collection."""
@@ -172,7 +186,7 @@ def _mistakes(offered: Any, kind: str, parameters: str, taken: Iterable[str]) ->
 class _WorkerUsageError:
     """Fails our tests with a usage error. Raised on an xdist worker, it would look like a crash."""
 
-    def __init__(self, message: str, items: Sequence[pytest.Item]) -> None:
+    def __init__(self, message: str, items: Iterable[pytest.Item]) -> None:
         self._message = message
         self._items = set(items)
 

@@ -20,7 +20,7 @@ from ..cache.disk import EngineCache
 from ..core.attribution import fault_of
 from ..core.machine import gc_frozen, gc_paused, threads_per_worker
 from ..core.progress import ticking
-from ..core.result import CannotGoOn, Cell, CheckFailed, StageError, Status, worst
+from ..core.result import CannotGoOn, Cell, CheckFailed, StageError, Status, mistake, worst
 from ..core.text import one_line, printable
 from ..pipeline.plan import Plan
 from ..pipeline.resources import Resources
@@ -40,6 +40,7 @@ from .keys import (
     RECORDED,
     SETTINGS,
 )
+from .markers import has_more
 from .options import cache_folder
 
 if TYPE_CHECKING:
@@ -47,6 +48,10 @@ if TYPE_CHECKING:
 
 _CLEANUP = pytest.StashKey[contextlib.ExitStack]()
 _OUR_OUTCOME = pytest.StashKey[BaseException]()
+_TOO_LATE = (
+    "an onnx_ marker was added while the test ran, which is too late for it to take effect. "
+    "Put it on the test, or add it in pytest_collection_modifyitems"
+)
 _Wrapper = Generator[None, Any, Any]
 
 
@@ -276,6 +281,8 @@ def _concluding(item: pytest.Item, *, is_last_phase: bool) -> Iterator[None]:
     caught: BaseException | None = None
     try:
         yield
+        if has_more(item, ours.plan):
+            raise mistake(_TOO_LATE)
     except CheckFailed as error:
         caught = error
     except (StageError, CannotGoOn) as error:

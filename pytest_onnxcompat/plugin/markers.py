@@ -18,25 +18,20 @@ from ..backends.options import with_options
 from ..core.result import Cause, Stage
 from ..core.text import name_matches, unknown_name
 from ..core.tolerance import Tolerance
+from ..pipeline.plan import Plan
 from ..verdict.gaps import Gap
 from ..verdict.markers import Marker
 
 
 def markers_of(item: pytest.Item, known: Mapping[str, Backend]) -> list[Marker]:
     """The item's markers for all backends, the closest first. Raises ValueError for a bad one."""
-    kinds: dict[str, tuple[str, Callable[[Mapping[str, Any]], Any]]] = {
-        "onnx_gap": ("gap", _gap),
-        "onnx_tolerance": ("tolerance", _tolerance),
-        "onnx_skip": ("skip_reason", _skip_reason),
-        "onnx_options": ("options", _options),
-    }
     found = []
     for node in reversed(item.listchain()):
         # Within one node pytest lists the nearest decorator first, but a parameter's marks last.
         of_parameter = getattr(getattr(node, "callspec", None), "marks", [])
-        marks = [mark for mark in node.own_markers if mark.name in kinds]
+        marks = [mark for mark in node.own_markers if mark.name in _KINDS]
         for mark in sorted(marks, key=lambda mark: not any(mark is m for m in of_parameter)):
-            field, parse = kinds[mark.name]
+            field, parse = _KINDS[mark.name]
             try:
                 _check_backends(mark.args, known)
                 found.append(Marker(tuple(mark.args), **{field: parse(mark.kwargs)}))
@@ -44,6 +39,11 @@ def markers_of(item: pytest.Item, known: Mapping[str, Backend]) -> list[Marker]:
             except ValueError as error:
                 raise ValueError(f"{mark.name}: {error}") from None
     return found
+
+
+def has_more(item: pytest.Item, plan: Plan) -> bool:
+    """Whether the item has been given a marker of ours since its plan was made."""
+    return plan.has_cells and sum(m.name in _KINDS for m in item.iter_markers()) > len(plan.markers)
 
 
 def _check_backends(patterns: Collection[Any], known: Collection[str]) -> None:
@@ -137,3 +137,11 @@ def _check_keywords(keywords: Collection[str], known: Collection[str]) -> None:
     for keyword in keywords:
         if keyword not in known:
             raise ValueError(unknown_name("keyword", keyword, known))
+
+
+_KINDS: dict[str, tuple[str, Callable[[Mapping[str, Any]], Any]]] = {
+    "onnx_gap": ("gap", _gap),
+    "onnx_tolerance": ("tolerance", _tolerance),
+    "onnx_skip": ("skip_reason", _skip_reason),
+    "onnx_options": ("options", _options),
+}

@@ -47,6 +47,39 @@ def test_options_hold_for_one_test_and_in_its_replay(project, capsys):
         assert option in capsys.readouterr().err
 
 
+ADDING = """
+import pytest
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "hooked" in item.name:
+            item.add_marker(pytest.mark.onnx_options("fake", %s="load"))
+"""
+
+
+@pytest.mark.parametrize("workers", ["-n0", pytest.param("-n1", marks=pytest.mark.slow)])
+def test_marker_from_a_hook_is_applied_and_a_later_one_refused(project, workers):
+    project.backends(fake="Fake()")
+    project.tests("""
+        def test_hooked(onnx_compat): quick(onnx_compat, auto_probes=False)
+
+        @pytest.fixture
+        def late(request): request.applymarker(pytest.mark.onnx_tolerance(rtol=0, atol=0))
+
+        def test_late(onnx_compat, late): quick(onnx_compat, auto_probes=False)
+    """)
+    conftest = project.path / "conftest.py"
+    backends = conftest.read_text()
+    conftest.write_text(backends + ADDING % "stage")
+    assert project.run("--onnx-backends=fake", workers).statuses == {
+        ("test_hooked", "fake"): "fail load",
+        ("test_late", "fake"): "fail reference",
+    }
+    conftest.write_text(backends + ADDING % "no_such_option")
+    result = project.run("--onnx-backends=fake", workers)
+    assert (result.ret != 0, "no_such_option" in result.text) == (True, True)
+
+
 def test_bad_markers_are_usage_errors_at_collection(project):
     markers = {
         '"tvm", static_shape=True': "did you mean 'static_shapes'?",
