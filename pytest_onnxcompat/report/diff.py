@@ -87,9 +87,11 @@ def _section(before: Cell | None, after: Cell | None) -> Section | None:
         is_earlier = before.stage and after.stage and after.stage.order < before.stage.order
         turned_red = after.status is Status.FAIL and (new - old or before.status is Status.GAP)
         # What worked and no longer does is a regression, even with a new marker to excuse it.
-        if not before.faults or is_earlier or turned_red or worsening(old, new):
+        is_worse = is_earlier or worsening(old, new) or _has_spread(before, after)
+        if not before.faults or turned_red or is_worse:
             return Section.REGRESSIONS
-        return Section.OTHER if (before.status, old) != (after.status, new) else None
+        has_changed = (before.status, old) != (after.status, new) or _changed_metrics(before, after)
+        return Section.OTHER if has_changed else None
     if after.status is Status.BUILT and was_built(before):
         return None if before.cannot_run and not before.faults else Section.UNCHECKED
     if before.faults:
@@ -97,8 +99,19 @@ def _section(before: Cell | None, after: Cell | None) -> Section | None:
     if after.is_starred and not before.is_starred:
         return Section.UNCHECKED
     has_grown = grown_error(*(largest_error(cell, near_example=True) for cell in (before, after)))
-    has_moved = has_grown or changed_metrics(limited_metrics(before), limited_metrics(after))
+    has_moved = has_grown or _changed_metrics(before, after)
     return Section.OTHER if status_word(before) != status_word(after) or has_moved else None
+
+
+def _has_spread(before: Cell, after: Cell) -> bool:
+    """Whether an output is wrong on a probe on which it was clearly right."""
+    exact = (r for r in before.outputs if r.share_of_limit is not None and r.share_of_limit < 0.1)
+    right = {(r.name, r.probe) for r in exact} - {(f.output, f.probe) for f in before.faults}
+    return any((fault.output, fault.probe) in right for fault in after.faults)
+
+
+def _changed_metrics(before: Cell, after: Cell) -> Mapping[str, str]:
+    return changed_metrics(limited_metrics(before), limited_metrics(after))
 
 
 def _interface_changes(

@@ -52,12 +52,15 @@ class Failure:
     # How bad a mismatch is. Format 1 has neither field, and so excuses a mismatch of any size.
     kind: str | None = field(default=None, compare=False)
     size: float | None = field(default=None, compare=False)
+    batches: int | None = field(default=None, compare=False)  # of data=, of which `probe` is first
 
     @staticmethod
     def of(fault: Fault) -> Failure:
         # The step at which a drift passes the limit differs from one processor to the next.
         probe, about = (None, "drift") if fault.is_drift else (fault.probe, fault.about)
         failure = Failure(fault.stage, fault.cause, probe, fault.output, fault.operator, about)
+        if probe and probe.startswith("data["):
+            failure = replace(failure, batches=1 + fault.repeats)
         if about == UNCHECKED:
             return replace(failure, star=gist(fault.message))
         if fault.cause is not Cause.MISMATCH or not (fault.symptom or fault.size):
@@ -70,6 +73,8 @@ class Failure:
             return f"its kind changed from {self.kind} to {now.kind}"
         if grown_error(self.size, now.size):
             return f"its error grew from {self.size:.0e} to {now.size:.0e}"
+        if grown_error(self.batches, now.batches):
+            return f"it has spread from {self.batches} to {now.batches} batches of the data"
         return None
 
     def is_like(self, other: Failure) -> bool:
@@ -282,9 +287,9 @@ def _entry(cell: Cell, before: Entry | None) -> Entry | None:
         return None
     if cell.faults:
         # A failure that a marker covers is listed, but not excused should the marker be removed.
-        sizes = {failure: failure.size for failure in (before.failures if before else ())}
+        known = {failure: failure for failure in (before.failures if before else ())}
         failures = {
-            replace(failure, size=_stable(failure.size, sizes.get(failure)))
+            _with_stable_figures(failure, known.get(failure))
             for failure in (Failure.of(fault) for fault in cell.faults if not fault.has_marker)
         }
         status = Status.FAIL if failures else Status.GAP
@@ -311,6 +316,13 @@ def _stable_metrics(cell: Cell, before: Entry | None) -> dict[str, float]:
     old, now = (before.metrics if before else None) or {}, limited_metrics(cell)
     kept = {name: old[name] for name in old.keys() & now.keys() - changed_metrics(old, now).keys()}
     return {name: kept.get(name, float(f"{value:.4g}")) for name, value in now.items()}
+
+
+def _with_stable_figures(now: Failure, before: Failure | None) -> Failure:
+    old, new = before.batches if before else None, now.batches
+    is_alike = old and new and not (grown_error(old, new) or grown_error(new, old))
+    size = _stable(now.size, before.size if before else None)
+    return replace(now, size=size, batches=old if is_alike else new)
 
 
 def _stable(error: float | None, before: float | None) -> float | None:

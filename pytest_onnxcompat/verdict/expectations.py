@@ -72,14 +72,15 @@ class Expectations:
             if was_invalid and not any(fault.stage is Stage.VALIDATE for fault in outcome.faults):
                 changes = [replace(change, breaks=False) for change in changes]  # they mend it
             found += findings(changes, "the baseline")
-        if entry and not (outcome.faults or outcome.skipped):
-            for about, loss, is_certain in _losses(entry, cell, outcome.rounding):
+        if entry and not outcome.skipped:
+            state = "it failed before too" if outcome.faults else "it still passes"
+            for about, loss, is_certain in _losses(entry, cell, outcome):
                 if is_strict and is_certain:
-                    message = f"it is within its tolerance, but {loss} since the baseline"
+                    message = f"{state}, but {loss} since the baseline"
                     fault = Fault(Stage.COMPARE, Cause.MISMATCH, message, about=about)
                     found += Outcome(faults=(fault,))
                 else:
-                    found += Outcome(warnings=(f"it still passes, but {loss}",))
+                    found += Outcome(warnings=(f"{state}, but {loss}",))
         if entry and entry.placement:
             old, new = entry.placement.get(_CPU, 0), cell.placement.get(_CPU, 0)
             text = f"the nodes that fall back to the CPU went from {old} to {new}"
@@ -101,16 +102,18 @@ class Expectations:
         if cell.status is Status.FAIL and cell.faults[0].is_excusable:
             note = f"in the baseline, this cell has: {_listed(entry.failures) or entry.status}"
             if worse := worsening(entry.failures, map(Failure.of, cell.faults)):
-                note = f"the baseline has this mismatch, but {worse}"
+                note = f"the baseline has this failure, but {worse}"
             return replace(cell, notes=(*cell.notes, note))
         return replace(cell, warnings=(*cell.warnings, *filter(None, [_warning(entry, cell)])))
 
 
-def _losses(entry: Entry, cell: Cell, rounding: float) -> Iterator[tuple[str, str, bool]]:
+def _losses(entry: Entry, cell: Cell, outcome: Outcome) -> Iterator[tuple[str, str, bool]]:
     """Each figure that has got worse, a phrase for that, and whether it cannot be chance."""
+    if outcome.faults and not entry.stages - {None}:
+        return  # it used to pass, and the failure says enough
     error = largest_error(cell, near_example=True) or 0
     # In 16 bits, a result that is exact on one processor is a step or two off on the next.
-    if grown_error(entry.error, error) and error > 2 * rounding:
+    if not outcome.faults and grown_error(entry.error, error) and error > 2 * outcome.rounding:
         yield "grown error", f"its error grew from {entry.error:.0e} to {error:.0e}", True
     before, now = entry.metrics or {}, limited_metrics(cell)
     is_alike = cell.seed == (entry.seed or 0)

@@ -13,6 +13,9 @@ from ..core.text import plural, printable
 from .baseline import Baseline, GraphKey, Key, has_run, read_baseline, write_baseline
 
 _LISTED = 10
+_OTHER_VARIANT = (
+    "not guarded, since the baseline has it only with other exporters, opsets or transforms"
+)
 
 
 def load(path: Path | None, is_updating: bool, update_flag: str) -> Baseline:
@@ -62,6 +65,7 @@ def conclude(
         yield from update(rewrite, baseline, cells, gone, without_file)
     else:
         yield from _listing("in the baseline, but its test is gone", gone)
+        yield from _listing(_OTHER_VARIANT, _in_other_variants(baseline, cells))
         known = [cell for cell in cells if cell.interface and baseline.entry_for(cell)]
         if rows := {cell.model for cell in known if not baseline.interface_for(cell)}:
             which = f" for {plural(len(rows), 'row')}" if baseline.interfaces else ""
@@ -117,6 +121,14 @@ def update(
         f"baseline {path.name}: {changed} of {plural(len(after.entries), 'cell')} "
         f"changed, {plural(failures, 'failure')} recorded"
     )
+
+
+def _in_other_variants(baseline: Baseline, cells: Sequence[Cell]) -> list[GraphKey]:
+    """The rows that an option such as `--onnx-exporters` has given a key without an entry."""
+    rows = [entry.row for entry in baseline.entries.values()]
+    keys, plain_keys = {key[0] for key in baseline.entries}, {row.plain_key for row in rows}
+    checked = (cell for cell in cells if cell.interface and cell.model not in keys)
+    return [(cell.model, None) for cell in checked if Row.of(cell).plain_key in plain_keys]
 
 
 def _listing(what: str, keys: Collection[Key | GraphKey]) -> Iterator[str]:

@@ -1,7 +1,11 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
+from pytest_onnxcompat.report.diff import Section, diff
+from pytest_onnxcompat.report.json_report import read_report
 from pytest_onnxcompat.verdict.baseline import read_baseline
 
 CHECK = ("--onnx-backends=fake", "--onnx-baseline=base.json")
@@ -46,6 +50,68 @@ def test_recorded_failures_are_gaps_while_they_stay_the_same(adopted):
 
     adopted.tests(SUITE.replace("x * 2))", "x * x.max().item()))"))
     assert adopted.run(*CHECK).statuses["test_baked", "fake"] == "fail compare"
+
+
+ON_DATA = """
+    def model(x):
+        error = 9.0 if torch.onnx.is_in_onnx_export() else 0.0
+        return x + (x.mean() > {wrong_above}) * error * SIGNS
+
+    SIGNS = torch.tensor([1.0, -1.0])
+    DATA = [(torch.tensor([[n, n + 1.0]]),) for n in range(20, 0, -1)]
+
+    {marker}
+    def test_data(onnx_compat):
+        options = dict(data=DATA, auto_probes=False, exporter="torchscript")
+        onnx_compat.check(model, torch.tensor([[0.0, 0.5]]), **options)
+"""
+
+
+def test_failure_on_one_batch_does_not_excuse_them_all(project):
+    project.backends(fake="Fake()")
+    project.tests(ON_DATA.format(wrong_above=20, marker=""))
+    project.run(*UPDATE)
+    before = (project.path / "base.json").read_text()
+    project.tests(ON_DATA.format(wrong_above=18, marker=""))
+    assert project.run(*CHECK).statuses == {("test_data", "fake"): "gap compare"}
+    project.run(*UPDATE)
+    assert (project.path / "base.json").read_text() == before
+    project.tests(ON_DATA.format(wrong_above=1, marker=""))
+    assert project.run(*CHECK).statuses == {("test_data", "fake"): "fail compare"}
+
+
+def test_metric_of_a_known_failure_must_not_fall(project):
+    marker = "@pytest.mark.onnx_tolerance(min_agreement=0.95)"
+    project.backends(fake="Fake()")
+    project.tests(ON_DATA.format(wrong_above=15, marker=marker))
+    project.run(*UPDATE)
+    shutil.copy("report.json", "old.json")
+    assert project.run(*CHECK, "--onnx-strict").ret == 0
+    project.tests(ON_DATA.format(wrong_above=1, marker=marker))
+    cell = project.run(*CHECK).cells["test_data", "fake"]
+    assert (cell["status"], len(cell["warnings"])) == ("gap", 1)
+    found = diff(*(read_report(Path(name)) for name in ("old.json", "report.json")))
+    assert len(found[Section.OTHER]) == 1
+    assert project.run(*CHECK, "--onnx-strict").ret == 1
+
+
+def test_wider_marker_does_not_hide_a_regression_from_diff(project):
+    source = """
+        @pytest.mark.onnx_gap(reason="known")
+        def test_two(onnx_compat): quick(onnx_compat, lambda x: (x * 2, x * 3))
+    """
+    project.tests(source)
+    reports = []
+    for offsets in ((1, 0), (1, 0), (1, 1)):
+        project.backends(fake=f"Fake(offsets={offsets})")
+        assert project.run("--onnx-backends=fake").ret == 0
+        reports.append(read_report(Path("report.json")))
+    assert [len(diff(reports[0], new)[Section.REGRESSIONS]) for new in reports[1:]] == [0, 1]
+
+
+def test_row_that_an_option_renames_is_said_to_be_unguarded(adopted):
+    assert "not guarded" not in adopted.run(*CHECK, "-kgood").text
+    assert "not guarded" in adopted.run(*CHECK, "-kgood", "--onnx-opsets=18").text
 
 
 def test_machine_that_only_builds_keeps_what_another_ran(adopted):
