@@ -24,10 +24,11 @@ from ..model.request import GenerationPart, Request
 from . import prompts
 from .decoder import CACHE, SPELLINGS, STATES, decoder_of, encoder_of, running, with_eager_caches
 from .layout import Layout, layout_of
+from .thresholds import longest_text, thresholds_from
 from .trace import GenerateTrace, trace_generate
 
 PARTS = ("encoder", "prefill", "decode")
-_LONGEST_WINDOW = 4096  # to test a window, eager torch must run on a prompt that long
+_LONGEST = 4096  # to get past a threshold, eager torch must run on a prompt that long
 _ENCODER_PROBE = "encoder of another batch"
 _NO_ENCODER = "onnx_model has no encoder, so the decoder was fed by eager torch's encoder"
 _FIXED_PROMPT = (
@@ -70,7 +71,8 @@ class Generation:
         self._unpaddable = sorted(lacks & prompt) if "input_ids" in prompt else []
         self._calls = self._decoder_calls(self._trace)
         self._first_calls = with_eager_caches(self._eager, self._calls[:2], layout.is_merged)
-        self._window = None if self._has_encoder else _unreached_window(self._model, self._calls)
+        reached = sum(call["input_ids"].shape[1] for call in self._calls)
+        self._thresholds = {} if self._has_encoder else thresholds_from(model.config, reached)
         # For the names of the probes.
         self._batch = "another batch" if self._has_encoder or self._unpaddable else "a padded batch"
         self._continued = f"{self._batch}, continued"
@@ -157,6 +159,7 @@ class Generation:
         source = self.graphs[name].path if self.graphs else self.request.source
         if self._has_encoder and name != "encoder":
             part = replace(part, spellings=SPELLINGS)
+        part = replace(part, longest=longest_text(self._model.config))
         shapes = None if self.graphs else shapes
         request = Request(function, (), inputs, shapes, source, auto_probes=False, part=part)
         return replace(request, is_transform_optional=self.request.is_transform_optional)
@@ -199,11 +202,12 @@ class Generation:
                 f"no batch with padding was checked, since the graph takes no "
                 f"{some_of(self._unpaddable)}. If it will get one, give padded inputs"
             )
-        if self._window and self._window > _LONGEST_WINDOW:
-            yield (
-                f"the steps do not leave the sliding window of {self._window} tokens: give a "
-                "prompt that long if you need it"
-            )
+        for what, tokens in self._thresholds.items():
+            if tokens > _LONGEST:
+                yield (
+                    f"the steps do not leave {what} of {tokens} tokens: give a prompt that long if "
+                    "you need it"
+                )
 
     @cached_property
     def _other_batch(self) -> GenerateTrace:
@@ -223,10 +227,11 @@ class Generation:
         # For our export: a call with no size of 0 or 1, which torch would fix.
         if not (self.graphs or self._is_split):
             _, probes[self._continued] = with_eager_caches(self._eager, _halves(calls[0]))
-        if self._window and self._window <= _LONGEST_WINDOW:
-            inputs = prompts.resized(self._inputs, self._layout.rows or 1, self._window + 1)
-            long = self._decoder_calls(trace_generate(self._eager, inputs, 2))
-            probes["past the sliding window"] = with_eager_caches(self._eager, long)[1]
+        for what, tokens in self._thresholds.items():
+            if tokens <= _LONGEST:
+                inputs = prompts.resized(self._inputs, self._layout.rows or 1, tokens + 1)
+                long = self._decoder_calls(trace_generate(self._eager, inputs, 2))
+                probes[f"past {what}"] = with_eager_caches(self._eager, long)[1]
         return probes
 
     def _decoder_calls(self, trace: GenerateTrace) -> list[Tensors]:
@@ -247,18 +252,6 @@ class Generation:
             is_masked = not calls or any(map(is_by_token, trace.cache_shapes))
             calls.append({**({"attention_mask": ones} if is_masked else {}), **call})
         return calls
-
-
-def _unreached_window(model: Any, calls: list[Tensors]) -> int | None:
-    """The size of the model's sliding window, if these calls all stay inside it."""
-    config = model.config.get_text_config(decoder=True)
-    names = ("sliding_window", "attention_chunk_size", "window_size")
-    sizes = (getattr(config, name, None) for name in names)
-    window = next((size for size in sizes if isinstance(size, int) and size > 0), None)
-    is_used = set(getattr(config, "layer_types", None) or ()) != {"full_attention"}
-    reached = sum(call["input_ids"].shape[1] for call in calls)
-    most = getattr(config, "max_position_embeddings", None) or float("inf")
-    return window if window and is_used and reached <= window < most - 2 else None
 
 
 def _for_graph(call: Mapping[str, Any], layout: Layout, logits: int = 0) -> dict[str, Any]:

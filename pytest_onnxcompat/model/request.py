@@ -83,6 +83,7 @@ class GenerationPart:
     last_logits: Array | None = None  # what `generate` itself got on the last step
     notes: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
+    longest: float = float("inf")  # the most tokens that the model itself is meant for
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,14 @@ def as_part(recording: Recording, part: GenerationPart) -> Recording:
         unchecked.append(
             f"the graph's fixed sizes kept out the probe {some_of(unfit)}: it was not run"
         )
+    for (name, axis), most in recording.graph.narrowed.items():
+        sizes = (case.inputs[name].shape[axis] for case in recording.cases)
+        if axis and max(sizes) <= most < part.longest:
+            unchecked.append(
+                f"the exporter limited axis {axis} of '{name}' to {most}, and no call went beyond "
+                "that. To check longer text, give a longer prompt or more max_new_tokens"
+            )
+            break
     if part.last_logits is not None:
         last = [recording.cases[0], *(c for c in recording.cases if c.role is Role.STEP)][-1]
         ours = last.outputs["logits"][:, -1]

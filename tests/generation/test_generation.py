@@ -132,6 +132,34 @@ def test_decoder_that_ignores_the_sliding_window(generate):
     assert (verdict(huge), "window of 5000" in huge.unchecked[0]) == ("pass", True)
 
 
+def llama(kind=transformers.LlamaForCausalLM, **options):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 1, "initializer_range": 0.3}
+    return kind(transformers.LlamaConfig(**TOKENS, **sizes, **heads, **options)).eval()
+
+
+def test_trace_that_never_rescales_its_positions(generate):
+    def cell_for(tokens):
+        rope = {"rope_type": "dynamic", "factor": 4.0}
+        model = llama(max_position_embeddings=tokens, rope_scaling=rope)
+        return generate(model, PLAIN, 3, exporter="torchscript")
+
+    assert {fault.probe for fault in cell_for(32).faults} == {"past the unscaled positions"}
+    far = cell_for(5000)
+    assert (verdict(far), ["5000" in star for star in far.unchecked]) == ("pass", [True])
+
+
+def test_length_that_the_exporter_has_limited_is_starred(generate):
+    def scale_long_text(module, args, kwargs, result):
+        if (mask := kwargs.get("attention_mask")) is not None and mask.shape[1] > 32:
+            result.last_hidden_state = result[0] * 2
+
+    model = llama()
+    model.model.register_forward_hook(scale_long_text, with_kwargs=True)
+    cell = generate(model, PLAIN, 3)
+    assert (verdict(cell), ["limited" in star for star in cell.unchecked]) == ("pass", [True])
+
+
 def test_decoder_without_a_cache_or_positions(generate):
     class Whole(nn.Module):
         def __init__(self):
