@@ -30,7 +30,7 @@ _FAR = 100  # times the example's values
 def lost_state(reference: Reference) -> list[Fault]:
     """Faults for state in the model itself, and for state that it leaves in its arguments."""
     eager, example = reference.eager, reference.call.tensors
-    writes, other = _count_writes(reference), _other_inputs(reference)
+    writes, other = _count_writes(reference), other_inputs(reference)
     start = dict(eager.state.variables())
     with eager.bounded_calls():
         copies = reference.call.copies(example)
@@ -116,7 +116,7 @@ def _extreme_inputs(reference: Reference) -> Iterator[Tensors]:
             yield {**example, **far}
 
 
-def _other_inputs(reference: Reference) -> Tensors:
+def other_inputs(reference: Reference) -> Tensors:
     """Other floats than the example's, if the model takes them. Integers only change places."""
     example = reference.call.tensors
     generator = reference.eager.generator("state")

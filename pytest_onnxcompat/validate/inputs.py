@@ -14,10 +14,11 @@ from ..graph.axes import Axis
 from ..graph.model import invalid
 from ..graph.validate import misfit
 from ..model.arguments.arrays import output_arrays
+from ..model.arguments.call import Tensors
 from ..model.reference import Reference
 from ..probes.eager.task import varying_in_eager
 from ..probes.generate.axis_groups import is_fixed
-from .hidden_state import lost_state
+from .hidden_state import lost_state, other_inputs
 
 
 def check_graph_against_model(reference: Reference, recording: Recording) -> list[str]:
@@ -85,23 +86,35 @@ def _frozen_axis(axis: Axis, size: int) -> Fault:
 
 def _matters(reference: Reference, name: str) -> bool:
     """Whether other values of this input change eager torch's result."""
-    eager, example = reference.eager, reference.call.tensors
-    tensor = example[name]
+    if _matters_beside(reference, name, reference.call.tensors):
+        return True
+    # The example may hide that, as a state of zeros hides the flag that resets it.
+    others = {n: _in_range(reference, n, x) for n, x in other_inputs(reference).items()}
+    return _matters_beside(reference, name, others)
+
+
+def _matters_beside(reference: Reference, name: str, example: Tensors) -> bool:
+    eager, tensor = reference.eager, example[name]
     others = [reference.tensors(case)[name] for case in reference.given[1:]]
     # Some GPU kernels differ from run to run, and then only a clear change counts.
     expected, again = (output_arrays(eager.attempt(example)) for _ in range(2))
+    if not expected:  # the model rejects these inputs
+        return False
     is_repeatable = are_identical(again, expected)
     for changed in [*others, *_variations(tensor, eager.generator(name))]:
-        if name in reference.ranges:
-            changed = changed.double().clamp(*reference.ranges[name]).to(tensor.dtype)
         if changed.shape != tensor.shape:
             continue
-        outputs = eager.attempt({**example, name: changed})
+        outputs = eager.attempt({**example, name: _in_range(reference, name, changed)})
         if outputs is None or are_identical(actual := output_arrays(outputs), expected):
             continue
         if is_repeatable or compare_outputs(actual, expected).faults:
             return True
     return False
+
+
+def _in_range(reference: Reference, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    ends = reference.ranges.get(name)
+    return tensor.double().clamp(*ends).to(tensor.dtype) if ends else tensor
 
 
 def _variations(tensor: torch.Tensor, generator: torch.Generator) -> Iterator[torch.Tensor]:

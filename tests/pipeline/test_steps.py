@@ -77,6 +77,14 @@ def test_float16_drift_is_starred_only_where_the_model_magnifies_rounding(check)
     assert check(leaking(1e-3), (X, ONES), steps=80, **options).faults[0].is_drift
 
 
+def test_flag_that_resets_a_state_of_zeros_is_missed_when_lost(check):
+    def model(x, h, is_first):
+        return x * 2, (torch.zeros_like(h) if is_first else h) + x
+
+    cell = check(model, (X, ONES * 0, torch.tensor(False)), **H)
+    assert [fault.about for fault in cell.faults] == ["lost input is_first"]
+
+
 def test_leak_is_a_drift_at_the_step_where_it_passes_the_limit(check):
     with open_resources() as resources:
         cell = check(leaking(3e-5), (X, ONES), auto_probes=False, resources=resources, **H)

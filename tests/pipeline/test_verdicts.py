@@ -216,3 +216,9 @@ def test_operator_without_a_translation_is_named_with_its_line(check):
     cell = check(module(forward), torch.rand(3))
     assert (verdict(cell), cell.operator) == ("fail export error", "aten.special_airy_ai")
     assert cell.message.endswith(f"test_verdicts.py:{forward.__code__.co_firstlineno + 1}")
+
+
+def test_dynamic_size_beside_none_is_an_output(check):
+    cell = check(lambda x: (x * 2, x.shape[0], None), torch.rand(3, 2), dynamic_shapes=({0: "n"},))
+    assert verdict(cell) == "pass"
+    assert ("output_1", "n=1") in {(result.name, result.probe) for result in cell.outputs}

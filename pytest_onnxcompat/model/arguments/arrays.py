@@ -15,6 +15,8 @@ from .containers import Path, leaves, map_leaves, name_of, split, unique_names
 
 SCALARS = (bool, int, float)
 
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)  # what numbers are during an export
+
 
 def to_array(tensor: torch.Tensor, *, copy: bool = True) -> Array:
     """A contiguous array. Complex numbers become pairs of floats, as in a dynamo export."""
@@ -52,7 +54,7 @@ def output_leaves(outputs: Any) -> dict[str, tuple[Path, Any]]:
     """The leaves that hold numbers, under the model's own names."""
     found = []
     for path, leaf in leaves(outputs):
-        if isinstance(leaf, (torch.Tensor, np.ndarray, np.generic, *SCALARS)):
+        if isinstance(leaf, (torch.Tensor, np.ndarray, np.generic, *SCALARS, *_SYMBOLIC)):
             found.append((path, leaf))
         elif leaf is not None and not isinstance(leaf, str):
             raise mistake(
