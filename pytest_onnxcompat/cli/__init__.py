@@ -178,7 +178,7 @@ def _add_check_options(parser: argparse.ArgumentParser) -> None:
     add("--rtol", type=float, help="relative tolerance; give it with --atol")
     add("--atol", type=float, help="absolute tolerance; give it with --rtol")
     add("--min-cosine", type=float, help="the least cosine similarity that passes")
-    add("--axis", type=int, help="apply --min-cosine to each slice along this axis")
+    add("--axis", type=int, help="the axis of --min-cosine's slices and --min-agreement's classes")
     add("--min-agreement", type=float, help="the least share of equal argmaxes that passes")
     add("--metric", metavar="FILE.py:FUNCTION", help="your own score of (actual, expected)")
     add("--at-least", type=float, help="the least value of --metric that passes")

@@ -19,6 +19,10 @@ from .fills import FILL_BY_SIZE
 from .outputs import cosine_distance, is_float
 
 _ROWS_AT_ONCE = 1 << 20  # elements
+_RANK_OF_MAPS = 4  # torch has a map's classes along its second axis
+_UNRELATED = 0.5  # as a cosine, or as the share of equal integers
+_MOST_GAIN = 4
+_FEWEST_LABELS = 8  # fewer may all be close calls
 _LEAST_ERASED = 8  # elements; fewer may all round to zero by chance
 
 
@@ -32,6 +36,7 @@ class Tally:
     predictions: int = 0
     are_integers: bool = False
     has_classes: bool = True
+    rank: int = 0  # of scores
     calls: int = 0
     # The least cosine and the largest `cosine_distance`, of a call's whole tensor and of a slice.
     least_whole: float = 1.0
@@ -53,16 +58,30 @@ class Tally:
             self.are_integers = True
             self.agreeing += int((actual == expected).sum())
             self.predictions += expected.size
+            if self._has_cosine:
+                self._add_cosines(probe, np.atleast_1d(actual), np.atleast_1d(expected))
             return
         if self.calls == 1 and not self.tolerance:
             self.erased = _erased_part(actual, expected)
-        self.has_classes &= expected.ndim > 0 and expected.shape[-1] > 1
+        self._add_cosines(probe, np.atleast_1d(actual), np.atleast_1d(expected))
+        axis, self.rank = self._axis, expected.ndim
+        self.has_classes &= expected.ndim > 0 and expected.shape[axis] > 1
         if self.has_classes:
             # Where eager's best scores tie, any of them agrees.
-            picked = np.take_along_axis(expected, actual.argmax(-1)[..., None], -1)[..., 0]
-            self.agreeing += int((picked >= expected.max(-1)).sum())
+            picked = np.take_along_axis(expected, actual.argmax(axis, keepdims=True), axis)
+            self.agreeing += int((picked >= expected.max(axis, keepdims=True)).sum())
             self.predictions += picked.size
-        self._add_cosines(probe, np.atleast_1d(actual), np.atleast_1d(expected))
+
+    @property
+    def _axis(self) -> int:
+        return -1 if not self.tolerance or self.tolerance.axis is None else self.tolerance.axis
+
+    @property
+    def _has_cosine(self) -> bool:
+        """A marker is meant for floats, unless it names an output."""
+        tolerance = self.tolerance
+        is_meant = not self.are_integers or bool(tolerance and tolerance.output)
+        return bool(tolerance and tolerance.min_cosine is not None and is_meant)
 
     @property
     def agreement(self) -> float | None:
@@ -79,7 +98,7 @@ class Tally:
             return
         if tolerance.min_agreement is not None:
             yield self._agreement(tolerance.min_agreement)
-        if (limit := tolerance.min_cosine) is not None and not self.are_integers:
+        if (limit := tolerance.min_cosine) is not None and self._has_cosine:
             if tolerance.axis is None:  # `compare_outputs` has judged this one, call by call
                 yield Metric("cosine", self.output, self.least_whole, limit), None
             else:
@@ -91,10 +110,18 @@ class Tally:
             yield self._users_metric(tolerance, tolerance.at_least)
 
     def unchecked(self) -> str | None:
-        """A cosine over a whole tensor hardly notices one wrong row among many."""
+        """What a metric may miss, where the user has not said along which axis it goes."""
         tolerance = self.tolerance
-        if not tolerance or tolerance.min_cosine is None or tolerance.axis is not None:
+        if not tolerance or tolerance.axis is not None:
             return None
+        if tolerance.min_agreement is not None and self.rank >= _RANK_OF_MAPS:
+            return (
+                f"min_agreement took the classes of '{self.output}' to be along the last of its "
+                f"{self.rank} axes. Say where they are with axis=1 or axis=-1"
+            )
+        if tolerance.min_cosine is None:
+            return None
+        # A cosine over a whole tensor hardly notices one wrong row among many.
         harmless = max(10 * (1 - tolerance.min_cosine), 0.05)
         if 1 - self.least_slice <= harmless and self.least_slice > 0:
             return None
@@ -115,7 +142,7 @@ class Tally:
         if (value := self.agreement) is None:
             raise mistake(
                 f"tolerance: min_agreement needs integers, or scores of two or more classes "
-                f"along the last axis, and '{self.output}' has neither. Narrow it with output="
+                f"along its axis, and '{self.output}' has neither. Narrow it with output="
             )
         problem = (
             f"{self.agreeing} of {self.predictions} predictions agree with the reference's, "
@@ -139,8 +166,7 @@ class Tally:
         return self._judged(name, float(value), limit, problem if value < limit else None)
 
     def _add_cosines(self, probe: str, actual: Array, expected: Array) -> None:
-        named_axis = self.tolerance.axis if self.tolerance else None
-        axis = -1 if named_axis is None else named_axis
+        named_axis, axis = self.tolerance.axis if self.tolerance else None, self._axis
         if not -expected.ndim <= axis < expected.ndim:
             problem = f"axis={axis}, but '{self.output}' has the shape {list(expected.shape)}"
             raise mistake(f"tolerance: {problem}")
@@ -163,9 +189,19 @@ class Tally:
             )
 
 
-def cosine(actual: Array, expected: Array) -> float:
+def how_far(actual: Array, expected: Array) -> str | None:
+    """The figure that puts an output beyond what any loss of precision explains, if one does."""
+    if not is_float(expected):
+        equal = int((actual == expected).sum())
+        is_far = expected.size >= _FEWEST_LABELS and equal < _UNRELATED * expected.size
+        return f"{equal} of {expected.size} values are equal" if is_far else None
+    if not expected.size:
+        return None
     sums = _products(np.atleast_1d(actual), np.atleast_1d(expected))
-    return float(_cosines_and_gains(sums.sum(1, keepdims=True))[0][0])
+    [cosine], [gain] = _cosines_and_gains(sums.sum(1, keepdims=True))
+    if cosine < _UNRELATED:
+        return f"cosine {cosine:.2f}"
+    return None if 1 / _MOST_GAIN <= gain <= _MOST_GAIN else f"{gain:.3g} times as large"
 
 
 def _erased_part(actual: Array, expected: Array) -> str | None:

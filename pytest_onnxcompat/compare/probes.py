@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from glob import escape
 
 import numpy as np
 
@@ -69,14 +70,18 @@ def without_absolute_noise(actual: Arrays, case: Case, example: Case) -> Arrays:
 
 
 def scaled_up(tolerances: Sequence[Tolerance], case: Case, example: Case) -> list[Tolerance]:
-    """An `atol` was chosen for the example's outputs, and grows with those of a wider input."""
-
-    def growth(tolerance: Tolerance) -> float:
-        names = filter(tolerance.applies_to, case.compared)
-        sizes = [(_mean_size(case.compared[n]), _mean_size(example.compared.get(n))) for n in names]
-        return max([1.0, *(now / before for now, before in sizes if before)])
-
-    return [replace(t, atol=t.atol * growth(t)) if t.atol else t for t in tolerances]
+    """An `atol` was chosen for the example's outputs, and grows with each on a wider input."""
+    sizes = {name: _mean_size(array) for name, array in case.compared.items()}
+    usual = {name: _mean_size(example.compared.get(name)) for name in sizes}
+    growths = {name: max(sizes[name] / usual[name], 1.0) for name in sizes if usual[name]}
+    own, most = [], max(growths.values(), default=1.0)
+    for name, growth in growths.items():
+        if (tolerance := tolerance_for(name, tolerances)) and (atol := tolerance.atol):
+            array = case.compared[name]
+            # Probabilities do not grow with their logits, but their rounding errors do.
+            inherited = min(atol * most, default_factor(array) * _largest(array))
+            own.append(replace(tolerance, output=escape(name), atol=max(atol * growth, inherited)))
+    return [*own, *tolerances]
 
 
 def with_room(tolerances: Sequence[Tolerance]) -> list[Tolerance]:
@@ -135,3 +140,7 @@ def _mean_size(output: Array | None) -> float:
     sizes = np.abs(output.ravel()[:: max(1, output.size // 65521)].astype(np.float64))
     sizes = without_distant_fills(sizes[np.isfinite(sizes)])
     return float(sizes.mean()) if len(sizes) else 0.0
+
+
+def _largest(output: Array) -> float:
+    return float(np.abs(output[np.isfinite(output)]).max(initial=0))

@@ -11,10 +11,7 @@ from ..core.recording import Arrays, Case, Precision, Recording
 from ..core.result import Cause, Fault, Metric, Stage
 from ..core.text import plural
 from ..core.tolerance import Tolerance, tolerance_for
-from .metrics import Tally, cosine
-from .outputs import is_float
-
-_UNRELATED = 0.5  # a cosine below which no loss of precision explains an output
+from .metrics import Tally, how_far
 
 
 @dataclass
@@ -46,16 +43,20 @@ class Scorecard:
             # Automatic probes would blur a figure that was asked of real data.
             is_pooled = tolerance is None or tolerance.is_pooled
             is_late = bool(case.origin and case.origin.goal)  # of the second round
-            if not (is_late or (case.origin and self.recording.has_data and is_pooled)):
-                self._tallies.setdefault(name, Tally(name, tolerance)).add(case.name, got, expected)
-                continue
-            uncounted.add(name)
-            if is_float(expected) and got.size and (found := cosine(got, expected)) < _UNRELATED:
+            is_left_out = is_late or bool(case.origin and self.recording.has_data and is_pooled)
+            if is_left_out:
+                uncounted.add(name)
                 which = "Probes of the second round" if is_late else "With data=, automatic probes"
+                why = f"{which} do not count towards a metric"
+            else:
+                self._tallies.setdefault(name, Tally(name, tolerance)).add(case.name, got, expected)
+                why = "A metric over all the calls hardly shows one of them"
+            is_averaged = tolerance and tolerance.min_cosine is None and tolerance.rtol is None
+            if (is_left_out or (case.origin and is_averaged)) and (far := how_far(got, expected)):
                 self._doubts.setdefault(
                     name,
-                    f"on the probe {case.name}, '{name}' is far from the model's (cosine "
-                    f"{found:.2f}). {which} do not count towards a metric, so it did not fail",
+                    f"on the probe {case.name}, '{name}' is far from the model's ({far}). "
+                    f"{why}, so it did not fail",
                 )
         return uncounted
 

@@ -39,8 +39,12 @@ class Tolerance:
         for key in ("min_cosine", "min_agreement"):
             if (value := getattr(self, key)) is not None and not 0 < value <= 1:
                 raise ValueError(f"{key} must be above 0 and at most 1, not {value}")
-        if self.axis is not None and (type(self.axis) is not int or self.min_cosine is None):
-            raise ValueError(f"axis is a whole number that goes with min_cosine, not {self.axis!r}")
+        has_use = self.min_cosine is not None or self.min_agreement is not None
+        if self.axis is not None and not (type(self.axis) is int and has_use):
+            raise ValueError(
+                "axis is a whole number that goes with min_cosine or min_agreement, "
+                f"not {self.axis!r}"
+            )
         if self.metric is not None and not callable(self.metric):
             raise ValueError(
                 f"metric must be a function of (actual, expected), not {self.metric!r}"

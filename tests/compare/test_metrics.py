@@ -14,7 +14,7 @@ from pytest_onnxcompat.core.result import TensorInfo
 from pytest_onnxcompat.core.tolerance import Tolerance
 from pytest_onnxcompat.report.matrix import cell_text
 from tests.blind_spots import differs
-from tests.helpers import TS, verdict
+from tests.helpers import TS, module, verdict
 
 BATCH = ({0: "batch"},)
 # The graph negates the rows whose first feature is 7.
@@ -147,3 +147,52 @@ def test_rows_that_are_left_out_do_not_raise_a_cosine():
     for limit, fails in ((0.98, False), (0.985, True)):  # the cosine of every row is 0.9806
         comparer = Comparer(recording, None, [Tolerance(min_cosine=limit)])
         assert bool(comparer.compare(case, [actual]).faults) == fails
+
+
+def test_cosine_along_an_axis_holds_integers_that_it_names(check):
+    shades = differs(torch.sigmoid, lambda x: 1 - x.sigmoid())
+    tolerances = [Tolerance(min_cosine=0.999, axis=-1, output="output")]
+    x, options = torch.randn(4, 16), {"exporter": TS, "tolerances": tolerances}
+    assert verdict(check(lambda x: (x.sigmoid() * 255).byte(), x, **options)) == "pass"
+    assert verdict(check(lambda x: (shades(x) * 255).byte(), x, **options)).startswith("fail")
+
+
+@pytest.mark.parametrize(
+    ("wrong", "tolerance", "has_data"),
+    [
+        (torch.neg, {"min_agreement": 0.8}, False),
+        (lambda y: y * 255, {"min_cosine": 0.999, "axis": -1}, True),
+        (lambda y: y.long() + 1, {"min_agreement": 0.99}, True),
+    ],
+)
+def test_probe_that_a_metric_would_hide_gets_a_star(check, wrong, tolerance, has_data):
+    right = (lambda y: y * 1) if wrong(torch.ones(1)).is_floating_point() else torch.Tensor.long
+
+    def model(x):
+        return (wrong if len(x) == 1 else right)(x * 9)
+
+    def export(model, args, kwargs, target):
+        axes = {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
+        torch.onnx.export(module(lambda _, x: right(x * 9)), args, target, dynamo=False, **axes)
+
+    data = {"data": [torch.randn(8, 16)]} if has_data else {}
+    options = {"dynamic_shapes": BATCH, "tolerances": [Tolerance(**tolerance)], **data}
+    cell = check(model, torch.randn(8, 16), exporter=export, **options)
+    assert (verdict(cell), any("far from" in star for star in cell.unchecked)) == ("pass", True)
+
+
+def test_classes_of_a_map_are_along_the_axis_that_is_named(check):
+    biased = differs(lambda x: x * 1, lambda x: x + torch.tensor([2.0, 0, 0]).view(1, 3, 1, 1))
+    unsaid, said = (
+        check(lambda x: biased(x), torch.randn(2, 3, 8, 8), exporter=TS, tolerances=[tolerance])
+        for tolerance in (Tolerance(min_agreement=0.9, axis=axis) for axis in (None, 1))
+    )
+    assert any("axis=1" in star for star in unsaid.unchecked)
+    assert verdict(said) == "fail compare mismatch"
+
+
+def test_atol_does_not_grow_with_another_output(check):
+    cut = differs(lambda x: x * 1, lambda x: x.clamp(-6, 6))
+    tolerances = [Tolerance(rtol=0, atol=0.05)]
+    x, options = torch.randn(4, 10).clamp(-3, 3), {"exporter": TS, "tolerances": tolerances}
+    assert verdict(check(lambda x: (x * 2, cut(x).softmax(-1)), x, **options)).startswith("fail")
