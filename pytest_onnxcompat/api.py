@@ -82,7 +82,7 @@ def check(
             f"backends takes names, such as ['ort', 'ort==1.17.3'], not {backends!r}. "
             "A variant of a backend needs pytest, and the hook pytest_onnx_backends"
         )
-    held, name = Held(), _name_of(model)
+    held, name = Held([model, keywords.get("onnx_model")]), _name_of(model)
     settings = Settings(backends=backend_names(",".join(names), known), save=held.root)
     test, cells = Row.of_call(name).test, []
     # Each backend makes a check of its own, and must not find `data=` or `steps=` used up.

@@ -47,10 +47,12 @@ def unchecked(matrix: Matrix) -> Iterator[str]:
 def unmet_requirements(cells: Sequence[Cell], required: Sequence[str]) -> Iterator[str]:
     for backend in required:
         own = [cell for cell in cells if cell.backend == backend]
-        if any(c.outputs or (c.status is Status.RAN and Stage.RUN in c.seconds) for c in own):
+        judged = (cell for cell in own if cell.status is not Status.SKIP)
+        if any(c.outputs or (c.status is Status.RAN and Stage.RUN in c.seconds) for c in judged):
             continue
         causes = [cell.cannot_run for cell in own if cell.cannot_run]
         causes += [f.message for cell in own for f in cell.faults if not f.is_about_model]
+        causes += [cell.message for cell in own if cell.outputs]
         fallback = "every cell ended before that" if own else "no test ran on it"
         yield f"{backend} is required, but ran and compared nothing: {next(iter(causes), fallback)}"
 

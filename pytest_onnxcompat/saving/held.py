@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..core.files import BadFile, locked, sha256
@@ -19,7 +20,9 @@ from .staging import STAGING, staged_for
 class Held:
     """A temporary folder for `Settings.save`, which lasts as long as this object."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Iterable[object] = ()) -> None:
+        """Of the arguments that the check was `given`, those that are files must stay."""
+        self._given = {Path(g).resolve() for g in given if isinstance(g, str | os.PathLike)}
         self.root = Path(tempfile.mkdtemp(prefix="onnxcompat-"))
         weakref.finalize(self, shutil.rmtree, self.root, ignore_errors=True)
         (self.root / STAGING).mkdir()
@@ -31,7 +34,8 @@ class Held:
         staged = staged_for(self.root, passed)
         with locked(manifest):
             if why := objection(cells) or staged.refusal or staged.error:
-                place.clear(why)
+                if path.resolve() not in self._given:
+                    place.clear(why)
                 raise BadFile(f"{path} is not saved: {why}")
             with tempfile.TemporaryDirectory(prefix=STAGING, dir=path.parent) as beside:
                 source = self.root / STAGING / staged.folder / "model.onnx"

@@ -16,7 +16,8 @@ from ..core.files import BadFile, read_json, sha256, write_atomically
 from .staging import digest
 
 FORMAT = 1
-_IDENTITY = ("row", "test", "items", "files")  # all that a manifest keeps once it is not current
+# All that a manifest keeps once it is not current.
+_IDENTITY = ("row", "test", "items", "project", "files")
 
 
 class Place:
@@ -36,7 +37,7 @@ class Place:
 
     def outdate(self, why: str) -> None:
         if document := self.read():
-            self._write({key: document[key] for key in _IDENTITY}, why)
+            self._write({key: document.get(key) for key in _IDENTITY}, why)
 
     def clear(self, why: str) -> None:
         """If one file was edited, all stay: a graph is of no use without its weights."""
@@ -57,7 +58,7 @@ class Place:
         for name in document["files"]:
             if os.path.lexists(self.folder / name):
                 raise BadFile(f"{self.folder / name} is your own, so it stays: move it away")
-        self._write({key: document[key] for key in _IDENTITY}, "saving it was cut short")
+        self._write({key: document.get(key) for key in _IDENTITY}, "saving it was cut short")
         for name in document["files"]:
             (source / name).rename(self.folder / name)
         self._write(document)

@@ -90,7 +90,10 @@ class SavingRun:
         for row, own in rows.items():
             items = [item for item, each in tested.items() if row in each.rows]
             with self._reporting(row):
-                if why := objection(own) or ("its test failed" if row in failed else None):
+                if row not in failed and all(cell.status is Status.SKIP for cell in own):
+                    self.lines.append(f"not saved: {row}: {objection(own)}")
+                    self._place(row).outdate("a later run skipped it")
+                elif why := objection(own) or ("its test failed" if row in failed else None):
                     self._withdraw(row, why)
                 elif all(tested[item].has_ended for item in items):
                     saved += self._save(row, own, items)
@@ -101,10 +104,8 @@ class SavingRun:
         for document in self._earlier():
             if (row := document["row"]) in rows or row in self._unselected:
                 continue
-            if self._project and document.get("project") not in (None, self._project):
-                continue
-            was_due = ended.intersection(document["items"])
-            if why := "its test did not make this check" if was_due else why_gone(document):
+            why = why_gone(document) if document.get("project") == self._project else None
+            if why := "its test did not make this check" if ended & {*document["items"]} else why:
                 with self._reporting(row):
                     self._withdraw(row, why)
         others = [
@@ -128,7 +129,8 @@ class SavingRun:
             which = f"{', '.join(others)} passed another graph"
             self.lines.append(f"{row} is saved as {passed.backend} checked it: {which}")
         alike = [cell for cell in cells if cell.backend not in others]
-        document = manifest_of(passed, alike, staged.files, items) | {"project": self._project}
+        project = self._project or (self._place(row).read() or {}).get("project")
+        document = manifest_of(passed, alike, staged.files, items) | {"project": project}
         self._place(row).fill(document, self._staging / staged.folder)
         return True
 

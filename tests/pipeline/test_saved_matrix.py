@@ -41,3 +41,14 @@ def test_matrix_saves_its_graph(tmp_path, monkeypatch):
     del matrix
     gc.collect()
     assert not held.exists()
+
+
+def test_failed_check_keeps_the_file_that_it_compared_with(tmp_path):
+    old, new, x = tmp_path / "deployed.onnx", tmp_path / "new.onnx", torch.randn(2, 3)
+    for path in (old, new):
+        options = {"exporter": "torchscript", "auto_probes": False}
+        pytest_onnxcompat.check(torch.nn.Linear(3, 2), (x,), **options).save(path)
+    before = contents(tmp_path)
+    with pytest.raises(BadFile, match="failed"):
+        pytest_onnxcompat.check(old, onnx_model=new, auto_probes=False).save(old)
+    assert contents(tmp_path) == before

@@ -123,17 +123,32 @@ def test_earlier_graphs_and_the_users_files(project):
 
 
 def test_projects_that_share_the_folder_remove_only_their_own(project):
-    def save(package, test):
+    def save(package, test, *options):
         (project.path / package).mkdir(exist_ok=True)
         (project.path / package / "pytest.ini").touch()
         source = f"    def test_{test}(onnx_compat): fast(onnx_compat)"
         project.tests(HEAD + source, name=f"{package}/test_models")
-        assert project.run(package, SAVE).ret == 0
+        assert project.run(package, SAVE, *options).ret == 0
         return current()
 
-    save("vision", "detector")
+    save("vision", "detector", "--onnx-record=rec")
+    assert main(["replay", "rec", "--save=dist"]) == 0
     assert save("speech", "encoder") == {"test_detector", "test_encoder"}
     assert save("speech", "decoder") == {"test_detector", "test_decoder"}
+    assert save("vision", "tracker") == {"test_tracker", "test_decoder"}
+
+
+def test_replay_that_cannot_judge_a_row_keeps_its_graph_and_meets_no_requirement(project):
+    project.tests(
+        HEAD
+        + """
+    @pytest.mark.onnx_tolerance(output="output_0", metric=lambda *_: 1, at_least=1)
+    def test_own(onnx_compat): fast(onnx_compat, lambda x: (x * 2, x * 3))
+    """
+    )
+    assert project.run(SAVE, "--onnx-record=rec").ret == 0
+    assert main(["replay", "rec", "--save=dist", "--require=ort"]) == 1
+    assert (len(list(Path("dist").rglob("model.onnx"))), current()) == (1, set())
 
 
 def test_interrupted_run_leaves_nothing_current_that_it_selected(project):
