@@ -6,11 +6,13 @@ import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from msgspec import to_builtins
+
 from ..core.files import BadFile, locked
 from ..core.result import Cell, Status
 from ..core.row import Row
 from ..core.text import plural, printable
-from .baseline import Baseline, GraphKey, Key, has_run, read_baseline, write_baseline
+from .baseline import Baseline, GraphKey, Key, baseline_text, has_run, read_baseline, write_baseline
 
 _LISTED = 10
 _OTHER_VARIANT = (
@@ -108,9 +110,12 @@ def update(
     with locked(path):
         before = read_baseline(path) if path.exists() else Baseline()
         after = before.updated(cells, removed)
-        if after != before or not path.exists():
+        # As they are written, since two failures are equal whatever their figures are.
+        if baseline_text(after) != baseline_text(before) or not path.exists():
             write_baseline(path, after)
-    changed = sum(before.entries.get(key) != entry for key, entry in after.entries.items())
+    changed = sum(
+        to_builtins(before.entries.get(k)) != to_builtins(e) for k, e in after.entries.items()
+    )
     failures = sum(entry.status is Status.FAIL for entry in after.entries.values())
     altered = [
         key for key, new in after.interfaces.items() if before.interfaces.get(key, new) != new

@@ -38,7 +38,11 @@ def test_recorded_failures_are_gaps_while_they_stay_the_same(adopted):
     before = (adopted.path / "base.json").read_text()
     assert str(adopted.path) not in before
     adopted.run(*CHECK).assert_outcomes(passed=1, xfailed=2)
+    entries = read_baseline(adopted.path / "base.json").entries
     assert adopted.run(*UPDATE, "--onnx-seed=1").ret == 0
+    assert read_baseline(adopted.path / "base.json").entries == entries  # but for their sizes
+    (adopted.path / "base.json").write_text(before)
+    assert adopted.run(*UPDATE).ret == 0
     assert (adopted.path / "base.json").read_text() == before
 
     adopted.backends(fake="Fake(version='2.0', offsets=(1e-4,))")
@@ -78,6 +82,8 @@ def test_failure_on_one_batch_does_not_excuse_them_all(project):
     assert (project.path / "base.json").read_text() == before
     project.tests(ON_DATA.format(wrong_above=1, marker=""))
     assert project.run(*CHECK).statuses == {("test_data", "fake"): "fail compare"}
+    assert "1 of 1 cell changed" in project.run(*UPDATE).text
+    assert project.run(*CHECK).ret == 0
 
 
 def test_metric_of_a_known_failure_must_not_fall(project):
