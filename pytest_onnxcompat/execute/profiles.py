@@ -13,6 +13,7 @@ from ..core.result import Goal, GoalState, mistake
 from ..pieces.comparing import Bench
 from .pieces import FollowUp
 
+_STATIC = "the graph has no dynamic axes, so the profiles were not used"
 _OUTSIDE = "outside the backend's profiles"
 
 
@@ -26,11 +27,12 @@ def within_profiles(whole: Recording, profiles: Sequence[Profile], tracker: Trac
         if len(unused) == len(profiles):
             raise mistake(f"profiles: {problem}")
         tracker.add(notes=(f"{problem}, and was not used",))
-    if profiles and not graphs:
-        # A profile that lets a fixed size vary means that dynamic_shapes= was forgotten.
-        for shapes in corners(profiles).values():
-            _check_fixed_sizes(whole.graph, shapes)
-        tracker.add(notes=("the graph has no dynamic axes, so the profiles were not used",))
+    if profiles and not graphs:  # they may be for another check, or dynamic_shapes= is missing
+        misfits = (_misfit(whole.graph, shapes) for shapes in corners(profiles).values())
+        if found := next(filter(None, misfits), None):
+            tracker.add(unchecked=(f"{_STATIC}: {found}",))
+        else:
+            tracker.add(notes=(_STATIC,))
     before = None
     for part in whole.parts:
         before = replace(_of_part(part, _own(part.graph, profiles), tracker), before=before)
@@ -70,7 +72,8 @@ def _is_within(recording: Recording, case: Case, profiles: Sequence[Profile]) ->
 def _of_part(recording: Recording, profiles: Sequence[Profile], tracker: Tracker) -> Recording:
     example, ends = recording.cases[0], corners(profiles)
     for shapes in ends.values():
-        _check_fixed_sizes(recording.graph, shapes)
+        if problem := _misfit(recording.graph, shapes):
+            raise mistake(f"profiles: {problem}")
     if not _is_within(recording, example, profiles):
         raise mistake(f"{recording.describe(example)} is {_OUTSIDE}")
 
@@ -106,14 +109,15 @@ def _ruled_out(probes: Sequence[Case], outside: Sequence[Case]) -> Iterator[Goal
         yield Goal(goal, GoalState.RULED_OUT, f"{what} {_OUTSIDE}")
 
 
-def _check_fixed_sizes(graph: Graph, shapes: Shapes) -> None:
+def _misfit(graph: Graph, shapes: Shapes) -> str | None:
     for info in graph.inputs:
         if info.shape is not None and (shape := shapes.get(info.name)) is not None:
             fixed = (
                 n == own for n, own in zip(shape, info.shape, strict=False) if type(own) is int
             )
             if len(shape) != len(info.shape) or not all(fixed):
-                raise mistake(f"profiles: the graph's input '{info.name}' is {info}, not {shape}")
+                return f"the graph's input '{info.name}' is {info}, not {shape}"
+    return None
 
 
 def _own(graph: Graph, profiles: Sequence[Profile]) -> list[Profile]:

@@ -40,7 +40,7 @@ from .keys import (
     RECORDED,
     SETTINGS,
 )
-from .markers import has_more
+from .markers import has_more, skip_marks
 from .options import cache_folder
 
 if TYPE_CHECKING:
@@ -82,6 +82,7 @@ class ItemHooks:
         self._has_torch_models = "torch" in sys.modules  # which the tests' own files have imported
         # The items that record, each with whether it must run even though its backend is skipped.
         self._recording: dict[pytest.Item, bool] = {}
+        self._recorded: dict[pytest.Item, Plan] = {}  # their plans, as a replay needs them
         config.add_cleanup(self._resources.close)
         # pytest captures stderr during a test, but not now. xdist's workers have the user's too.
         self._stderr = os.fdopen(os.dup(2), "w", errors="backslashreplace")
@@ -102,10 +103,13 @@ class ItemHooks:
         used = {plan.variant.backend for plan in plans if plan.has_cells and not plan.skip_reason}
         self._to_launch = used & self._installed
         if self._resources.settings.record and not self._config.getoption("setuponly", False):
-            from .recording import recording_items
+            from .recording import recording_items, with_all_markers
 
             known = self._resources.pool.workers
             self._recording = recording_items(selected, self._installed, known)
+            for item in self._recording:
+                others = (selected[other] for other in self._left[selected[item].test])
+                self._recorded[item] = with_all_markers(selected[item], others)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> _Wrapper:
@@ -130,10 +134,9 @@ class ItemHooks:
                 import_module("..pipeline.requests", __package__)
             if is_first:  # no fixture exists yet, so what is alive now lasts as long as the run
                 self._config.stash[LAST_CLEANUP].enter_context(gc_frozen())
-        root = self._resources.settings.record
-        recorder = (
-            Recorder(root, plan, self._resources) if root and item in self._recording else None
-        )
+        recorder = None
+        if (root := self._resources.settings.record) and item in self._recording:
+            recorder = Recorder(root, self._recorded[item], self._resources)
         later = list(self._later_backends(item))
         item.stash[ITEM] = Item(plan, self._resources.for_test(plan.markers), recorder, later)
         item.stash[ITEM].cells.on_change = partial(_send_ahead, item)
@@ -226,7 +229,7 @@ class ItemHooks:
         own = self._plans[item]
         for other in self._left.get(own.test, ()):
             plan = self._plans[other]
-            is_alike = plan.row == own.row and _skips(other) == _skips(item)
+            is_alike = plan.row == own.row and skip_marks(other) == skip_marks(item)
             if other is not item and is_alike and not plan.skip_reason:
                 yield plan.variant.backend
 
@@ -237,10 +240,6 @@ class ItemHooks:
         if not left:
             self._resources.pool.drop_head_starts()
             self._resources.exports.release(plan.test)
-
-
-def _skips(item: pytest.Item) -> int:
-    return sum(mark.name in ("skip", "skipif") for mark in item.iter_markers())
 
 
 def _attach(report: pytest.TestReport, ours: Item, folders: list[str]) -> None:

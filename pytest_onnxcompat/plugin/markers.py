@@ -46,6 +46,11 @@ def has_more(item: pytest.Item, plan: Plan) -> bool:
     return plan.has_cells and sum(m.name in _KINDS for m in item.iter_markers()) > len(plan.markers)
 
 
+def skip_marks(item: pytest.Item) -> int:
+    """pytest's own."""
+    return sum(mark.name in ("skip", "skipif") for mark in item.iter_markers())
+
+
 def _check_backends(patterns: Collection[Any], known: Collection[str]) -> None:
     for pattern in patterns:
         if not isinstance(pattern, str):

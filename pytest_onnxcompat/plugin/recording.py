@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -19,6 +19,7 @@ from ..recordings.index import INDEX, Index, Missed, own_folders, read_index, ti
 from ..recordings.manifest import Manifest
 from ..verdict.markers import narrowed
 from .keys import RECORDED
+from .markers import skip_marks
 from .missed import MissedTests
 from .scope import Scope
 
@@ -42,13 +43,31 @@ def recording_items(
         skip_reasons = (narrowed(plan.markers, name)[2] for name in backends)
         return plan.makes_checks and not all(skip_reasons)
 
-    # A recording notes the release that passed it, and the installed one is the likeliest to.
-    for item in sorted(plans, key=lambda i: (is_idle(i), "==" in plans[i].variant.backend)):
+    def rank(item: pytest.Item) -> tuple[int, bool, bool]:
+        # A recording notes the release that passed it, and the installed one is the likeliest to.
+        return skip_marks(item), is_idle(item), "==" in plans[item].variant.backend
+
+    for item in sorted(plans, key=rank):
         if (plan := plans[item]).has_cells:
             # A test with `onnx_backend` can act differently on each backend, so each is recorded.
             backend = plan.variant.backend if plan.has_own_assertions else None
             chosen.setdefault((plan.row, backend), item)
     return {item: is_needed(plans[item]) for item in chosen.values()}
+
+
+def with_all_markers(plan: Plan, others: Iterable[Plan]) -> Plan:
+    """For the item that records a test. A hook may have marked only some backends' items."""
+    alike = [other for other in others if other.row == plan.row]
+    if all(other.markers == plan.markers for other in alike):
+        return plan
+    common = [marker for marker in plan.markers if all(marker in o.markers for o in alike)]
+    own = (
+        replace(marker, backends=(other.variant.backend,))
+        for other in alike
+        for marker in other.markers  # the common ones too, where their order decides
+        if marker.is_for(other.variant.backend) and not (marker.gap and marker in common)
+    )
+    return replace(plan, markers=(*own, *common))
 
 
 class RecordingRun:

@@ -80,6 +80,20 @@ def test_marker_from_a_hook_is_applied_and_a_later_one_refused(project, workers)
     assert (result.ret != 0, "no_such_option" in result.text) == (True, True)
 
 
+@pytest.mark.parametrize("mark", ["onnx_tolerance(rtol=0, atol=9)", "onnx_gap(reason='r')", "skip"])
+def test_hooks_marker_for_one_backend_holds_for_no_other_in_a_replay(project, mark):
+    project.backends(first="Fake(offsets=(1,))", second="Fake(offsets=(1,))")
+    project.tests("def test_one(onnx_compat): quick(onnx_compat, auto_probes=False)")
+    with (project.path / "conftest.py").open("a") as conftest:
+        conftest.write("\nimport pytest\ndef pytest_collection_modifyitems(items):\n")
+        conftest.write(f"    items[0].add_marker(pytest.mark.{mark})\n")
+    live = project.run("--onnx-backends=first,second", "--onnx-record=rec").statuses
+    assert live["test_one", "second"] == "fail compare" != live["test_one", "first"]
+    replay = ["replay", "rec", "--backends-from=conftest.py", "--diagnose=off"]
+    assert main([*replay, "--backends=second"]) == 1
+    assert mark == "skip" or main([*replay, "--backends=first"]) == 0
+
+
 def test_bad_markers_are_usage_errors_at_collection(project):
     markers = {
         '"tvm", static_shape=True': "did you mean 'static_shapes'?",

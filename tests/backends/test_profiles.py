@@ -76,11 +76,11 @@ def test_profile_that_does_not_fit_is_the_tests_mistake(profile, words):
     assert words in own.message
 
 
-def test_profile_that_varies_a_static_graph_is_the_tests_mistake():
+def test_profile_that_varies_a_static_graph_is_starred():
     [cell] = cells(Limited(), dynamic_shapes=None)
-    assert (verdict(cell), "float32[2,4]" in cell.message) == ("fail reference error", True)
+    assert (verdict(cell), ["float32[2,4]" in star for star in cell.unchecked]) == ("pass", [True])
     [cell] = cells(Limited(profiles=({"input": [(2, 4)] * 3},)), dynamic_shapes=None)
-    assert verdict(cell) == "pass"
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
 
 
 def test_profile_for_another_graph_is_noted():
