@@ -71,6 +71,8 @@ def without_absolute_noise(actual: Arrays, case: Case, example: Case) -> Arrays:
 
 def scaled_up(tolerances: Sequence[Tolerance], case: Case, example: Case) -> list[Tolerance]:
     """An `atol` was chosen for the example's outputs, and grows with each on a wider input."""
+    if not any(tolerance.atol for tolerance in tolerances):
+        return list(tolerances)
     sizes = {name: _mean_size(array) for name, array in case.compared.items()}
     usual = {name: _mean_size(example.compared.get(name)) for name in sizes}
     growths = {name: max(sizes[name] / usual[name], 1.0) for name in sizes if usual[name]}
