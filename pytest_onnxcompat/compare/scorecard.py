@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..core.recording import Arrays, Case, Precision, Recording
-from ..core.result import Cause, Fault, Metric, Stage
+from ..core.result import Fault, Metric
 from ..core.text import plural
 from ..core.tolerance import Tolerance, tolerance_for
 from .metrics import Tally, how_far
@@ -75,8 +75,7 @@ class Scorecard:
         """A quantised graph has no default tolerance, so its failure says what it did reach."""
         told, reached, left = [], [], {n: t for n, t in self._tallies.items() if not t.tolerance}
         for fault in faults:
-            is_of_values = fault.cause is Cause.MISMATCH and not (fault.about or fault.symptom)
-            if fault.stage is Stage.COMPARE and is_of_values and fault.output in left:
+            if fault.is_of_values and not fault.symptom and fault.output in left:
                 tally = left.pop(fault.output)
                 reached += (figures := list(_figures(tally)))
                 listed = ", ".join(f"{metric.name} {metric.value:.6g}" for metric in figures)

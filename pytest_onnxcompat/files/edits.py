@@ -110,10 +110,8 @@ def _of_node(old: ir.Node, new: ir.Node, operands: Sequence[_Pair]) -> list[str]
     found = []
     for name in sorted({*old.attributes, *new.attributes}):
         a, b = _attribute(old, name), _attribute(new, name)
-        if (
-            a is None or b is None
-        ):  # its default follows from the operands, as a kernel's shape does
-            continue
+        if a is None or b is None:
+            continue  # its default follows from the operands, as a kernel's shape does
         # The others say how the operands are laid out, except those of trees and encoders.
         if a.type in _NUMBERS or old.domain == "ai.onnx.ml":
             if _differ(_array(a.value), _array(b.value)):

@@ -104,8 +104,12 @@ class SavingRun:
         for document in self._earlier():
             if (row := document["row"]) in rows or row in self._unselected:
                 continue
-            why = why_gone(document) if document.get("project") == self._project else None
-            if why := "its test did not make this check" if ended & {*document["items"]} else why:
+            why = None
+            if ended.intersection(document["items"]):
+                why = "its test did not make this check"
+            elif document.get("project") == self._project:
+                why = why_gone(document)
+            if why:
                 with self._reporting(row):
                     self._withdraw(row, why)
         others = [

@@ -132,10 +132,11 @@ def test_decoder_that_ignores_the_sliding_window(generate):
     assert (verdict(huge), "window of 5000" in huge.unchecked[0]) == ("pass", True)
 
 
-def llama(kind=transformers.LlamaForCausalLM, **options):
+def llama(**options):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 1, "initializer_range": 0.3}
-    return kind(transformers.LlamaConfig(**TOKENS, **sizes, **heads, **options)).eval()
+    config = transformers.LlamaConfig(**TOKENS, **sizes, **heads, **options)
+    return transformers.LlamaForCausalLM(config).eval()
 
 
 def test_trace_that_never_rescales_its_positions(generate):
