@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..core.machine import gc_paused
 from ..core.result import Cell
 from ..core.text import one_line
 from ..report import diff as diffing
@@ -18,6 +19,7 @@ from ..report.terminal import terminal_lines
 from . import BadInput
 
 
+@gc_paused()
 def merge(options: Namespace) -> int:
     reports = {str(path): open_report(path) for path in sorted(options.reports)}
     cells = merging.merge({name: report.cells for name, report in reports.items()})
@@ -25,10 +27,12 @@ def merge(options: Namespace) -> int:
     return _write(Report(cells, "; ".join(reasons) or None), options.output)
 
 
+@gc_paused()
 def render(options: Namespace) -> int:
     return _write(open_report(options.report), options.output)
 
 
+@gc_paused()
 def diff(options: Namespace) -> int:
     limit = options.max_slowdown
     if limit is not None and not 1 <= limit < math.inf:

@@ -93,9 +93,9 @@ def give_back_memory() -> None:
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
-    """Pause the garbage collector for an import or an export, which make objects by the million.
+    """Pause the garbage collector for work that makes objects by the million, such as an export.
 
-    It would spend a quarter of the time walking torch. An export's garbage also stays in the
+    It would spend a quarter of the time walking them. An export's garbage also stays in the
     youngest generation, so the next collection frees the weights that it refers to.
     """
     was_enabled = gc.isenabled()

@@ -26,7 +26,13 @@ from ..core.result import (
 )
 from ..core.text import plural
 from ..graph.validate import misfit
-from ..report.wording import rounding_note, with_repeats, wrong_by_drift, wrong_by_itself
+from ..report.wording import (
+    rounding_note,
+    with_repeats,
+    wrong_by_drift,
+    wrong_by_itself,
+    wrong_only_once,
+)
 from ..verdict.judge import Judge
 from .carried import Carried, is_in_sequence
 from .placing import doubted, placed, strayed, undecided
@@ -257,6 +263,8 @@ class Calls:
                 return _Call(outputs, alone)
             elif carried.is_spoilt:
                 faults = ()  # the state is off because of a wrong step, which has its own fault
+            elif not self._call(case, own, None).comparison.faults:
+                faults = tuple(map(wrong_only_once, faults))
             else:
                 faults = tuple(wrong_by_drift(fault, alone.results) for fault in faults)
         carried.is_spoilt |= any(not fault.is_drift for fault in faults)

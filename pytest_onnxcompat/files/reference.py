@@ -22,7 +22,7 @@ from ..core.result import EXAMPLE, BackendUnavailable, Fault, StageError, mistak
 from ..core.text import unknown_name
 from ..graph.axes import Axis, dynamic_axes
 from ..graph.cutting import Cutter
-from ..graph.model import external_files, inlined, read_model
+from ..graph.model import inlined, read_model
 from ..graph.noise import noises_behind, pinned
 from ..graph.writing import copy_weights, save_model
 from . import copies
@@ -184,8 +184,8 @@ class FileReference:
         request, digest = self.request, hashlib.sha256()
         asked = (request.dynamic_shapes, request.dynamic_axes, self.ranges, request.effort)
         digest.update(ascii((asked, self.names, request.auto_probes, self.is_exact)).encode())
-        for path in dict.fromkeys([self.graph.path, other.path]):
-            for name in (path.name, *external_files(read_model(path))):
+        for path, graph in {each.path: each for each in (self.graph, other)}.items():
+            for name in (path.name, *graph.external_files):
                 with (path.parent / name).open("rb") as file:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
         for array in (x for c in self.given for x in (*c.inputs.values(), *c.compared.values())):

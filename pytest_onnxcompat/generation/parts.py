@@ -159,7 +159,9 @@ class Generation:
         source = self.graphs[name].path if self.graphs else self.request.source
         if self._has_encoder and name != "encoder":
             part = replace(part, spellings=SPELLINGS)
-        part = replace(part, longest=longest_text(self._model.config))
+        # A threshold that is too far to be probed has a star of its own, for all that lies beyond.
+        far = (tokens - 1 for tokens in self._thresholds.values() if tokens > _LONGEST)
+        part = replace(part, longest=min([longest_text(self._model.config), *far]))
         shapes = None if self.graphs else shapes
         request = Request(function, (), inputs, shapes, source, auto_probes=False, part=part)
         return replace(request, is_transform_optional=self.request.is_transform_optional)

@@ -83,7 +83,7 @@ class GenerationPart:
     last_logits: Array | None = None  # what `generate` itself got on the last step
     notes: tuple[str, ...] = ()
     unchecked: tuple[str, ...] = ()
-    longest: float = float("inf")  # the most tokens that the model itself is meant for
+    longest: float = float("inf")  # tokens, from which on a limit needs no star
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
+from ..core.changes import interface_changes
 from ..core.files import BadFile
 from ..core.result import Cell, Stage, Status, worst
 from ..core.row import Row
@@ -23,9 +25,8 @@ def merge(reports: Mapping[str, Sequence[Cell]]) -> list[Cell]:
     merged, conflicts = [], []
     for found in candidates.values():
         standing = [(n, c) for n, c in found if not any(_outranks(other, c) for _, other in found)]
-        if len({(c.status, frozenset(map(Failure.of, c.faults))) for _, c in standing}) > 1:
-            results = " but ".join(f"{cell_text(cell)} in {name}" for name, cell in standing)
-            conflicts.append(f"{standing[0][1].model} on {standing[0][1].backend}: {results}")
+        if conflict := _conflict(standing):
+            conflicts.append(f"{standing[0][1].model} on {standing[0][1].backend}: {conflict}")
         warnings = dict.fromkeys(warning for _, cell in standing for warning in cell.warnings)
         merged.append(replace(standing[0][1], warnings=tuple(warnings)))
     if conflicts:
@@ -91,6 +92,17 @@ def spread_skips(cells: Sequence[Cell]) -> list[Cell]:
         copies = [copy for copy in copies if (copy.model, *column_key(copy)) not in taken]
         spread += [*copies, *([cell] if not copies or cell.model in judged else [])]
     return spread
+
+
+def _conflict(found: Sequence[tuple[str, Cell]]) -> str | None:
+    """What the reports of one cell disagree on."""
+    if len({(cell.status, frozenset(map(Failure.of, cell.faults))) for _, cell in found}) > 1:
+        return " but ".join(f"{cell_text(cell)} in {name}" for name, cell in found)
+    interfaces = [(name, cell.interface) for name, cell in found if cell.interface]
+    for (first, one), (second, other) in pairwise(interfaces):
+        for change in interface_changes(one, other):
+            return f"its {change.what} is {change.before} in {first} but {change.after} in {second}"
+    return None
 
 
 def _outranks(cell: Cell, other: Cell) -> bool:

@@ -95,6 +95,12 @@ def wrong_by_itself(fault: Fault) -> Fault:
     return fault.with_line("this step is wrong by itself, even from eager torch's state")
 
 
+def wrong_only_once(fault: Fault) -> Fault:
+    return fault.with_line(
+        "the same call was right when it was repeated, so the runtime is unsteady"
+    )
+
+
 def wrong_by_drift(fault: Fault, alone: Sequence[OutputResult]) -> Fault:
     """`alone` are the step's results when it starts from eager torch's state."""
     why = f"{ONLY_BY_DRIFT}: from eager torch's state, this step is right"

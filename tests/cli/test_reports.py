@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_onnxcompat.core.result import Environment
+from pytest_onnxcompat.core.result import Environment, Interface
 from pytest_onnxcompat.report.json_report import read_report, to_json
 from tests.helpers import failed_cell, make_cell
 
@@ -15,6 +15,7 @@ GAP = failed_cell(status="gap")
 OLD = make_cell(runtime_version="1.9")
 BUILT = make_cell(status="built", cannot_run="no GPU")
 ABSENT = make_cell(status="skip", runtime=None, runtime_version=None, cannot_run="not installed")
+OPSET_18, OPSET_20 = (make_cell(interface=Interface((), (), {"ai.onnx": n}, 9)) for n in (18, 20))
 
 
 def upgraded(cell):
@@ -38,7 +39,8 @@ def test_merge_prefers_the_run_that_got_further(cli, one, other, merged):
 
 
 @pytest.mark.parametrize(
-    ("one", "other"), [(PASS, FAIL), (BUILT, FAIL), (FAIL, WRONG), (GAP, FAIL)]
+    ("one", "other"),
+    [(PASS, FAIL), (BUILT, FAIL), (FAIL, WRONG), (GAP, FAIL), (OPSET_18, OPSET_20)],
 )
 def test_merge_never_picks_between_conflicting_results(cli, one, other):
     write(a=[one], b=[other])

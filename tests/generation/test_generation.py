@@ -150,15 +150,34 @@ def test_trace_that_never_rescales_its_positions(generate):
     assert (verdict(far), ["5000" in star for star in far.unchecked]) == ("pass", [True])
 
 
-def test_length_that_the_exporter_has_limited_is_starred(generate):
+def scaled_beyond(tokens, factor=2):
     def scale_long_text(module, args, kwargs, result):
-        if (mask := kwargs.get("attention_mask")) is not None and mask.shape[1] > 32:
-            result.last_hidden_state = result[0] * 2
+        if (mask := kwargs.get("attention_mask")) is not None and mask.shape[1] > tokens:
+            if factor is None:
+                raise ValueError("the text is too long")
+            result.last_hidden_state = result[0] * factor
 
     model = llama()
     model.model.register_forward_hook(scale_long_text, with_kwargs=True)
-    cell = generate(model, PLAIN, 3)
-    assert (verdict(cell), ["limited" in star for star in cell.unchecked]) == ("pass", [True])
+    return model
+
+
+def test_length_that_the_exporter_has_limited_is_starred(generate):
+    cell = generate(scaled_beyond(32), PLAIN, 3)
+    assert (verdict(cell), any("limited" in star for star in cell.unchecked)) == ("pass", True)
+
+
+def test_traced_branch_beyond_the_last_step_is_starred_until_it_is_reached(generate):
+    cell = generate(scaled_beyond(32), PLAIN, 3, exporter="torchscript")
+    assert (verdict(cell), ["32" in star for star in cell.unchecked]) == ("pass", [True])
+    reached = generate(scaled_beyond(32), PLAIN, 32, exporter="torchscript")
+    assert reached.faults[0].probe == "step=29"
+
+
+@pytest.mark.parametrize(("tokens", "factor"), [(32, None), (10_000, 2)])
+def test_branch_that_no_legal_text_takes_needs_no_star(generate, tokens, factor):
+    cell = generate(scaled_beyond(tokens, factor), PLAIN, 3, exporter="torchscript")
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
 
 
 def test_decoder_without_a_cache_or_positions(generate):

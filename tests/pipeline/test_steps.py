@@ -66,6 +66,14 @@ def test_magnified_rounding_excuses_only_other_numbers(check, how, expected):
     assert any("went wrong" in star for star in cell.unchecked) == (how == "nan")
 
 
+@pytest.mark.parametrize("how", ["error", "nan"])
+def test_step_that_goes_wrong_once_is_no_drift(check, how):
+    with open_resources({"own": Hiccup(how=how, nth=3)}, ("own",), diagnose_seconds=0) as own:
+        options = {"auto_probes": False, "backend": "own", "resources": own, **H}
+        cell = check(lambda x, h: (x * 2, h + x), (X, X / 3), steps=4, **options)
+    assert {(fault.probe, fault.is_drift) for fault in cell.faults} == {("step=2", False)}
+
+
 def test_float16_drift_is_starred_only_where_the_model_magnifies_rounding(check):
     weight = torch.randn(64, 64) * 0.6
     options = {"transform": "fp16", "auto_probes": False, **H}

@@ -73,6 +73,11 @@ def open_points(search: Search, kind: Kind, *, zeros_count: bool = True) -> _Poi
     }
 
 
+def skips_a_mask(point: DecisionPoint) -> bool:
+    """transformers leaves out a mask that would hide nothing, but never during an export."""
+    return (point.source or "").startswith("transformers/masking_utils")
+
+
 def _is_loop(point: DecisionPoint) -> bool:
     """A comparison of two shapes also repeats in one place, once for each axis, but is no loop."""
     return point.kind is not Kind.SIZE or point.turn >= _MOST_AXES
@@ -198,7 +203,7 @@ def _settle_baked(
             goals.rule_out(goal, _BY_RANGES)
         elif _is_asked_again(point, trial):
             goals.rule_out(goal, "an earlier branch tests the same, so one side is unreachable")
-        elif (point.source or "").startswith("transformers/masking_utils"):
+        elif skips_a_mask(point):
             goals.rule_out(goal, "it decides whether to skip a mask, which no export does")
         elif _raises(search, point, trial.seen.decisions[point]):
             goals.rule_out(goal, _RAISES.reason)
