@@ -114,6 +114,12 @@ class Comparer:
         if fault.symptom is Symptom.TIES and not (origin and origin.is_wide):
             why = fault.message.splitlines()[-1]
             return f"ties keep '{name}' from being checked on {case.name}: {why}, and {fault.hint}"
+        if origin and origin.leaves_range and name in types and not self.recording.graph.precision:
+            return (
+                f"the files differ in '{name}' on the probe '{case.name}', whose values may be too "
+                f"large for the {types[name]} in {self.recording.model_file}. If such inputs "
+                "occur, give one in probes="
+            )
         if not (origin and self.live and name in types and self._is_by_default(fault, case)):
             return None
         pair = Pair(actual[name], case.compared[name])

@@ -43,6 +43,7 @@ class Tally:
     farthest_whole: float = 0.0
     least_slice: float = 1.0
     farthest_slice: float = 0.0
+    gain: float = 1.0  # the ratio of norms, of the last call's whole tensor
     where: str = ""  # describes the farthest slice
     erased: str | None = None  # a part of the example's output that is zero, and should not be
     pairs: list[tuple[Array, Array]] = field(default_factory=list)  # kept only for `metric=`
@@ -130,6 +131,19 @@ class Tally:
             "hold each row to it"
         )
 
+    def how_far(self, is_exact: bool) -> str | None:
+        """The figure that puts the output beyond what any loss of precision explains, if any."""
+        if self.are_integers or (self.tolerance and self.tolerance.min_agreement is not None):
+            is_telling = is_exact or self.predictions >= _FEWEST_LABELS
+            if is_telling and self.agreeing < _UNRELATED * self.predictions:
+                return f"{self.agreeing} of {self.predictions} predictions agree"
+        if self.are_integers:
+            return None
+        if self.least_whole < _UNRELATED:
+            return f"cosine {self.least_whole:.2f}"
+        is_alike = 1 / _MOST_GAIN <= self.gain <= _MOST_GAIN
+        return None if is_alike else f"{self.gain:.3g} times as large"
+
     def _judged(
         self, name: str, value: float, limit: float, problem: str | None
     ) -> tuple[Metric, Fault | None]:
@@ -173,6 +187,7 @@ class Tally:
         sums = _products(np.moveaxis(actual, axis, -1), np.moveaxis(expected, axis, -1))
         whole = _cosines_and_gains(sums.sum(1, keepdims=True))
         self.least_whole = min(self.least_whole, float(whole[0][0]))
+        self.gain = float(whole[1][0])
         self.farthest_whole = max(self.farthest_whole, float(cosine_distance(*whole)[0]))
         if expected.shape[axis] == 1 and named_axis is None:
             return
@@ -187,21 +202,6 @@ class Tally:
                 f"on {probe}, [{', '.join(index)}] has the cosine similarity {cosines[worst]:.6g} "
                 f"and the ratio of norms {gains[worst]:.4g}"
             )
-
-
-def how_far(actual: Array, expected: Array) -> str | None:
-    """The figure that puts an output beyond what any loss of precision explains, if one does."""
-    if not is_float(expected):
-        equal = int((actual == expected).sum())
-        is_far = expected.size >= _FEWEST_LABELS and equal < _UNRELATED * expected.size
-        return f"{equal} of {expected.size} values are equal" if is_far else None
-    if not expected.size:
-        return None
-    sums = _products(np.atleast_1d(actual), np.atleast_1d(expected))
-    [cosine], [gain] = _cosines_and_gains(sums.sum(1, keepdims=True))
-    if cosine < _UNRELATED:
-        return f"cosine {cosine:.2f}"
-    return None if 1 / _MOST_GAIN <= gain <= _MOST_GAIN else f"{gain:.3g} times as large"
 
 
 def _erased_part(actual: Array, expected: Array) -> str | None:

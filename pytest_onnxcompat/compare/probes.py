@@ -145,4 +145,4 @@ def _mean_size(output: Array | None) -> float:
 
 
 def _largest(output: Array) -> float:
-    return float(np.abs(output[np.isfinite(output)]).max(initial=0))
+    return float(without_distant_fills(np.abs(output[np.isfinite(output)])).max(initial=0))

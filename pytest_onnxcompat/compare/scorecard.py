@@ -7,11 +7,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..core.recording import Arrays, Case, Precision, Recording
+import numpy as np
+
+from ..core.recording import Array, Arrays, Case, Precision, Recording, Role
 from ..core.result import Fault, Metric
 from ..core.text import plural
 from ..core.tolerance import Tolerance, tolerance_for
-from .metrics import Tally, how_far
+from .metrics import Tally
+from .outputs import is_float
 
 
 @dataclass
@@ -39,7 +42,8 @@ class Scorecard:
             is_by_rows = not (tolerance and tolerance.metric) and (axis is None or is_counted)
             if where is not None and where.shape == (*got.shape[:-1], 1) and is_by_rows:
                 # Undecided rows were given eager's values, and would all count as agreeing.
-                got, expected = got[~where[..., 0]], expected[~where[..., 0]]
+                rank = got.ndim if is_counted else 2  # so that `axis` is still the last
+                got, expected = (np.array(x[~where[..., 0]], ndmin=rank) for x in (got, expected))
             # Automatic probes would blur a figure that was asked of real data.
             is_pooled = tolerance is None or tolerance.is_pooled
             is_late = bool(case.origin and case.origin.goal)  # of the second round
@@ -51,8 +55,13 @@ class Scorecard:
             else:
                 self._tallies.setdefault(name, Tally(name, tolerance)).add(case.name, got, expected)
                 why = "A metric over all the calls hardly shows one of them"
-            is_averaged = tolerance and tolerance.min_cosine is None and tolerance.rtol is None
-            if (is_left_out or (case.origin and is_averaged)) and (far := how_far(got, expected)):
+            if not (is_left_out or (case.role is Role.PROBE and _is_averaged(tolerance, expected))):
+                continue
+            alone = Tally(name, tolerance)
+            alone.add(case.name, got, expected)
+            # An automatic probe has no close calls, unless the graph has less precision.
+            is_exact = bool(case.origin and not self.recording.precision_of(name))
+            if far := alone.how_far(is_exact):
                 self._doubts.setdefault(
                     name,
                     f"on the probe {case.name}, '{name}' is far from the model's ({far}). "
@@ -108,6 +117,13 @@ class Scorecard:
             return "these figures are too low for a tolerance: keep more of the graph in float32"
         marker = f"@pytest.mark.onnx_tolerance({', '.join([limit, *keywords])})"
         return f"if that is good enough, a pytest test can say so: {marker}"
+
+
+def _is_averaged(tolerance: Tolerance | None, expected: Array) -> bool:
+    """Whether nothing judges a single call. A cosine is for integers only if it names them."""
+    if tolerance is None or tolerance.rtol is not None:
+        return False
+    return tolerance.min_cosine is None or not (is_float(expected) or tolerance.output)
 
 
 def _figures(tally: Tally) -> Iterator[Metric]:

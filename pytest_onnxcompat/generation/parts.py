@@ -29,6 +29,7 @@ from .trace import GenerateTrace, trace_generate
 
 PARTS = ("encoder", "prefill", "decode")
 _LONGEST = 4096  # to get past a threshold, eager torch must run on a prompt that long
+_SHORT = 8  # tokens of a prompt that is to stay below a threshold
 _ENCODER_PROBE = "encoder of another batch"
 _NO_ENCODER = "onnx_model has no encoder, so the decoder was fed by eager torch's encoder"
 _FIXED_PROMPT = (
@@ -71,8 +72,11 @@ class Generation:
         self._unpaddable = sorted(lacks & prompt) if "input_ids" in prompt else []
         self._calls = self._decoder_calls(self._trace)
         self._first_calls = with_eager_caches(self._eager, self._calls[:2], layout.is_merged)
-        reached = sum(call["input_ids"].shape[1] for call in self._calls)
-        self._thresholds = {} if self._has_encoder else thresholds_from(model.config, reached)
+        lengths = [call["input_ids"].shape[1] for call in self._calls]
+        thresholds = {} if self._has_encoder else thresholds_from(model.config)
+        # Those that the steps never reach, and those that the prompt is past already.
+        self._thresholds = {what: n for what, n in thresholds.items() if n >= sum(lengths)}
+        self._behind = {what: n for what, n in thresholds.items() if 1 < n <= lengths[0]}
         # For the names of the probes.
         self._batch = "another batch" if self._has_encoder or self._unpaddable else "a padded batch"
         self._continued = f"{self._batch}, continued"
@@ -231,10 +235,17 @@ class Generation:
             _, probes[self._continued] = with_eager_caches(self._eager, _halves(calls[0]))
         for what, tokens in self._thresholds.items():
             if tokens <= _LONGEST:
-                inputs = prompts.resized(self._inputs, self._layout.rows or 1, tokens + 1)
-                long = self._decoder_calls(trace_generate(self._eager, inputs, 2))
-                probes[f"past {what}"] = with_eager_caches(self._eager, long)[1]
+                probes[f"past {what}"] = self._step_after(tokens + 1)
+        for what, tokens in self._behind.items():
+            probes[f"within {what}"] = self._step_after(min(tokens - 1, _SHORT))
         return probes
+
+    def _step_after(self, length: int) -> dict[str, Any]:
+        inputs = prompts.resized(self._inputs, self._layout.rows or 1, length)
+        prefill, step = self._decoder_calls(trace_generate(self._eager, inputs, 2))
+        # The model's own pick may be the padding token, whose zeros no position changes.
+        step = {**step, "input_ids": prefill["input_ids"][:, -1:].clone()}
+        return with_eager_caches(self._eager, [prefill, step])[1]
 
     def _decoder_calls(self, trace: GenerateTrace) -> list[Tensors]:
         """The traced calls, with the encoder's result or the mask of ones that the trace lacks."""

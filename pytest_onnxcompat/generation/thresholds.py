@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def thresholds_from(config: Any, least: int) -> dict[str, int]:
-    """Those of at least this many tokens, by what lies below them."""
+def thresholds_from(config: Any) -> dict[str, int]:
+    """In tokens, by what lies below them."""
     text = config.get_text_config(decoder=True)
     found = {"the sliding window": _window(text), "the unscaled positions": _rescaling(text)}
-    return {what: tokens for what, tokens in found.items() if tokens and tokens >= least}
+    return {what: tokens for what, tokens in found.items() if tokens}
 
 
 def longest_text(config: Any) -> float:

@@ -82,10 +82,10 @@ class Preparation(ABC):
         with stage(Stage.REFERENCE):
             data = self.shared.obtain("data", partial(self._data, exported))
             # A transform may lower the precision, and is calibrated on what it will then be given.
-            recording = self._with_probes(exported, data, bool(chain or exported.precision))
+            recording = self._with_probes(exported, data, bool(chain or exported.graph.precision))
         if chain:
             recording = self._transform(recording)
-        if chain and not recording.precision:  # so it gets the wider probes after all
+        if chain and not recording.graph.precision:  # so it gets the wider probes after all
             with stage(Stage.REFERENCE):
                 source = self._with_probes(exported, data, stays_in_range=False, to_cut=recording)
             recording = replace(recording, cases=source.cases, untransformed=source)

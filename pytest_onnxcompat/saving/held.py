@@ -12,8 +12,8 @@ from pathlib import Path
 from ..core.files import BadFile, locked, sha256
 from ..core.result import Cell, Status
 from .graphs import write_copy
-from .manifest import manifest_of, objection
-from .place import Place
+from .manifest import is_undecided, manifest_of, objection
+from .place import NOT_RUN, Place
 from .staging import STAGING, staged_for
 
 
@@ -28,13 +28,15 @@ class Held:
         (self.root / STAGING).mkdir()
 
     def save(self, cells: Sequence[Cell], path: Path) -> None:
-        """Raises BadFile if there is nothing to save, once an earlier graph there is removed."""
+        """Raises BadFile if there is nothing to save, once an earlier graph there is dealt with."""
         place = Place(manifest := path.with_suffix(".manifest.json"))
         passed = next((cell for cell in cells if cell.status is Status.PASS), cells[0])
         staged = staged_for(self.root, passed)
         with locked(manifest):
             if why := objection(cells) or staged.refusal or staged.error:
-                if path.resolve() not in self._given:
+                if is_undecided(cells):
+                    place.outdate(NOT_RUN)
+                elif path.resolve() not in self._given:
                     place.clear(why)
                 raise BadFile(f"{path} is not saved: {why}")
             with tempfile.TemporaryDirectory(prefix=STAGING, dir=path.parent) as beside:

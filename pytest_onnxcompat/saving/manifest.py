@@ -11,6 +11,11 @@ from ..core.result import Cell, Status
 from ..core.row import Row
 
 
+def is_undecided(cells: Sequence[Cell]) -> bool:
+    """Whether no backend could run it, which says nothing against an earlier graph."""
+    return all(cell.status in (Status.SKIP, Status.BUILT) for cell in cells)
+
+
 def objection(cells: Sequence[Cell]) -> str | None:
     if red := [cell.backend for cell in cells if cell.status.is_red]:
         return f"it failed on {', '.join(red)}"

@@ -16,6 +16,7 @@ from ..core.files import BadFile, read_json, sha256, write_atomically
 from .staging import digest
 
 FORMAT = 1
+NOT_RUN = "a later run skipped it, or only built it"
 # All that a manifest keeps once it is not current.
 _IDENTITY = ("row", "test", "items", "project", "files")
 

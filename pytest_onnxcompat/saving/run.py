@@ -17,8 +17,8 @@ from ..core.files import BadFile
 from ..core.result import Cell, Status
 from ..core.row import Row
 from ..core.text import natural_order, plural
-from .manifest import manifest_of, objection
-from .place import Place
+from .manifest import is_undecided, manifest_of, objection
+from .place import NOT_RUN, Place
 from .staging import STAGING, digest, staged_for
 
 _LOCK = "lock"
@@ -32,9 +32,13 @@ class Tested:
     rows: set[str] = field(default_factory=set)
     has_failed: bool = False
     has_ended: bool = True
+    was_skipped: bool = True  # on every backend, and perhaps before some of its checks
 
-    def add(self, cells: Sequence[Cell], has_failed: bool, has_ended: bool) -> None:
+    def add(
+        self, cells: Sequence[Cell], has_failed: bool, has_ended: bool, was_skipped: bool
+    ) -> None:
         """Its result on one backend."""
+        self.was_skipped &= was_skipped and not has_failed
         self.rows.update(cell.model for cell in cells)
         self.has_failed |= has_failed or any(cell.status.is_red for cell in cells)
         self.has_ended &= has_ended
@@ -90,9 +94,9 @@ class SavingRun:
         for row, own in rows.items():
             items = [item for item, each in tested.items() if row in each.rows]
             with self._reporting(row):
-                if row not in failed and all(cell.status is Status.SKIP for cell in own):
+                if row not in failed and is_undecided(own):
                     self.lines.append(f"not saved: {row}: {objection(own)}")
-                    self._place(row).outdate("a later run skipped it")
+                    self._place(row).outdate(NOT_RUN)
                 elif why := objection(own) or ("its test failed" if row in failed else None):
                     self._withdraw(row, why)
                 elif all(tested[item].has_ended for item in items):
@@ -100,7 +104,7 @@ class SavingRun:
                 else:
                     self.lines.append(f"not saved: {row}: the run ended before its test did")
                     self._place(row).outdate(_UNDECIDED)
-        ended = {item for item, each in tested.items() if each.has_ended}
+        ended = {item for item, each in tested.items() if each.has_ended and not each.was_skipped}
         for document in self._earlier():
             if (row := document["row"]) in rows or row in self._unselected:
                 continue

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -20,6 +20,8 @@ from ..probes.eager.task import varying_in_eager
 from ..probes.generate.axis_groups import is_fixed
 from .hidden_state import lost_state, other_inputs
 
+_MOST_FLIPPED = 8  # inputs, since each costs several calls for every input that is unread
+
 
 def check_graph_against_model(reference: Reference, recording: Recording) -> list[str]:
     """Raise if the graph lacks state, an input or a dynamic axis. Return notes on fixed axes."""
@@ -31,13 +33,12 @@ def check_graph_against_model(reference: Reference, recording: Recording) -> lis
         raise StageError(*faults)
     # A decoder's graph may compute these itself, or do without. The steps show whether it can.
     derivable = ("attention_mask", "position_ids") if reference.request.part else ()
-    faults = [
-        _lost_input(reference, name, recording)
+    unread = [
+        name
         for name in example.inputs
-        if recording.inputs.get(name) not in graph.values_read
-        and name not in derivable
-        and _matters(reference, name)
+        if recording.inputs.get(name) not in graph.values_read and name not in derivable
     ]
+    faults = [_lost_input(reference, name, recording) for name in _that_matter(reference, unread)]
     fixed = [axis for axis in reference.axes if is_fixed(axis, recording)]
     # Dim.AUTO leaves it to the export, which is right to fix an axis that cannot vary at all.
     frozen = [axis for axis in fixed if not axis.may_be_fixed and axis.least != axis.most]
@@ -84,13 +85,28 @@ def _frozen_axis(axis: Axis, size: int) -> Fault:
     )
 
 
-def _matters(reference: Reference, name: str) -> bool:
-    """Whether other values of this input change eager torch's result."""
-    if _matters_beside(reference, name, reference.call.tensors):
-        return True
-    # The example may hide that, as a state of zeros hides the flag that resets it.
+def _that_matter(reference: Reference, names: Sequence[str]) -> list[str]:
+    """Those of the inputs whose values change eager torch's result."""
+    left = names
+    for example in _examples(reference) if names else ():
+        if not (left := [name for name in left if not _matters_beside(reference, name, example)]):
+            break
+    return [name for name in names if name not in left]
+
+
+def _examples(reference: Reference) -> Iterator[Tensors]:
+    """The user's may hide an input's use, as a state of zeros hides the flag that resets it."""
+    yield reference.call.tensors
     others = {n: _in_range(reference, n, x) for n, x in other_inputs(reference).items()}
-    return _matters_beside(reference, name, others)
+    yield others
+    # Integers have only changed places there, which does nothing to a flag or a constant.
+    flipped = {
+        name: _in_range(reference, name, (x.long() + 1) * (x != 1)).to(x.dtype)
+        for name, x in others.items()
+        if not (x.is_floating_point() or x.is_complex()) and len(x.long().unique()) == 1
+    }
+    for name in list(flipped)[:_MOST_FLIPPED]:
+        yield {**others, name: flipped[name]}
 
 
 def _matters_beside(reference: Reference, name: str, example: Tensors) -> bool:

@@ -52,14 +52,14 @@ class Failure:
     # How bad a mismatch is. Format 1 has neither field, and so excuses a mismatch of any size.
     kind: str | None = field(default=None, compare=False)
     size: float | None = field(default=None, compare=False)
-    batches: int | None = field(default=None, compare=False)  # of data=, of which `probe` is first
+    batches: int | None = field(default=None, compare=False)  # or steps, of which `probe` is first
 
     @staticmethod
     def of(fault: Fault) -> Failure:
         # The step at which a drift passes the limit differs from one processor to the next.
         probe, about = (None, "drift") if fault.is_drift else (fault.probe, fault.about)
         failure = Failure(fault.stage, fault.cause, probe, fault.output, fault.operator, about)
-        if probe and probe.startswith("data["):
+        if probe and (fault.repeats or probe.startswith(("data[", "step="))):
             failure = replace(failure, batches=1 + fault.repeats)
         if about == UNCHECKED:
             return replace(failure, star=gist(fault.message))
@@ -74,7 +74,7 @@ class Failure:
         if grown_error(self.size, now.size):
             return f"its error grew from {self.size:.0e} to {now.size:.0e}"
         if grown_error(self.batches, now.batches):
-            return f"it has spread from {self.batches} to {now.batches} batches of the data"
+            return f"it has spread from {self.batches} to {now.batches} calls"
         return None
 
     def is_like(self, other: Failure) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from pytest_onnxcompat.compare.cases import Comparer
+from pytest_onnxcompat.compare.scorecard import Scorecard
 from pytest_onnxcompat.core.recording import Case, Graph, Recording
 from pytest_onnxcompat.core.result import TensorInfo
 from pytest_onnxcompat.core.tolerance import Tolerance
@@ -147,6 +148,9 @@ def test_rows_that_are_left_out_do_not_raise_a_cosine():
     for limit, fails in ((0.98, False), (0.985, True)):  # the cosine of every row is 0.9806
         comparer = Comparer(recording, None, [Tolerance(min_cosine=limit)])
         assert bool(comparer.compare(case, [actual]).faults) == fails
+    scorecard = Scorecard(recording, [Tolerance(min_agreement=1, axis=2)])
+    scorecard.add(case, {"y": actual})
+    assert [metric.value for metric in scorecard.verdict()[0]] == [1]
 
 
 def test_cosine_along_an_axis_holds_integers_that_it_names(check):
@@ -163,6 +167,7 @@ def test_cosine_along_an_axis_holds_integers_that_it_names(check):
         (torch.neg, {"min_agreement": 0.8}, False),
         (lambda y: y * 255, {"min_cosine": 0.999, "axis": -1}, True),
         (lambda y: y.long() + 1, {"min_agreement": 0.99}, True),
+        (lambda y: y.long() + 1, {"min_agreement": 0.8, "min_cosine": 0.999, "axis": -1}, False),
     ],
 )
 def test_probe_that_a_metric_would_hide_gets_a_star(check, wrong, tolerance, has_data):
@@ -181,6 +186,23 @@ def test_probe_that_a_metric_would_hide_gets_a_star(check, wrong, tolerance, has
     assert (verdict(cell), any("far from" in star for star in cell.unchecked)) == ("pass", True)
 
 
+@pytest.mark.parametrize("predict", [lambda x: x.log_softmax(-1), lambda x: x.argmax(-1)])
+@pytest.mark.parametrize("is_own", [False, True])
+def test_probe_with_every_prediction_wrong_gets_a_star(check, predict, is_own):
+    def model(x):
+        return predict(x.roll(1, -1) if len(x) == 1 else x)
+
+    def export(model, args, kwargs, target):
+        axes = {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
+        torch.onnx.export(module(lambda _, x: predict(x)), args, target, dynamo=False, **axes)
+
+    x = torch.randn(30, 8, 10) if is_own else torch.randn(8, 10)
+    given = {"probes": [x[:1]], "auto_probes": False} if is_own else {"data": [x + 1]}
+    options = {"dynamic_shapes": BATCH, "tolerances": [Tolerance(min_agreement=0.9)], **given}
+    cell = check(model, x, exporter=export, **options)
+    assert (verdict(cell), any("far from" in star for star in cell.unchecked)) == ("pass", True)
+
+
 def test_classes_of_a_map_are_along_the_axis_that_is_named(check):
     biased = differs(lambda x: x * 1, lambda x: x + torch.tensor([2.0, 0, 0]).view(1, 3, 1, 1))
     unsaid, said = (
@@ -196,3 +218,13 @@ def test_atol_does_not_grow_with_another_output(check):
     tolerances = [Tolerance(rtol=0, atol=0.05)]
     x, options = torch.randn(4, 10).clamp(-3, 3), {"exporter": TS, "tolerances": tolerances}
     assert verdict(check(lambda x: (x * 2, cut(x).softmax(-1)), x, **options)).startswith("fail")
+
+
+def test_atol_does_not_grow_with_a_masks_fill(check):
+    cut, is_kept = differs(lambda x: x * 1, lambda x: x.clamp(-12, 12)), torch.arange(8) < 6
+
+    def model(x):
+        return x * x, torch.where(is_kept, (cut(x) / 8).tanh(), -1e9)
+
+    options = {"exporter": TS, "tolerances": [Tolerance(rtol=1e-3, atol=1e-3)]}
+    assert verdict(check(model, torch.randn(4, 8), **options)).startswith("fail")

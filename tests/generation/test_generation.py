@@ -150,6 +150,16 @@ def test_trace_that_never_rescales_its_positions(generate):
     assert (verdict(far), ["5000" in star for star in far.unchecked]) == ("pass", [True])
 
 
+def test_prompt_beyond_the_window_is_probed_within_it(generate):
+    def drop_first_of_few(mask, positions):
+        return mask * ((torch.arange(mask.shape[1]) > 0) | (positions.max() > 9)), positions
+
+    long = {"input_ids": torch.arange(3, 40).repeat(2)[None]}
+    graph = own_decoder(mistral(12), 1, drop_first_of_few)
+    cell = generate(mistral(12), long, 3, onnx_model=graph)
+    assert "within the sliding window" in {fault.probe for fault in cell.faults}
+
+
 def scaled_beyond(tokens, factor=2):
     def scale_long_text(module, args, kwargs, result):
         if (mask := kwargs.get("attention_mask")) is not None and mask.shape[1] > tokens:

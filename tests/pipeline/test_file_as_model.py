@@ -162,6 +162,17 @@ def test_float32_file_is_not_blamed_for_the_rounding_of_a_float16_one(check, sav
     assert verdict(check(save(halved, w=WEIGHT.astype("e")), onnx_model=exact)) == expected
 
 
+@pytest.mark.parametrize(("clipped", "expected"), [("y", "fail compare mismatch"), ("z", "pass")])
+def test_old_file_with_16_bits_still_gets_large_values(check, save, clipped, expected):
+    head, limits = "g (float[2,8] x) => (float[2,8] y, float[2,8] z)", np.array([-20, 20], "f")
+    old = save(f"{head} {{y = Neg(x) low = Cast<to=10>(x) h = Abs(low) z = Cast<to=1>(h)}}")
+    y, z = ("cut" if name == clipped else "x" for name in "yz")
+    body = f"cut = Clip(x, least, most) y = Neg({y}) z = Abs({z})"
+    cell = check(old, onnx_model=save(f"{head} {{{body}}}", least=limits[0], most=limits[1]))
+    assert verdict(cell) == expected, cell.message
+    assert any("larger values" in star for star in cell.unchecked) == (clipped == "z")
+
+
 def test_edit_behind_a_unit_that_never_fired_gets_a_star(check, save):
     text = """g (float[n,4] x) => (float[n,4] y) {
         squashed = Tanh(x)

@@ -2,6 +2,7 @@
 
 import gc
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import onnxruntime
@@ -10,6 +11,8 @@ import torch
 
 import pytest_onnxcompat
 from pytest_onnxcompat.core.files import BadFile
+from pytest_onnxcompat.core.result import Status
+from pytest_onnxcompat.saving.held import Held
 from tests.plugin.test_saving import contents
 
 
@@ -41,6 +44,17 @@ def test_matrix_saves_its_graph(tmp_path, monkeypatch):
     del matrix
     gc.collect()
     assert not held.exists()
+
+
+def test_check_that_is_skipped_keeps_the_earlier_graph(tmp_path):
+    path, options = tmp_path / "net.onnx", {"exporter": "torchscript", "auto_probes": False}
+    matrix = pytest_onnxcompat.check(torch.nn.Linear(3, 2), (torch.randn(2, 3),), **options)
+    matrix.save(path)
+    skipped = [replace(cell, status=Status.SKIP) for cell in matrix.cells]
+    with pytest.raises(BadFile):
+        Held().save(skipped, path)
+    manifest = json.loads(path.with_suffix(".manifest.json").read_text())
+    assert (path.exists(), manifest["current"]) == (True, False)
 
 
 def test_failed_check_keeps_the_file_that_it_compared_with(tmp_path):

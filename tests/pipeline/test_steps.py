@@ -85,12 +85,19 @@ def test_float16_drift_is_starred_only_where_the_model_magnifies_rounding(check)
     assert check(leaking(1e-3), (X, ONES), steps=80, **options).faults[0].is_drift
 
 
-def test_flag_that_resets_a_state_of_zeros_is_missed_when_lost(check):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_flag_that_resets_a_state_of_zeros_is_missed_when_lost(check, dtype):
     def model(x, h, is_first):
-        return x * 2, (torch.zeros_like(h) if is_first else h) + x
+        return x * 2, (torch.zeros_like(h) if is_first else h) + x.to(dtype)
 
-    cell = check(model, (X, ONES * 0, torch.tensor(False)), **H)
+    cell = check(model, (X, ONES.to(dtype) * 0, torch.tensor(False)), **H)
     assert [fault.about for fault in cell.faults] == ["lost input is_first"]
+
+
+def test_value_behind_a_mask_that_selects_nothing_is_missed_when_lost(check):
+    example = (X, torch.zeros_like(X, dtype=torch.bool), torch.tensor(0.5))
+    cell = check(lambda x, drop, value: x.masked_fill(drop, value.item()), example, **TS)
+    assert [fault.about for fault in cell.faults] == ["lost input value"]
 
 
 def test_leak_is_a_drift_at_the_step_where_it_passes_the_limit(check):

@@ -138,6 +138,32 @@ def test_projects_that_share_the_folder_remove_only_their_own(project):
     assert save("vision", "tracker") == {"test_tracker", "test_decoder"}
 
 
+@pytest.mark.parametrize(
+    ("marker", "between"), [("@pytest.mark.skip", ""), ("", "pytest.skip('not today')")]
+)
+def test_skipped_test_keeps_the_graphs_of_its_named_checks(project, marker, between):
+    source = """
+    {}
+    def test_two(onnx_compat):
+        fast(onnx_compat, name="encoder")
+        {}
+        fast(onnx_compat, name="decoder")
+    """
+    for filling in (("", ""), (marker, between)):
+        project.tests(HEAD + source.format(*filling))
+        assert project.run(SAVE).ret == 0
+    assert len(list(Path("dist").rglob("model.onnx"))) == 2
+    assert len(current()) < 2
+
+
+def test_machine_that_only_builds_keeps_the_graph_that_another_passed(project):
+    project.tests(HEAD + "    def test_one(onnx_compat): fast(onnx_compat)")
+    for fake in ("Fake()", "Fake(cannot_run='no GPU')"):
+        project.backends(fake=fake)
+        assert project.run(SAVE, "--onnx-backends=fake").ret == 0
+    assert (len(list(Path("dist").rglob("model.onnx"))), current()) == (1, set())
+
+
 def test_replay_that_cannot_judge_a_row_keeps_its_graph_and_meets_no_requirement(project):
     project.tests(
         HEAD

@@ -86,6 +86,24 @@ def test_failure_on_one_batch_does_not_excuse_them_all(project):
     assert project.run(*CHECK).ret == 0
 
 
+def test_failure_on_one_step_does_not_excuse_them_all(project):
+    source = """
+        def model(x, h):
+            error = 1.0 if torch.onnx.is_in_onnx_export() else 0.0
+            return x + (h.min() > 1) * error, h + 1
+
+        def test_steps(onnx_compat):
+            options = dict(carry=dict(h="output_1"), auto_probes=False, exporter="torchscript")
+            onnx_compat.check(model, (torch.randn(4), torch.zeros(4)), steps={steps}, **options)
+    """
+    project.backends(fake="Fake()")
+    project.tests(source.format(steps=2))
+    project.run(*UPDATE)
+    for steps, status in ((4, "gap compare"), (20, "fail compare")):
+        project.tests(source.format(steps=steps))
+        assert project.run(*CHECK).statuses == {("test_steps", "fake"): status}
+
+
 def test_metric_of_a_known_failure_must_not_fall(project):
     marker = "@pytest.mark.onnx_tolerance(min_agreement=0.95)"
     project.backends(fake="Fake()")
