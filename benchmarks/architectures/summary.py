@@ -19,6 +19,7 @@ def show(folder, columns):
     again = Results(folder, "again").column(columns[0])
     if again := {name: row for name, row in again.items() if name in checked}:
         _show_rerun(checked, again)
+        _show_rerun_of_all(folder, columns)
     _show_matrix({column: Results(folder).column(column) for column in columns})
 
 
@@ -88,6 +89,16 @@ def _show_rerun(first, again):
             print(f"{name}: {first[name]['result']} at first, and then {row['result']}")
         elif name in passed and not row["reused"]:
             print(f"{name}: not reused: {row['why not reusable']}")
+
+
+def _show_rerun_of_all(folder, columns):
+    first, again = Counter(), Counter()
+    for column in columns:
+        before, after = (Results(folder, name).column(column) for name in ("first", "again"))
+        timed = [name for name, row in after.items() if "total" in row]
+        first[column], again[column] = _total(before, timed), _total(after, timed)
+    each = ", ".join(f"{column} {again[column]:.0f} of {first[column]:.0f} s" for column in columns)
+    print(f"the same on all columns: {again.total() / first.total():.2f} ({each})")
 
 
 def _show_failures(first, raw, remedies):
