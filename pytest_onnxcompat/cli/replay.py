@@ -31,7 +31,6 @@ from ..report.formats import append_step_summary, clear_report_paths
 from ..report.junit import to_junit
 from ..report.merge import gathered, has_no_backend
 from ..report.terminal import wrapped
-from ..saving.manifest import is_undecided
 from ..saving.run import SavingRun, Tested
 from ..verdict import upkeep
 from ..verdict.baseline import Baseline, Key
@@ -113,9 +112,7 @@ def _tested(items: Iterable[Replayed], rows: Iterable[StoredRow]) -> dict[str, T
     tested: dict[str, Tested] = defaultdict(Tested)
     for item in (item for item in items if item.cells):
         key = Variant(item.cells[0].backend).test_of(item.node_id)
-        tested[key].add(
-            item.cells, key in failed, has_ended=True, was_skipped=is_undecided(item.cells)
-        )
+        tested[key].add(item.cells, key in failed, has_ended=True)
     return tested
 
 

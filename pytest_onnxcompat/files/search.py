@@ -23,7 +23,7 @@ from ..pieces.cutting import Piece, Sides
 from ..pieces.steering import Conformed, Steering
 from ..probes.automatic import Task
 from ..probes.domains.integers import Integers
-from ..probes.goals import Refusal, Why, rejected, stopped
+from ..probes.goals import NOT_COMPARED, Refusal, Why, rejected, stopped
 from ..probes.observe.observation import Choice, Observation
 from ..probes.piecewise import Piecewise
 from ..probes.search import Admitted, Scope, Search, Trial
@@ -97,7 +97,7 @@ class FileSearch(Search):
         if self._last[0] is not tensors and isinstance(again := self._observed(tensors), Refusal):
             return again
         if (case := self.reference.case_if_any(name, *self._last)) is None:
-            return rejected("postprocess fails on it")
+            return NOT_COMPARED
         case = replace(case, origin=origin)
         if refusal := not_finite(case, example):
             return refusal

@@ -29,6 +29,7 @@ from .trace import GenerateTrace, trace_generate
 
 PARTS = ("encoder", "prefill", "decode")
 _LONGEST = 4096  # to get past a threshold, eager torch must run on a prompt that long
+_MOST_LOGITS = 2**27  # of a prefill that we add, of which a check holds several copies
 _SHORT = 8  # tokens of a prompt that is to stay below a threshold
 _ENCODER_PROBE = "encoder of another batch"
 _NO_ENCODER = "onnx_model has no encoder, so the decoder was fed by eager torch's encoder"
@@ -119,6 +120,8 @@ class Generation:
         if self._has_fixed_prompt:
             tokens = plural(example["input_ids"].shape[1], "token")
             part = replace(part, unchecked=(_FIXED_PROMPT.format(tokens),))
+        else:
+            part = self._with_other_prompts(part, layout)
         decoder = decoder_of(self._model, layout.gives, layout.kept_logits)
         return self._request("prefill", decoder, example, self._shapes(example), part)
 
@@ -153,6 +156,7 @@ class Generation:
             notes=(_NO_ENCODER,) if lacks_encoder else (),
             unchecked=tuple(self._unchecked(first)),
         )
+        part = part if first else self._with_other_prompts(part, layout)
         decoder = decoder_of(self._model, layout.gives, layout.kept_logits)
         request = self._request("decode", decoder, example, self._shapes(example), part)
         return replace(request, carry=carry or None, steps=steps)
@@ -233,19 +237,34 @@ class Generation:
         # For our export: a call with no size of 0 or 1, which torch would fix.
         if not (self.graphs or self._is_split):
             _, probes[self._continued] = with_eager_caches(self._eager, _halves(calls[0]))
-        for what, tokens in self._thresholds.items():
-            if tokens <= _LONGEST:
-                probes[f"past {what}"] = self._step_after(tokens + 1)
-        for what, tokens in self._behind.items():
-            probes[f"within {what}"] = self._step_after(min(tokens - 1, _SHORT))
-        return probes
+        return probes | {name: step for name, (_, step) in self._at_thresholds.items()}
 
-    def _step_after(self, length: int) -> dict[str, Any]:
-        inputs = prompts.resized(self._inputs, self._layout.rows or 1, length)
-        prefill, step = self._decoder_calls(trace_generate(self._eager, inputs, 2))
-        # The model's own pick may be the padding token, whose zeros no position changes.
-        step = {**step, "input_ids": prefill["input_ids"][:, -1:].clone()}
-        return with_eager_caches(self._eager, [prefill, step])[1]
+    @cached_property
+    def _at_thresholds(self) -> dict[str, list[dict[str, Any]]]:
+        """A prefill and its step, on each side of a threshold that the user's text leaves out."""
+        lengths = {f"past {what}": n + 1 for what, n in self._thresholds.items() if n <= _LONGEST}
+        lengths |= {f"within {what}": min(n - 1, _SHORT) for what, n in self._behind.items()}
+        found = {}
+        for name, length in lengths.items():
+            inputs = prompts.resized(self._inputs, self._layout.rows or 1, length)
+            prefill, step = self._decoder_calls(trace_generate(self._eager, inputs, 2))
+            # The model's own pick may be the padding token, whose zeros no position changes.
+            step = {**step, "input_ids": prefill["input_ids"][:, -1:].clone()}
+            found[name] = with_eager_caches(self._eager, [prefill, step])
+        return found
+
+    def _with_other_prompts(self, part: GenerationPart, layout: Layout) -> GenerationPart:
+        """For the graph that takes the prompt, whose mask may be right for one token alone."""
+        probes, stars = dict(part.probes), list(part.unchecked)
+        for name, (prefill, _) in self._at_thresholds.items():
+            if prefill["input_ids"].numel() * self._trace.last_logits.shape[-1] <= _MOST_LOGITS:
+                probes[f"prefill {name}"] = _for_graph(prefill, layout)
+            else:
+                stars.append(
+                    f"no prefill went {name}, since its logits would take too much memory: give "
+                    "a prompt that long if you need it"
+                )
+        return replace(part, probes=probes, unchecked=tuple(stars))
 
     def _decoder_calls(self, trace: GenerateTrace) -> list[Tensors]:
         """The traced calls, with the encoder's result or the mask of ones that the trace lacks."""

@@ -146,7 +146,11 @@ class RecordingRun:
         self.lines.append(
             f"recorded {plural(len(written), 'row')} in {root}"
             + (f", beside {older} of earlier runs that this one did not select" if older else "")
-            + (f", and removed {plural(removed, 'row')} whose check is gone" if removed else "")
+            + (
+                f", and removed {plural(removed, 'row')} whose check was not made"
+                if removed
+                else ""
+            )
             + (f". It is partial, and cannot be replayed: {unfinished}" if unfinished else "")
         )
 

@@ -24,7 +24,6 @@ class SavingHooks:
         self._scope, self._backends = scope, backends
         self._items: dict[str, str] = {}  # each selected node id, without its backend
         self._failed: set[str] = set()
-        self._skipped: set[str] = set()
         try:
             self.run = SavingRun(root, scope.config.rootpath)
         except BadFile as error:
@@ -41,8 +40,6 @@ class SavingHooks:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed:
             self._failed.add(report.nodeid)
-        elif report.skipped and not hasattr(report, "wasxfail"):
-            self._skipped.add(report.nodeid)
 
     def finish(
         self, cells: Sequence[Cell], reported: Mapping[str, str], ended: Collection[str]
@@ -52,9 +49,7 @@ class SavingHooks:
         tested: dict[str, Tested] = defaultdict(Tested)
         for node_id, item in self._items.items():
             own = from_json(reported[node_id]) if node_id in reported else []
-            tested[item].add(
-                own, node_id in self._failed, node_id in ended, node_id in self._skipped
-            )
+            tested[item].add(own, node_id in self._failed, node_id in ended)
         tests = {Row.of(cell).test for cell in cells}
 
         def why_gone(manifest: Mapping[str, Any]) -> str | None:

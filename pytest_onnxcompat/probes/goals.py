@@ -20,6 +20,7 @@ class Why(IntEnum):
     REJECTED = auto()  # so the input is illegal
     NOT_FOUND = auto()
     UNSTEADY = auto()
+    NOT_COMPARED = auto()  # the model takes it, but the user's postprocess does not
     STOPPED = auto()  # its values made the model do far more work than the example's
     TOO_COSTLY = auto()
     SPENT = auto()
@@ -39,6 +40,7 @@ UNSTEADY = Refusal(
     "the model takes such input, but its own result then depends on rounding or on how ties are "
     "broken, so a correct graph might differ from it too",
 )
+NOT_COMPARED = Refusal(Why.NOT_COMPARED, "the model takes such input, but postprocess then fails")
 SPENT = Refusal(Why.SPENT, "the search had spent its calls of the model, which are limited")
 
 

@@ -34,11 +34,9 @@ class Tested:
     has_ended: bool = True
     was_skipped: bool = True  # on every backend, and perhaps before some of its checks
 
-    def add(
-        self, cells: Sequence[Cell], has_failed: bool, has_ended: bool, was_skipped: bool
-    ) -> None:
+    def add(self, cells: Sequence[Cell], has_failed: bool, has_ended: bool) -> None:
         """Its result on one backend."""
-        self.was_skipped &= was_skipped and not has_failed
+        self.was_skipped &= not has_failed and any(is_undecided([cell]) for cell in cells)
         self.rows.update(cell.model for cell in cells)
         self.has_failed |= has_failed or any(cell.status.is_red for cell in cells)
         self.has_ended &= has_ended

@@ -15,6 +15,7 @@ import msgspec
 from ..core.changes import without_axis_names
 from ..core.files import BadFile, read_json, write_atomically
 from ..core.result import (
+    EXAMPLE,
     EXPORTERS,
     UNCHECKED,
     Cause,
@@ -59,7 +60,7 @@ class Failure:
         # The step at which a drift passes the limit differs from one processor to the next.
         probe, about = (None, "drift") if fault.is_drift else (fault.probe, fault.about)
         failure = Failure(fault.stage, fault.cause, probe, fault.output, fault.operator, about)
-        if probe and (fault.repeats or probe.startswith(("data[", "step="))):
+        if probe and (fault.repeats or probe.startswith(("data[", "step=", EXAMPLE))):
             failure = replace(failure, batches=1 + fault.repeats)
         if about == UNCHECKED:
             return replace(failure, star=gist(fault.message))
@@ -258,13 +259,18 @@ def baseline_text(baseline: Baseline) -> str:
         f"  {json.dumps(runtime)}: {json.dumps(packages, sort_keys=True)}"
         for runtime, packages in sorted(baseline.versions.items())
     ]
-    lines = [f"  {json.dumps(_without_blanks(msgspec.to_builtins(entry)))}" for entry in entries]
+    lines = [f"  {as_written(entry)}" for entry in entries]
     head = ["{", f' "format": {FORMAT},', ' "versions": {', ",\n".join(versions), " },"]
     keys = sorted(baseline.interfaces, key=lambda key: (natural_order(key[0]), key[1] or ""))
     stored = (_StoredInterface(key[0], baseline.interfaces[key]) for key in keys)
-    interfaces = [f"  {json.dumps(_without_blanks(msgspec.to_builtins(s)))}" for s in stored]
+    interfaces = [f"  {as_written(each)}" for each in stored]
     tail = [" ],", ' "interfaces": [', ",\n".join(interfaces)] if interfaces else []
     return "\n".join([*head, ' "entries": [', ",\n".join(lines), *tail, " ]", "}", ""])
+
+
+def as_written(entry: Entry | _StoredInterface | None) -> str:
+    """This shows a change that `==` does not, as two failures are equal whatever their figures."""
+    return json.dumps(_without_blanks(msgspec.to_builtins(entry)))
 
 
 def _entry(cell: Cell, before: Entry | None) -> Entry | None:

@@ -6,13 +6,20 @@ import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from msgspec import to_builtins
-
 from ..core.files import BadFile, locked
 from ..core.result import Cell, Status
 from ..core.row import Row
 from ..core.text import plural, printable
-from .baseline import Baseline, GraphKey, Key, baseline_text, has_run, read_baseline, write_baseline
+from .baseline import (
+    Baseline,
+    GraphKey,
+    Key,
+    as_written,
+    baseline_text,
+    has_run,
+    read_baseline,
+    write_baseline,
+)
 
 _LISTED = 10
 _OTHER_VARIANT = (
@@ -110,11 +117,10 @@ def update(
     with locked(path):
         before = read_baseline(path) if path.exists() else Baseline()
         after = before.updated(cells, removed)
-        # As they are written, since two failures are equal whatever their figures are.
         if baseline_text(after) != baseline_text(before) or not path.exists():
             write_baseline(path, after)
     changed = sum(
-        to_builtins(before.entries.get(k)) != to_builtins(e) for k, e in after.entries.items()
+        as_written(before.entries.get(k)) != as_written(e) for k, e in after.entries.items()
     )
     failures = sum(entry.status is Status.FAIL for entry in after.entries.values())
     altered = [

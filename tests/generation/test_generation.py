@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch import nn
 
+from pytest_onnxcompat.generation import parts
 from tests.fakes import Hiccup
 from tests.harness import open_resources, run_check
-from tests.helpers import verdict
+from tests.helpers import module, verdict
 
 transformers = pytest.importorskip("transformers")
 
@@ -127,7 +128,8 @@ def test_decoder_that_ignores_the_sliding_window(generate):
     graph = own_decoder(mistral(None), 1)
     assert generate(mistral(6), PLAIN, 8, onnx_model=graph).faults[0].probe == "step=3"
     far = generate(mistral(50), PLAIN, 3, onnx_model=graph)
-    assert {fault.probe for fault in far.faults} == {"past the sliding window"}
+    past = {"past the sliding window", "prefill past the sliding window"}
+    assert {fault.probe for fault in far.faults} == past
     huge = generate(mistral(5000), PLAIN, 3, onnx_model=graph)
     assert (verdict(huge), "window of 5000" in huge.unchecked[0]) == ("pass", True)
 
@@ -145,9 +147,28 @@ def test_trace_that_never_rescales_its_positions(generate):
         model = llama(max_position_embeddings=tokens, rope_scaling=rope)
         return generate(model, PLAIN, 3, exporter="torchscript")
 
-    assert {fault.probe for fault in cell_for(32).faults} == {"past the unscaled positions"}
+    assert "past the unscaled positions" in {fault.probe for fault in cell_for(32).faults}
     far = cell_for(5000)
     assert (verdict(far), ["5000" in star for star in far.unchecked]) == ("pass", [True])
+
+
+def test_decoder_without_a_cache_that_ignores_the_sliding_window(generate, monkeypatch):
+    def forward(self, input_ids):
+        return self.model(input_ids, use_cache=False).logits
+
+    whole = module(forward, model=mistral(None)).eval()
+    graph = torch.onnx.export(whole, (IDS,), dynamic_shapes=({0: "batch", 1: "length"},))
+    cell = generate(mistral(50), PLAIN, 3, onnx_model=graph)
+    assert {fault.probe for fault in cell.faults} == {"prefill past the sliding window"}
+    monkeypatch.setattr(parts, "_MOST_LOGITS", 1000)
+    cell = generate(mistral(50), PLAIN, 3, onnx_model=graph)
+    assert (verdict(cell), any("no prefill" in star for star in cell.unchecked)) == ("pass", True)
+
+
+@pytest.mark.parametrize("length", [4, 40])
+def test_right_window_passes_from_either_side(generate, length):
+    cell = generate(mistral(20), {"input_ids": torch.arange(length)[None] % 37 + 3}, 3)
+    assert verdict(cell) == "pass", cell.message
 
 
 def test_prompt_beyond_the_window_is_probed_within_it(generate):
@@ -184,9 +205,15 @@ def test_traced_branch_beyond_the_last_step_is_starred_until_it_is_reached(gener
     assert reached.faults[0].probe == "step=29"
 
 
-@pytest.mark.parametrize(("tokens", "factor"), [(32, None), (10_000, 2)])
+def test_branch_that_the_prompt_is_past_already_is_starred(generate):
+    long = {"input_ids": torch.arange(3, 40)[None]}
+    cell = generate(scaled_beyond(24), long, 3, exporter="torchscript")
+    assert (verdict(cell), any("24" in star for star in cell.unchecked)) == ("pass", True)
+
+
+@pytest.mark.parametrize(("tokens", "factor"), [(0, 2), (32, None), (10_000, 2)])
 def test_branch_that_no_legal_text_takes_needs_no_star(generate, tokens, factor):
-    cell = generate(scaled_beyond(tokens, factor), PLAIN, 3, exporter="torchscript")
+    cell = generate(scaled_beyond(tokens, factor), PADDED, 3, exporter="torchscript")
     assert (verdict(cell), cell.unchecked) == ("pass", ())
 
 

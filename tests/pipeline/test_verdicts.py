@@ -222,3 +222,12 @@ def test_dynamic_size_beside_none_is_an_output(check):
     cell = check(lambda x: (x * 2, x.shape[0], None), torch.rand(3, 2), dynamic_shapes=({0: "n"},))
     assert verdict(cell) == "pass"
     assert ("output_1", "n=1") in {(result.name, result.probe) for result in cell.outputs}
+
+
+def test_size_at_which_only_postprocess_fails_is_left_unchecked(check):
+    def sorted_rows(outputs, inputs):
+        return outputs.squeeze().sort(1).values  # a batch of one has no second axis left
+
+    options = {"dynamic_shapes": ({0: "n"},), "exporter": "torchscript"}
+    cell = check(torch.tanh, torch.randn(3, 4), postprocess=sorted_rows, **options)
+    assert (verdict(cell), ["postprocess" in star for star in cell.unchecked]) == ("pass", [True])

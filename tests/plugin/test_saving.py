@@ -139,7 +139,8 @@ def test_projects_that_share_the_folder_remove_only_their_own(project):
 
 
 @pytest.mark.parametrize(
-    ("marker", "between"), [("@pytest.mark.skip", ""), ("", "pytest.skip('not today')")]
+    ("marker", "between"),
+    [("@pytest.mark.skip", ""), ("", "pytest.skip('not today')"), ("", "pytest.xfail('not yet')")],
 )
 def test_skipped_test_keeps_the_graphs_of_its_named_checks(project, marker, between):
     source = """
@@ -151,9 +152,11 @@ def test_skipped_test_keeps_the_graphs_of_its_named_checks(project, marker, betw
     """
     for filling in (("", ""), (marker, between)):
         project.tests(HEAD + source.format(*filling))
-        assert project.run(SAVE).ret == 0
-    assert len(list(Path("dist").rglob("model.onnx"))) == 2
-    assert len(current()) < 2
+        assert project.run(SAVE, "--onnx-record=rec").ret == 0
+        main(["replay", "rec", "--save=replayed"])
+    for root in ("dist", "replayed"):
+        assert len(list(Path(root).rglob("model.onnx"))) == 2
+        assert not all(manifest["current"] for manifest in manifests(root).values())
 
 
 def test_machine_that_only_builds_keeps_the_graph_that_another_passed(project):

@@ -86,21 +86,23 @@ def test_failure_on_one_batch_does_not_excuse_them_all(project):
     assert project.run(*CHECK).ret == 0
 
 
-def test_failure_on_one_step_does_not_excuse_them_all(project):
+@pytest.mark.parametrize("first", [0, 2])
+def test_failure_on_one_step_does_not_excuse_them_all(project, first):
     source = """
         def model(x, h):
             error = 1.0 if torch.onnx.is_in_onnx_export() else 0.0
-            return x + (h.min() > 1) * error, h + 1
+            return x + ((h.min() >= {first}) & (h.min() <= {last})) * error, h + 1
 
         def test_steps(onnx_compat):
             options = dict(carry=dict(h="output_1"), auto_probes=False, exporter="torchscript")
-            onnx_compat.check(model, (torch.randn(4), torch.zeros(4)), steps={steps}, **options)
+            onnx_compat.check(model, (torch.randn(4), torch.zeros(4)), steps=20, **options)
     """
     project.backends(fake="Fake()")
-    project.tests(source.format(steps=2))
-    project.run(*UPDATE)
-    for steps, status in ((4, "gap compare"), (20, "fail compare")):
-        project.tests(source.format(steps=steps))
+    project.tests(source.format(first=first, last=first))
+    assert "1 of 1 cell changed" in project.run(*UPDATE).text
+    assert "0 of 1 cell changed" in project.run(*UPDATE).text
+    for last, status in ((4, "gap compare"), (20, "fail compare")):
+        project.tests(source.format(first=first, last=last))
         assert project.run(*CHECK).statuses == {("test_steps", "fake"): status}
 
 

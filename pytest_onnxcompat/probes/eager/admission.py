@@ -13,7 +13,7 @@ from ...model.eager.limits import NO_LIMIT, UNCOUNTED, Cost, TooCostly
 from ...model.eager.perturbation import perturbed_outputs, with_masked_rows_scrambled
 from ...model.eager.runs import tolerating_failure
 from ...model.reference import Reference
-from ..goals import Refusal, Why, stopped
+from ..goals import NOT_COMPARED, Refusal, Why, stopped
 from ..observe.observation import Kind, Observation
 from ..search import Admitted
 from ..steadiness import Differences, if_steady, not_finite, usual_differences
@@ -32,19 +32,21 @@ class Admission:
     ) -> Admitted | Refusal:
         """A case if eager torch accepts the inputs, and is steady and free of ties on them."""
         reference, case = self.reference, None
+        failure = Refusal(Why.REJECTED, "the model fails on it")
         limit = self._limit(tensors, len(seen.operators) + len(seen.decisions))
         # Unless Python reads a tensor's values, it goes the way that it went when it was observed.
         if not any(point.kind in (Kind.BRANCH, Kind.NUMBER) for point in seen.decisions):
             limit = replace(limit, lines=UNCOUNTED)
-        with tolerating_failure():  # the user's postprocess may reject them too
+        with tolerating_failure():
             try:
                 with reference.eager.bounded_calls():
                     outputs = reference.eager.call_again(reference.call.copies(tensors), limit)
+                failure = NOT_COMPARED if reference.request.postprocess else failure
                 case = self._bounded(lambda: reference.case(name, tensors, outputs))
             except TooCostly as error:
                 return stopped(error)
         if case is None:
-            return Refusal(Why.REJECTED, "the model or its postprocess fails on it")
+            return failure
         case = replace(case, origin=origin)
         if refusal := not_finite(case, reference.example):
             return refusal

@@ -27,7 +27,7 @@ from ..steadiness import differs_beyond_rounding
 from .admission import Admission
 from .hidden_modules import settle_modules
 from .inputs import TorchRandom, arrays_of
-from .longer_text import settle_longer_text
+from .text_lengths import settle_text_lengths
 
 _UNWATCHED = Refusal(Why.STOPPED, "pytest-onnxcompat's own code failed on it")
 _BACKSTOP = 8  # times the limit on other calls
@@ -110,7 +110,7 @@ class EagerSearch(Search):
     def settle_own(self) -> None:
         settle_modules(self, self.reference.eager.root)
         if part := self.reference.request.part:
-            settle_longer_text(self, part.longest)
+            settle_text_lengths(self, part.longest)
         if self.is_blind and not self.errors:
             goal = "its branches"
             star = "the model fails while it is watched through a torch dispatch mode"

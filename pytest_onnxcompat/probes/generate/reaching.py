@@ -193,7 +193,9 @@ class Reaching:
         """How wrong the whole graph is on these inputs, in multiples of the tolerance."""
         if case := self.search.case_for(tensors):
             return self._excess(case)
-        self._hidden = self._hidden or "the model rejects the inputs that get there"
+        is_raw = self.search.recording.cases[0].postprocessed is None
+        who = "the model" if is_raw else "the model or postprocess"
+        self._hidden = self._hidden or f"{who} rejects the inputs that get there"
         return None
 
     def _excess(self, case: Case) -> float:
