@@ -80,9 +80,8 @@ class ItemHooks:
         self._to_launch: set[str] = set()
         self._has_begun = False
         self._has_torch_models = "torch" in sys.modules  # which the tests' own files have imported
-        # The items that record, each with whether it must run even though its backend is skipped.
-        self._recording: dict[pytest.Item, bool] = {}
         self._recorded: dict[pytest.Item, Plan] = {}  # their plans, as a replay needs them
+        self._must_run: set[pytest.Item] = set()  # to be recorded, though their backend is skipped
         config.add_cleanup(self._resources.close)
         # pytest captures stderr during a test, but not now. xdist's workers have the user's too.
         self._stderr = os.fdopen(os.dup(2), "w", errors="backslashreplace")
@@ -106,8 +105,9 @@ class ItemHooks:
             from .recording import recording_items, with_all_markers
 
             known = self._resources.pool.workers
-            self._recording = recording_items(selected, self._installed, known)
-            for item in self._recording:
+            recording = recording_items(selected, self._installed, known)
+            self._must_run = {item for item, must_run in recording.items() if must_run}
+            for item in recording:
                 others = (selected[other] for other in self._left[selected[item].test])
                 self._recorded[item] = with_all_markers(selected[item], others)
 
@@ -135,7 +135,7 @@ class ItemHooks:
             if is_first:  # no fixture exists yet, so what is alive now lasts as long as the run
                 self._config.stash[LAST_CLEANUP].enter_context(gc_frozen())
         recorder = None
-        if (root := self._resources.settings.record) and item in self._recording:
+        if (root := self._resources.settings.record) and item in self._recorded:
             recorder = Recorder(root, self._recorded[item], self._resources)
         later = list(self._later_backends(item))
         item.stash[ITEM] = Item(plan, self._resources.for_test(plan.markers), recorder, later)
@@ -153,7 +153,7 @@ class ItemHooks:
         if plan is None or not plan.has_cells:
             return
         cells = item.stash[ITEM].cells
-        if not self._recording.get(item) and (skip := cells.early_skip()):
+        if item not in self._must_run and (skip := cells.early_skip()):
             cells.add(skip)
         _raise_outcome(item)
 
