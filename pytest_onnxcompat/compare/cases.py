@@ -116,9 +116,9 @@ class Comparer:
             return f"ties keep '{name}' from being checked on {case.name}: {why}, and {fault.hint}"
         if origin and origin.leaves_range and name in types and not self.recording.graph.precision:
             return (
-                f"the files differ in '{name}' on the probe '{case.name}', whose values may be too "
-                f"large for the {types[name]} in {self.recording.model_file}. If such inputs "
-                "occur, give one in probes="
+                f"the files differ in '{name}' on the probe '{case.name}'. That did not fail, "
+                f"since {self.recording.model_file} has {types[name]}, and is no sure reference "
+                "beyond the example's range. If such inputs occur, give one in probes="
             )
         if not (origin and self.live and name in types and self._is_by_default(fault, case)):
             return None

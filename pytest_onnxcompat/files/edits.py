@@ -23,6 +23,7 @@ from .roles import FILL, bodies, place_of
 from .trace import ELEMENTWISE
 
 _ROUNDING = 1e-2  # a smaller scaled difference may come from storing a weight in 16 bits
+_LEAST_HALF = 2e-7  # converters raise a smaller number to about this, to keep it from being 0
 # Their later operands are sizes and axes, which can be written in many ways.
 _LAID_OUT = (*MOVES - {"Concat", "Gather"}, "CumSum", "Reduce", "Resize")
 _NUMBERS = (ir.AttributeType.FLOAT, ir.AttributeType.FLOATS)
@@ -65,9 +66,16 @@ def _loaded(path: Path) -> ir.Graph:
 
 
 def _source(value: ir.Value | None) -> ir.Value | None:
-    while value and (maker := value.producer()) and maker.op_type == "Identity":
+    while value and (maker := value.producer()) and _passes_on(maker):
         value = maker.inputs[0]
     return value
+
+
+def _passes_on(node: ir.Node) -> bool:
+    """A conversion to 16 bits puts in casts, and leaves the rest as it was."""
+    if node.op_type == "Cast":
+        return ir.DataType(node.attributes["to"].as_int()).is_floating_point()
+    return node.op_type == "Identity"
 
 
 def _is_constant(value: ir.Value | None) -> bool:
@@ -90,6 +98,8 @@ def _operands(old: ir.Node, new: ir.Node) -> list[_Pair]:
         sides = [side[:1] for side in sides]
     elif old.op_type == "ConstantOfShape":
         return []
+    elif old.op_type != new.op_type and min(map(len, sides)) == 1:  # as Relu in place of Clip
+        sides = [[side[0], *(v for v in side[1:] if v and not _is_constant(v))] for side in sides]
     if len(sides[0]) != len(sides[1]):
         raise _Rebuilt
     return list(zip(*sides, strict=True))
@@ -162,6 +172,8 @@ def _differ(old: Array, new: Array) -> bool:
         return True
     with np.errstate(all="ignore"):
         a, b = (np.nan_to_num(x.astype(np.float32), nan=FILL) for x in (old, new))
-        if a.size == 1:  # any fill hides as well as another
+        is_halved = np.float16 in (old.dtype, new.dtype)
+        if a.size == 1 or is_halved:  # any fill hides as well as another
             a, b = a.clip(-FILL), b.clip(-FILL)
-        return bool((abs(a - b) > _ROUNDING * (np.fmin(abs(a), abs(b)) + np.median(abs(a)))).any())
+        allowed = _ROUNDING * (np.fmin(abs(a), abs(b)) + np.median(abs(a)))
+        return bool((abs(a - b) > allowed + _LEAST_HALF * is_halved).any())

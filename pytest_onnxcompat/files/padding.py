@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
 from ..core.recording import Arrays, Case, Graph
+from ..core.text import some_of
 from .roles import Roles
 
 LEFT_OUT = "the outputs for positions that {} hides as padding were not compared"
+_IN_DOUBT = (
+    "{} was taken to hide padding, whose outputs were not compared. If those count, give an input "
+    "in probes= whose mask has a 0 between two 1s"
+)
 
 
 def masks_in(example: Arrays, roles: Roles) -> list[str]:
@@ -32,7 +39,10 @@ def padding_in(
     if len(masks) != 1:  # with several, nothing says which one an output's tokens go by
         return {}
     mask, declared = case.inputs[masks[0]], graph.input(masks[0])
-    is_padding = np.cumsum(mask != 0, 1) == 0 if only_left else mask == 0
+    is_padding = np.cumsum(mask != 0, 1) == 0
+    if not only_left:
+        is_trailing = np.cumsum(mask[:, ::-1] != 0, 1)[:, ::-1] == 0
+        is_padding = mask == 0 if _is_for_padding(masks[0]) else is_padding | is_trailing
     length = declared.shape[1] if declared and declared.shape else None
     # A step of a decoder has outputs for only the last of the tokens.
     lengths = {x.shape[1] for x in case.inputs.values() if x.ndim == 2 and len(x) == len(mask)}
@@ -46,3 +56,15 @@ def padding_in(
             shape = (len(mask), *[1] * (output.ndim - 3), tokens, 1)
             found[info.name] = is_padding[:, mask.shape[1] - tokens :].reshape(shape)
     return found
+
+
+def doubts_about(masks: Sequence[str], cases: Sequence[Case]) -> Iterator[str]:
+    """A mask of another name may mark what the model is to fill in. Only a hole in it tells."""
+    for name in (name for name in masks if not _is_for_padding(name)):
+        rises = (np.diff((case.inputs[name] != 0).astype(int), prepend=0) > 0 for case in cases)
+        if not any((each.sum(1) > 1).any() for each in rises):
+            yield _IN_DOUBT.format(some_of([name]))
+
+
+def _is_for_padding(mask: str) -> bool:
+    return any(word in mask.lower() for word in ("attention", "attn", "pad"))

@@ -29,7 +29,7 @@ from .trace import GenerateTrace, trace_generate
 
 PARTS = ("encoder", "prefill", "decode")
 _LONGEST = 4096  # to get past a threshold, eager torch must run on a prompt that long
-_MOST_LOGITS = 2**27  # of a prefill that we add, of which a check holds several copies
+_MOST_LOGITS = 1.5e8  # of a prefill that we add, of which a check holds several copies
 _SHORT = 8  # tokens of a prompt that is to stay below a threshold
 _ENCODER_PROBE = "encoder of another batch"
 _NO_ENCODER = "onnx_model has no encoder, so the decoder was fed by eager torch's encoder"

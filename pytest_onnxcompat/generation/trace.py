@@ -78,9 +78,14 @@ def trace_generate(eager: Eager, inputs: Mapping[str, Any], tokens: int) -> Gene
     @own_code()
     def on_call(module: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
         cache = next(filter(is_cache, kwargs.values()), None)
-        if cache is None or is_unshaped(cache):  # drop Whisper's language detection
+        call, is_fresh = _tensors(module, args, kwargs), cache is None or is_unshaped(cache)
+        if is_fresh and shapes and not module.config.is_encoder_decoder:
+            # Phi-3 starts again from the whole text once that is long. For a graph it is a step.
+            tokens = call.keys() & {"input_ids", "position_ids"}
+            call = {**call, **{name: call[name][:, -1:].clone() for name in tokens}}
+        elif is_fresh:  # drop Whisper's language detection
             calls.clear()
-        calls.append(_tensors(module, args, kwargs))
+        calls.append(call)
 
     @own_code()
     def on_result(module: Any, args: Any, result: Any) -> None:

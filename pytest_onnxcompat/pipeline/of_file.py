@@ -21,7 +21,7 @@ from ..execute.backend import Prepared
 from ..execute.head_start import RunsAhead
 from ..files.arguments import FileRequest, arrays_of
 from ..files.edits import edits
-from ..files.padding import LEFT_OUT, masks_in
+from ..files.padding import LEFT_OUT, doubts_about, masks_in
 from ..files.reference import FileReference
 from ..files.sampling import sampling_of
 from ..files.search import FileTask
@@ -78,9 +78,10 @@ class _OfFile(Preparation):
             recording = replace(recording, untransformed=source)  # a conversion made elsewhere
         if any(case.undecided.keys() & own.outputs for case in recording.cases):
             masks = masks_in(own.cases[0].inputs, self.reference.roles)
-            recording = replace(
-                recording, notes=(*recording.notes, *(LEFT_OUT.format(some_of([m])) for m in masks))
-            )
+            left_out = [LEFT_OUT.format(some_of([mask])) for mask in masks]
+            stars = () if self.reference.is_exact else doubts_about(masks, recording.cases)
+            recording = replace(recording, notes=(*recording.notes, *left_out))
+            recording = replace(recording, unchecked=(*recording.unchecked, *stars))
         return self._finished(recording)
 
     def _read(self, source: Any, keyword: str) -> tuple[Graph, tuple[str, ...]]:

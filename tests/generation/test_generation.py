@@ -181,6 +181,23 @@ def test_prompt_beyond_the_window_is_probed_within_it(generate):
     assert "within the sliding window" in {fault.probe for fault in cell.faults}
 
 
+def test_model_that_starts_again_on_long_text_is_followed(generate):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2}
+    config = transformers.Phi3Config(
+        **TOKENS,
+        **sizes,
+        num_attention_heads=1,
+        initializer_range=0.3,
+        original_max_position_embeddings=6,
+        max_position_embeddings=48,
+        rope_scaling={"rope_type": "longrope", **factors},
+    )
+    cell = generate(transformers.Phi3ForCausalLM(config).eval(), PLAIN, 6)
+    assert verdict(cell) == "pass", cell.message
+    assert any("generate() gets other logits" in star for star in cell.unchecked)
+
+
 def scaled_beyond(tokens, factor=2):
     def scale_long_text(module, args, kwargs, result):
         if (mask := kwargs.get("attention_mask")) is not None and mask.shape[1] > tokens:

@@ -173,6 +173,37 @@ def test_old_file_with_16_bits_still_gets_large_values(check, save, clipped, exp
     assert any("larger values" in star for star in cell.unchecked) == (clipped == "z")
 
 
+@pytest.mark.parametrize(("last", "stars"), [("Clip(h, least, most)", 0), ("Relu(h)", 1)])
+def test_edit_is_found_behind_the_casts_of_a_conversion(check, save, last, stars):
+    head = "g (float[n,4] x) => (float[n,4] y)"
+    values = {"w": WEIGHT / 9, "eps": np.float32(1e-12), "least": 0, "most": 60}
+    body = "m = MatMul({}, w) h = Add(m, eps) {} = {}"
+    old = f"{head} {{{body.format('x', 'y', 'Clip(h, least, most)')}}}"
+    new = f"{head} {{low = Cast<to=10>(x) {body.format('low', 'z', last)} y = Cast<to=1>(z)}}"
+    old, new = (
+        save(text, **{name: np.array(value, dtype) for name, value in own.items()})
+        for text, dtype, own in ((old, "f", values), (new, "e", values | {"eps": 1e-7}))
+    )
+    cell = check(old, onnx_model=new)
+    assert (verdict(cell), ["was Clip" in s for s in cell.unchecked]) == ("pass", [True] * stars)
+
+
+def test_masked_positions_may_be_the_answer(check, save):
+    text = """g (float[n,t,4] x, int64[n,t] mask) => (float[n,t,4] y) {
+        column = Unsqueeze(mask, last)
+        is_known = Cast<to=9>(column)
+        low = Cast<to=10>(x)
+        filled = Where(is_known, low, token)
+        y = Cast<to=1>(filled)
+    }"""
+    old, new = (save(text, last=np.array([2]), token=np.ones(4, "e") * n) for n in (1, 1.005))
+    assert any("padding" in star for star in check(old, onnx_model=new).unchecked)
+    example = (np.arange(32, dtype="f").reshape(2, 4, 4) / 9, np.array([[1] * 4, [1, 0, 1, 1]]))
+    assert not any("padding" in star for star in check(old, example, onnx_model=new).unchecked)
+    wrong = save(text, last=np.array([2]), token=np.ones(4, "e") * -5)
+    assert verdict(check(old, example, onnx_model=wrong)) == "fail compare mismatch"
+
+
 def test_edit_behind_a_unit_that_never_fired_gets_a_star(check, save):
     text = """g (float[n,4] x) => (float[n,4] y) {
         squashed = Tanh(x)
