@@ -19,6 +19,7 @@ from .pair import Pair
 from .probes import (
     blanked,
     is_coarse_rounding,
+    is_near_miss,
     is_unsteady_and_far,
     is_within_leeway,
     scaled_up,
@@ -114,16 +115,20 @@ class Comparer:
         if fault.symptom is Symptom.TIES and not (origin and origin.is_wide):
             why = fault.message.splitlines()[-1]
             return f"ties keep '{name}' from being checked on {case.name}: {why}, and {fault.hint}"
-        if origin and origin.leaves_range and name in types and not self.recording.graph.precision:
+        if not (origin and name in types):
+            return None
+        expected = case.compared[name]
+        is_near = self._is_by_default(fault, case) and is_near_miss(fault, expected, types[name])
+        if not self.recording.graph.precision and (is_near or origin.leaves_range):
             return (
                 f"the files differ in '{name}' on the probe '{case.name}'. That did not fail, "
                 f"since {self.recording.model_file} has {types[name]}, and is no sure reference "
-                "beyond the example's range. If such inputs occur, give one in probes="
+                "there. If such inputs occur, give one in probes="
             )
-        if not (origin and self.live and name in types and self._is_by_default(fault, case)):
+        if not (is_near and self.live):
             return None
-        pair = Pair(actual[name], case.compared[name])
-        if not is_coarse_rounding(fault, pair, types[name], partial(self.live.in_float64, case)):
+        scatters = self.live.scatters(case, name)
+        if not is_coarse_rounding(Pair(actual[name], expected), types[name], scatters):
             return None
         return (
             f"{types[name]} puts '{name}' beyond the tolerance on the probe '{case.name}' "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from glob import escape
 
@@ -15,7 +15,7 @@ from ..core.tolerance import Tolerance, tolerance_for
 from .fills import without_distant_fills
 from .outputs import compare_outputs, default_factor, factor_for, is_float
 from .pair import Pair
-from .rounding import Exact, is_within_scatter
+from .rounding import is_within_scatter
 
 _ROOM = 10  # how many times as far from 1 as `min_cosine` a probe of the second round may be
 _FAR = 10  # times eager torch's own error
@@ -113,16 +113,18 @@ def is_unsteady_and_far(case: Case, excused: Sequence[OnlyRounding]) -> bool:
     return is_far and bool(case.origin and case.origin.leeway)
 
 
-def is_coarse_rounding(fault: Fault, pair: Pair, coarse: str, exact: Callable[[], Arrays]) -> bool:
-    """Whether eager torch would scatter as far, if it rounded as the graph's type does.
+def is_near_miss(fault: Fault, expected: Array, coarse: str) -> bool:
+    return (fault.size or math.inf) <= _MOST_COARSE * factor_for(expected, coarse)
+
+
+def is_coarse_rounding(pair: Pair, coarse: str, scatters: Iterator[Array]) -> bool:
+    """Whether the model would scatter as far, if it rounded as the graph's type does.
 
     That is a failure on the user's own input. On one that we made up, it says little.
     """
     factor = factor_for(pair.expected, coarse)
-    if pair.expected.dtype != np.float32 or (fault.size or math.inf) > _MOST_COARSE * factor:
+    if pair.expected.dtype != np.float32:
         return False
-    results = exact()
-    scatters = results.scatters(fault.output or "") if isinstance(results, Exact) else iter(())
     with np.errstate(all="ignore"):
         return is_within_scatter(pair, scatters, lambda c: factor * c.size, _COARSER[coarse])
 

@@ -326,6 +326,9 @@ class LiveModel(Protocol):
 
     def in_float64(self, case: Case) -> Arrays: ...
 
+    def scatters(self, case: Case, output: str) -> Iterator[Array]:
+        """By element, how far other roundings have moved it so far. Each costs further runs."""
+
     def explained(self, fault: Fault, case: Case, actual: Arrays) -> Fault: ...
 
     def median_seconds(self, case: Case) -> float | None: ...

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -34,6 +34,7 @@ from .roles import Roles
 from .trace import GraphTrace
 
 GENERATED = "generated"  # the example's name, where none was given
+_OTHER_ROUNDINGS = 8
 _PINNING_OPSET = 11  # which has the operators that it takes
 _TRUSTED = 1e-2  # beyond this, the result in float64 is more likely the evaluator's fault
 
@@ -221,6 +222,18 @@ class FileReference:
 
     _exact: tuple[str | None, Arrays] = (None, {})  # only the case at hand is asked about again
 
+    def scatters(self, case: Case, output: str) -> Iterator[Array]:
+        largest = np.zeros(())
+        with contextlib.suppress(StageError, BackendUnavailable):
+            for _ in range(_OTHER_ROUNDINGS):
+                outputs = self.run(case.inputs, self.perturbed_copy)
+                other = self.case_if_any(case.name, case.inputs, outputs)
+                if other is None or other.compared[output].shape != case.compared[output].shape:
+                    return
+                change = np.abs(other.compared[output] - case.compared[output])
+                largest = np.fmax(largest, np.nan_to_num(np.atleast_1d(change), posinf=0))
+                yield largest
+
     def explained(self, fault: Fault, case: Case, actual: Arrays) -> Fault:
         return fault
 
@@ -234,6 +247,10 @@ class FileReference:
         with contextlib.suppress(StageError, BackendUnavailable):
             return None if case.is_certain else self.traced(case)
         return None
+
+    @cached_property
+    def perturbed_copy(self) -> Path:
+        return copies.perturbed(self.cutter)
 
     @cached_property
     def _wide_copy(self) -> Path:

@@ -28,7 +28,6 @@ from ..probes.observe.observation import Choice, Observation
 from ..probes.piecewise import Piecewise
 from ..probes.search import Admitted, Scope, Search, Trial
 from ..probes.steadiness import Differences, if_steady, not_finite, usual_differences
-from . import copies
 from .example import is_unknown_integer
 from .reference import FileReference
 from .roles import Roles
@@ -163,16 +162,12 @@ class FileSearch(Search):
         self._count += 2  # as many as a torch model takes for a probe
         reference = self.reference
         try:
-            outputs = reference.run(case.inputs, self._perturbed_copy, self._seconds)
+            outputs = reference.run(case.inputs, reference.perturbed_copy, self._seconds)
         except (StageError, BackendUnavailable):
             yield {}
         else:
             other = reference.case_if_any(case.name, case.inputs, outputs)
             yield other.compared if other else {}
-
-    @cached_property
-    def _perturbed_copy(self) -> Path:
-        return copies.perturbed(self.reference.cutter)
 
 
 def _changed_rows(old: ir.TensorProtocol, new: ir.TensorProtocol) -> list[int]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..compare.cases import blamed_on_randomness
+from ..compare.rounding import Exact
 from ..core.attribution import WatcherError
-from ..core.recording import Arrays, Case, LiveModel
+from ..core.recording import Array, Arrays, Case, LiveModel
 from ..core.result import Fault
 from ..core.stopwatch import latency_of
 from ..core.trace import Trace
@@ -47,6 +49,10 @@ class TorchModel:
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 self._in_float64[case.name] = exact_results(self.reference, case, tensors)
         return self._in_float64.get(case.name, {})
+
+    def scatters(self, case: Case, output: str) -> Iterator[Array]:
+        results = self.in_float64(case)
+        return results.scatters(output) if isinstance(results, Exact) else iter(())
 
     def explained(self, fault: Fault, case: Case, actual: Arrays) -> Fault:
         if fault.output is None or fault.output not in actual:

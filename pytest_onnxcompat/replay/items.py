@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..compare.cases import blamed_on_randomness
 from ..core.files import BadFile
 from ..core.outcome import Outcome
-from ..core.recording import Arrays, Case
+from ..core.recording import Array, Arrays, Case
 from ..core.result import Cell, Fault
 from ..core.row import Row
 from ..execute.backend import Prepared
@@ -48,6 +48,9 @@ class RecordedModel:
 
     def in_float64(self, case: Case) -> Arrays:
         return self.answers[-1].in_float64.get(case.name, {})
+
+    def scatters(self, case: Case, output: str) -> Iterator[Array]:
+        return iter(())
 
     def explained(self, fault: Fault, case: Case, actual: Arrays) -> Fault:
         return blamed_on_randomness(fault) if self.is_random and fault.output in actual else fault

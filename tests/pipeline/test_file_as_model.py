@@ -188,6 +188,34 @@ def test_edit_is_found_behind_the_casts_of_a_conversion(check, save, last, stars
     assert (verdict(cell), ["was Clip" in s for s in cell.unchecked]) == ("pass", [True] * stars)
 
 
+@pytest.mark.parametrize("is_old_halved", [False, True])
+def test_float16_rounding_that_a_probe_magnifies_is_no_failure(check, save, is_old_halved):
+    text = """g (float[n,2] x) => (float[n,2] y) {{
+        low = Cast<to={}>(x)
+        angle = MatMul(low, w)
+        wave = Sin(angle)
+        y = Cast<to=1>(wave)
+    }}"""
+    weights = np.array([[100.02, 0], [1, 2]])  # float16 rounds the first, which the example skips
+    pair = [save(text.format(to), w=weights.astype(dtype)) for to, dtype in ((1, "f"), (10, "e"))]
+    old, new = pair[::-1] if is_old_halved else pair
+    cell = check(old, (np.array([[0, -1], [0, 0.5], [0, 1]], "f"),), onnx_model=new)
+    assert (verdict(cell), any("float16" in star for star in cell.unchecked)) == ("pass", True)
+
+
+def test_small_float16_fault_that_rounding_does_not_explain_fails(check, save):
+    head = "g (float[2,n] x) => (float[2,n] y)"
+    old = save(f"{head} {{y = Tanh(x)}}")
+    body = "low = Cast<to=10>(x) bent = LeakyRelu<alpha=1.08>(low) z = Tanh(bent) y = Cast<to=1>(z)"
+    cell = check(
+        old,
+        (np.linspace(0, 2, 6, dtype="f").reshape(2, 3),),
+        onnx_model=save(f"{head} {{{body}}}"),
+        ranges={"x": (-2, 2)},
+    )
+    assert verdict(cell) == "fail compare mismatch"
+
+
 def test_masked_positions_may_be_the_answer(check, save):
     text = """g (float[n,t,4] x, int64[n,t] mask) => (float[n,t,4] y) {
         column = Unsqueeze(mask, last)
