@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from glob import escape
 from itertools import islice
 
 from ..core.exhaustion import machine_fault
@@ -67,7 +68,7 @@ class Comparer:
         case = replace(case, outputs=dict(case.outputs))  # read once, if it is on disk
         if self.recording.left_out:
             actual, case = _without(self.recording.left_out, actual, case)
-        tolerances, example = self.tolerances, self.recording.cases[0]
+        tolerances, example = self._tolerances_for(case), self.recording.cases[0]
         if case.origin:
             actual = without_absolute_noise(actual, case, example)
         elif case.undecided:
@@ -96,6 +97,8 @@ class Comparer:
         is_undecided = bool(found.faults) or is_unsteady_and_far(case, found.only_rounding)
         found = replace(found, is_undecided=is_undecided and not faults)
         faults = [live.explained(fault, case, actual) if live else fault for fault in faults]
+        if case.name == example.name:  # it takes many runs of the model, so once is enough
+            faults = [self._with_rounding(fault, case, actual, types) for fault in faults]
         stars = {fault: self._star_for(fault, case, actual, types) for fault in faults}
         doubts = {**found.doubts, **{f.output or "": star for f, star in stars.items() if star}}
         if scorecard:
@@ -105,6 +108,31 @@ class Comparer:
         )
         faults = [fault for fault in faults if not stars[fault]]
         return replace(found, results=tuple(results), faults=tuple(faults), doubts=doubts)
+
+    def _tolerances_for(self, case: Case) -> Sequence[Tolerance]:
+        """A generation's metrics are for its logits, unless they name another output."""
+        own = []
+        for name in filter(self.recording.is_beside_logits, case.compared):
+            tolerance = tolerance_for(name, self.tolerances)
+            if tolerance and tolerance.min_cosine and not tolerance.output:
+                # With an axis, a cosine is left to the scorecard, which passes these over.
+                own.append(replace(tolerance, output=escape(name), axis=-1))
+        return [*own, *self.tolerances]
+
+    def _with_rounding(
+        self, fault: Fault, case: Case, actual: Arrays, types: Mapping[str, str]
+    ) -> Fault:
+        """Says so if a failure is no more than the rounding of 16-bit floats."""
+        name = fault.output or ""
+        if not (name in types and self.live and self._is_by_default(fault, case)):
+            return fault
+        pair = Pair(actual[name], case.compared[name])
+        if not is_coarse_rounding(pair, types[name], self.live.scatters(case, name)):
+            return fault
+        return fault.with_line(
+            f"the model magnifies rounding so much that {types[name]} may be this far off",
+            hint="keep more of the graph in float32, or judge it by a metric with onnx_tolerance",
+        )
 
     def _star_for(
         self, fault: Fault, case: Case, actual: Arrays, types: Mapping[str, str]

@@ -247,7 +247,8 @@ class Search(ABC):
     def _refuse(self, tensors: Arrays, refusal: Refusal) -> None:
         self.refusal = max(self.refusal, refusal)
         for name in self._changed(tensors):
-            self.refusals[name] = max(self.refusals.get(name, refusal), refusal)
+            if tensors[name].shape == self.example[name].shape:  # or the size may be the reason
+                self.refusals[name] = max(self.refusals.get(name, refusal), refusal)
 
 
 def repeats(new: Array, old: Array) -> bool:

@@ -90,12 +90,13 @@ class _Auditor:
         found, largest = self._watch()
         inner = [self._inner_star(found.pop(name)) for name in self._inner if name in found]
         overflows = list(self._cut_constants())
-        if not found.keys() <= self._masked or any(map(self._recording.graph.input, found)):
+        computed = [overflow for name, overflow in found.items() if name not in self._masked]
+        if any(map(self._recording.graph.input, found)) or (overflows and computed):
             overflows += found.values()
         elif found and not overflows:
-            # Only mask fills overflow, which is harmless unless their infinity changes an output.
+            # An infinity need not change an output: a mask's does not, nor one that a tanh reads.
             case = self._first_change(self._runner(overflowing=found))
-            overflows = [replace(overflow, case=case) for overflow in found.values() if case]
+            overflows = [o if computed else replace(o, case=case) for o in found.values() if case]
         unchecked = [
             f"the float16 values inside {node.op_type} '{node.name}' were not audited for overflow"
             for node in self._graph.node
@@ -104,7 +105,8 @@ class _Auditor:
         if not overflows:
             largest = max(largest, self._largest_weight)
             headroom = _LARGEST / largest if largest else None
-            return Audit(None, headroom, (), (*unchecked[:1], *inner[:1]))
+            hidden = map(self._hidden_star, computed[:1])
+            return Audit(None, headroom, (), (*unchecked[:1], *inner[:1], *hidden))
         values = {overflow.value for overflow in overflows}
         around = (node for node in self._graph.node if values & {*node.input, *node.output})
         keep = tuple(node.name for node in around if node.op_type != "Constant" and node.name)
@@ -128,6 +130,13 @@ class _Auditor:
                 if name not in self._inner:
                     largest = max([largest, *(size for size in sizes if size < least_fill)])
         return found, largest
+
+    def _hidden_star(self, overflow: _Overflow) -> str:
+        node = self._first_node(overflow.value)
+        return (
+            f"{node.op_type} '{node.name}' {overflow.problem}, but its infinity changed no output "
+            "on these inputs. To be safe, keep that node in float32"
+        )
 
     def _inner_star(self, overflow: _Overflow) -> str:
         node = self._inner[overflow.value]

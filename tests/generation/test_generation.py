@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from pytest_onnxcompat.core.tolerance import Tolerance
 from pytest_onnxcompat.generation import parts
 from tests.fakes import Hiccup
 from tests.harness import open_resources, run_check
@@ -102,6 +103,20 @@ def test_decoder_that_draws_random_numbers(generate, gain):
     cell = generate(model, PLAIN, 3, exporter="torchscript")
     assert verdict(cell) == ("pass" if gain == 1 else "fail compare mismatch"), cell.message
     assert ["same fixed noise" in star for star in cell.unchecked] == [True]
+
+
+def test_cosine_is_for_the_logits_unless_it_names_the_cache(generate):
+    def flip_keys(module, args, result):
+        """Queries and keys with the other sign give the same attention, from another cache."""
+        signs = torch.tensor([-1.0] * 16 + [1.0] * 8)
+        return result * signs if torch.onnx.is_in_onnx_export() else result
+
+    model = gpt2()
+    model.transformer.h[0].attn.c_attn.register_forward_hook(flip_keys)
+    for output, wrong in ((None, set()), ("present.*", {"present.0.key"})):
+        tolerances = [Tolerance(min_cosine=0.9, output=output)]
+        cell = generate(model, PLAIN, 3, exporter="torchscript", tolerances=tolerances)
+        assert {fault.output for fault in cell.faults} - {"logits"} == wrong
 
 
 def test_export_that_fails_names_its_graph(generate):

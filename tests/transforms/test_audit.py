@@ -158,3 +158,30 @@ def test_overflow_inside_a_node_gives_a_star(check, model, operator):
     assert verdict(cell) == "pass", cell.message
     assert [f"inside {operator} " in star for star in cell.unchecked] == [True] * bool(operator)
     assert cell.metrics[0].value > 1  # the headroom is that of the values between the nodes
+
+
+@pytest.mark.parametrize(("squash", "expected"), [(torch.tanh, "pass"), (torch.sin, "fail")])
+def test_overflow_that_a_tanh_absorbs_gives_only_a_star(check, squash, expected):
+    x = torch.linspace(-45, 45, 16).view(2, 8)
+    cell = check(lambda x: x + squash(x**3 / 1e4), x, transform="fp16", exporter=TS)
+    assert cell.status == expected
+    assert any("infinity" in star for star in cell.unchecked) == (expected == "pass")
+
+
+def test_constant_ids_get_the_rest_of_their_table(check):
+    example = (torch.randn(2, 3, 4), torch.zeros(2, 3, dtype=torch.long))
+    model = module(lambda self, x, types: x + self.table(types), table=nn.Embedding(2, 4))
+    cell = check(model, example, transform="fp16", exporter=TS)
+    assert (verdict(cell), cell.unchecked) == ("pass", ())
+
+
+@pytest.mark.parametrize("is_rounding", [True, False])
+def test_failure_says_whether_rounding_explains_it(check, is_rounding):
+    def forward(self, x):
+        if is_rounding:
+            return (self.layer(x) * 200).sin()
+        return self.layer(x) * (1.1 if torch.onnx.is_in_onnx_export() else 1)
+
+    model = module(forward, layer=nn.Linear(64, 8))
+    cell = check(model, torch.randn(4, 64), transform="fp16", exporter=TS, auto_probes=False)
+    assert (verdict(cell), "rounding" in cell.message) == ("fail compare mismatch", is_rounding)

@@ -221,7 +221,9 @@ def _range_to_visit(search: Search, domain: Integers | Floats) -> tuple[float, f
         (low, high), reach = domain.limits, domain.magnitude
         least, most = domain.span[0] - reach, domain.span[1] + reach
         return low if math.isfinite(low) else least, high if math.isfinite(high) else most
-    return domain.whole_range() if search.leaves_range or domain.declared else domain.span
+    # A constant, as token types often are, shows no range to stay in. Its table does.
+    is_open = domain.declared or (domain.context.lookups and domain.span[0] == domain.span[1])
+    return domain.whole_range() if search.leaves_range or is_open else domain.span
 
 
 def _has_seen(search: Search, name: str, value: float) -> bool:
