@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from pytest_onnxcompat.compare.cases import Comparer
-from pytest_onnxcompat.compare.rounding import Exact
 from pytest_onnxcompat.core.recording import Case, Graph, Origin, Precision, Recording
 from pytest_onnxcompat.core.result import TensorInfo
 from tests.compare.arrays import normal
@@ -27,7 +26,8 @@ def test_only_magnified_rounding_is_a_star(tmp_path, origin, scatter, error, is_
     graph = Graph(tmp_path, (), outputs, 20, 10, frozenset(), {"y": Precision.FLOAT16})
     case = Case("probe", {}, {"y": y}, origin=origin)
     live = SimpleNamespace(
-        in_float64=lambda _: Exact({"y": y}, iter([{"y": np.full(y.shape, scatter)}])),
+        in_float64=lambda _: {"y": y},
+        scatters=lambda *_: iter([np.full(y.shape, scatter)]),
         explained=lambda fault, *_: fault,
     )
     comparer = Comparer(Recording(graph, {}, {"y": "y"}, (case,)), live)
