@@ -15,6 +15,7 @@ from ..core.result import Cause, Fault, Stage, Symptom, TensorInfo
 from ..core.text import describe_error
 from ..core.tolerance import Tolerance, tolerance_for
 from .chance import without_chance_errors
+from .metrics import UNRELATED
 from .outputs import Comparison, compare_outputs, factor_for, is_float
 from .pair import Pair
 from .probes import (
@@ -110,13 +111,13 @@ class Comparer:
         return replace(found, results=tuple(results), faults=tuple(faults), doubts=doubts)
 
     def _tolerances_for(self, case: Case) -> Sequence[Tolerance]:
-        """A generation's metrics are for its logits, unless they name another output."""
+        """A cosine that names no output is for a generation's logits. A cache is less exact."""
         own = []
         for name in filter(self.recording.is_beside_logits, case.compared):
             tolerance = tolerance_for(name, self.tolerances)
             if tolerance and tolerance.min_cosine and not tolerance.output:
-                # With an axis, a cosine is left to the scorecard, which passes these over.
-                own.append(replace(tolerance, output=escape(name), axis=-1))
+                least = min(tolerance.min_cosine, UNRELATED)
+                own.append(replace(tolerance, output=escape(name), min_cosine=least))
         return [*own, *self.tolerances]
 
     def _with_rounding(

@@ -20,7 +20,7 @@ from .outputs import cosine_distance, is_float
 
 _ROWS_AT_ONCE = 1 << 20  # elements
 _RANK_OF_MAPS = 4  # torch has a map's classes along its second axis
-_UNRELATED = 0.5  # as a cosine, or as the share of equal integers
+UNRELATED = 0.5  # as a cosine, or as the share of equal integers
 _MOST_GAIN = 4
 _FEWEST_LABELS = 8  # fewer may all be close calls
 _LEAST_ERASED = 8  # elements; fewer may all round to zero by chance
@@ -135,11 +135,11 @@ class Tally:
         """The figure that puts the output beyond what any loss of precision explains, if any."""
         if self.are_integers or (self.tolerance and self.tolerance.min_agreement is not None):
             is_telling = is_exact or self.predictions >= _FEWEST_LABELS
-            if is_telling and self.agreeing < _UNRELATED * self.predictions:
+            if is_telling and self.agreeing < UNRELATED * self.predictions:
                 return f"{self.agreeing} of {self.predictions} predictions agree"
         if self.are_integers:
             return None
-        if self.least_whole < _UNRELATED:
+        if self.least_whole < UNRELATED:
             return f"cosine {self.least_whole:.2f}"
         is_alike = 1 / _MOST_GAIN <= self.gain <= _MOST_GAIN
         return None if is_alike else f"{self.gain:.3g} times as large"

@@ -105,18 +105,19 @@ def test_decoder_that_draws_random_numbers(generate, gain):
     assert ["same fixed noise" in star for star in cell.unchecked] == [True]
 
 
-def test_cosine_is_for_the_logits_unless_it_names_the_cache(generate):
-    def flip_keys(module, args, result):
-        """Queries and keys with the other sign give the same attention, from another cache."""
-        signs = torch.tensor([-1.0] * 16 + [1.0] * 8)
-        return result * signs if torch.onnx.is_in_onnx_export() else result
+@pytest.mark.parametrize(
+    ("gain", "output", "fails"), [(1.3, None, False), (1.3, "present.*", True), (-1, None, True)]
+)
+def test_cosine_for_the_logits_holds_the_cache_only_loosely(generate, gain, output, fails):
+    def scale_keys(module, args, result):
+        """The queries make up for it, so only the cache differs."""
+        gains = torch.tensor([1 / gain] * 8 + [gain] * 8 + [1.0] * 8)
+        return result * gains if torch.onnx.is_in_onnx_export() else result
 
-    model = gpt2()
-    model.transformer.h[0].attn.c_attn.register_forward_hook(flip_keys)
-    for output, wrong in ((None, set()), ("present.*", {"present.0.key"})):
-        tolerances = [Tolerance(min_cosine=0.9, output=output)]
-        cell = generate(model, PLAIN, 3, exporter="torchscript", tolerances=tolerances)
-        assert {fault.output for fault in cell.faults} - {"logits"} == wrong
+    model, tolerances = gpt2(), [Tolerance(min_cosine=0.99, output=output)]
+    model.transformer.h[0].attn.c_attn.register_forward_hook(scale_keys)
+    cell = generate(model, PLAIN, 3, exporter="torchscript", tolerances=tolerances)
+    assert ("present.0.key" in {fault.output for fault in cell.faults}) == fails
 
 
 def test_export_that_fails_names_its_graph(generate):
