@@ -15,6 +15,7 @@ from ..core.recording import Array, Arrays
 from .blocks import Floats, blocks
 from .pair import Chunk, Pair, ratio
 
+OTHER_ROUNDINGS = 8  # the most runs that are made to see how far a result scatters
 _TRUSTED_EAGER_ERROR = 1e-2  # beyond this, eager and float64 are not the same function
 # How much further from float64 a backend may be than eager torch is at its worst, and than it is
 # in the same place. The latter is higher, since in any one place eager torch may just be lucky.

@@ -14,6 +14,7 @@ import numpy as np
 from ..backends.isolation.worker import Worker
 from ..backends.pool import WorkerPool
 from ..compare.probes import largest_difference
+from ..compare.rounding import OTHER_ROUNDINGS
 from ..core.attribution import call_users
 from ..core.inputs import Inputs
 from ..core.ranges import read_ranges
@@ -34,7 +35,6 @@ from .roles import Roles
 from .trace import GraphTrace
 
 GENERATED = "generated"  # the example's name, where none was given
-_OTHER_ROUNDINGS = 8
 _PINNING_OPSET = 11  # which has the operators that it takes
 _TRUSTED = 1e-2  # beyond this, the result in float64 is more likely the evaluator's fault
 
@@ -225,7 +225,7 @@ class FileReference:
     def scatters(self, case: Case, output: str) -> Iterator[Array]:
         largest = np.zeros(())
         with contextlib.suppress(StageError, BackendUnavailable):
-            for _ in range(_OTHER_ROUNDINGS):
+            for _ in range(OTHER_ROUNDINGS):
                 outputs = self.run(case.inputs, self.perturbed_copy)
                 other = self.case_if_any(case.name, case.inputs, outputs)
                 if other is None or other.compared[output].shape != case.compared[output].shape:

@@ -81,8 +81,8 @@ def trace_generate(eager: Eager, inputs: Mapping[str, Any], tokens: int) -> Gene
         call, is_fresh = _tensors(module, args, kwargs), cache is None or is_unshaped(cache)
         if is_fresh and shapes and not module.config.is_encoder_decoder:
             # Phi-3 starts again from the whole text once that is long. For a graph it is a step.
-            tokens = call.keys() & {"input_ids", "position_ids"}
-            call = {**call, **{name: call[name][:, -1:].clone() for name in tokens}}
+            by_token = call.keys() & {"input_ids", "position_ids"}
+            call = {**call, **{name: call[name][:, -1:].clone() for name in by_token}}
         elif is_fresh:  # drop Whisper's language detection
             calls.clear()
         calls.append(call)

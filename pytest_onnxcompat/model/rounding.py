@@ -9,14 +9,13 @@ import numpy as np
 import torch
 
 from ..compare.outputs import is_float
-from ..compare.rounding import Exact
+from ..compare.rounding import OTHER_ROUNDINGS, Exact
 from ..core.recording import Arrays, Case
 from .arguments.call import Tensors
 from .eager.limits import Cost
 from .eager.runs import tolerating_failure
 from .reference import Reference
 
-_OTHER_ROUNDINGS = 8
 _GROWTH = 1.3e-5  # enough to change every rounding in float32, and too little to change much else
 
 
@@ -36,7 +35,7 @@ def _changes(reference: Reference, case: Case, tensors: Tensors, exact: Arrays) 
     def run(grown: Tensors, limit: Cost) -> Any:
         return eager.run_bounded(grown, limit=limit)
 
-    for times in range(1, _OTHER_ROUNDINGS + 1):
+    for times in range(1, OTHER_ROUNDINGS + 1):
         changes = {}
         with tolerating_failure():
             narrow = _grown_run(reference, tensors, run, times)

@@ -34,7 +34,7 @@ class Held:
         staged = staged_for(self.root, passed)
         with locked(manifest):
             if why := objection(cells) or staged.refusal or staged.error:
-                if is_undecided(cells):
+                if all(map(is_undecided, cells)):
                     place.outdate(NOT_RUN)
                 elif path.resolve() not in self._given:
                     place.clear(why)

@@ -11,9 +11,9 @@ from ..core.result import Cell, Status
 from ..core.row import Row
 
 
-def is_undecided(cells: Sequence[Cell]) -> bool:
-    """Whether no backend could run it, which says nothing against an earlier graph."""
-    return all(cell.status in (Status.SKIP, Status.BUILT) for cell in cells)
+def is_undecided(cell: Cell) -> bool:
+    """Whether its backend did not run it, which says nothing against an earlier graph."""
+    return cell.status in (Status.SKIP, Status.BUILT)
 
 
 def objection(cells: Sequence[Cell]) -> str | None:

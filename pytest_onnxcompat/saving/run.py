@@ -36,7 +36,7 @@ class Tested:
 
     def add(self, cells: Sequence[Cell], has_failed: bool, has_ended: bool) -> None:
         """Its result on one backend."""
-        self.was_skipped &= not has_failed and any(is_undecided([cell]) for cell in cells)
+        self.was_skipped &= not has_failed and any(map(is_undecided, cells))
         self.rows.update(cell.model for cell in cells)
         self.has_failed |= has_failed or any(cell.status.is_red for cell in cells)
         self.has_ended &= has_ended
@@ -92,7 +92,7 @@ class SavingRun:
         for row, own in rows.items():
             items = [item for item, each in tested.items() if row in each.rows]
             with self._reporting(row):
-                if row not in failed and is_undecided(own):
+                if row not in failed and all(map(is_undecided, own)):
                     self.lines.append(f"not saved: {row}: {objection(own)}")
                     self._place(row).outdate(NOT_RUN)
                 elif why := objection(own) or ("its test failed" if row in failed else None):
